@@ -1,6 +1,6 @@
 #include "cli/api_key.h"
 
-#include "cli/text_file.h"
+#include "common/text_file.h"
 
 namespace sfi {
 

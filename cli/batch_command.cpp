@@ -136,7 +136,7 @@ void batch_command(Job& job, const BatchSettings& settings) {
              ids.size() - lines.size());
   });
   const ServedModel& model = node.load_model();
-  node.open_kv_folder(StateFolder::home() / "kv", Keeping::kept);
+  node.open_kv_folder(Keeping::kept);
   node.check_device();
   node.run(model.max_context, [&](Engine& engine) {
     int64_t num_refused = 0;

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
-#include "cli/text_file.h"
+#include "common/text_file.h"
 #include "common/utf8.h"
 
 namespace sfi {

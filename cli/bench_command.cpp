@@ -3,7 +3,6 @@
 #include "cli/commands.h"
 #include "common/machine.h"
 #include "measure/bench_report.h"
-#include "model/key_factors.h"
 
 namespace sfi {
 
@@ -11,15 +10,12 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
   Node node(job, settings.node);
   const ServedModel& model = node.load_model();
   node.on_first_rank([&] {
-    HeadShape heads = model.checkpoint.config().heads;
-    for (const KvType type : settings.bench.kv_types) {
-      heads.kv_type = type;
-      check_kv_type(heads);
-    }
+    for (const KvType type : settings.bench.kv_types)
+      check_kv_type(model.checkpoint.config().heads, type);
     if (settings.node.tiers.sizes.disk == 0 && std::ranges::count(settings.bench.tiers, "disk") > 0)
       refuse("--tier disk needs a disk tier: leave out --kv-disk 0");
   });
-  node.open_kv_folder(StateFolder::home() / "kv", Keeping::temporary);
+  node.open_kv_folder(Keeping::temporary);
   node.run_many(kMaxPositions, [&](const RunEngine& run_engine) {
     BenchReport report{.model = model.name,
                        .device = node.device().description(),

@@ -6,10 +6,9 @@
 #include <algorithm>
 
 #include "cli/gitignore.h"
-#include "cli/text_file.h"
 #include "common/files.h"
 #include "common/log.h"
-#include "common/utf8.h"
+#include "common/text_file.h"
 
 namespace sfi {
 namespace {
@@ -78,8 +77,7 @@ std::string read_listed_file(const fs::path& path) {
 }
 
 void append_document(std::string& message, const std::string& name, std::string_view text) {
-  while (text.ends_with('\n')) text.remove_suffix(1);
-  message.append(repair_utf8(name)).append(":\n").append(text).append("\n\n");
+  message += as_document(name, text);
   if (std::ssize(message) > kMaxTextBytes) {
     refuse("with {}, the files pass the limit of {} of text: give fewer", name,
            format_bytes(kMaxTextBytes));

@@ -1,7 +1,7 @@
 #include <cstdio>
 
 #include "cli/commands.h"
-#include "cli/text_file.h"
+#include "common/text_file.h"
 #include "measure/eval/eval_report.h"
 
 namespace sfi {
@@ -14,14 +14,14 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
   std::vector<Variant> variants;
   node.on_first_rank([&] {
     if (settings.eval.num_questions == 0 && settings.eval.num_tokens == 0)
-      refuse("--tokens and --questions are both 0, which leaves nothing to measure");
+      refuse("--tokens and --questions are both 0, which leaves nothing to measure: raise one");
     variants = list_variants(settings.node.options, settings.node.storage(), settings.eval);
     for (const std::string& path : settings.files) text += read_text_file(path) + "\n\n";
   });
   const ServedModel& model = node.load_model();
   for (Variant& variant : variants)
     fit_prompt_rows(variant.options, model.checkpoint.config().num_layers);
-  node.open_kv_folder(StateFolder::home() / "kv", Keeping::kept);
+  node.open_kv_folder(Keeping::kept);
   const auto evaluate = [&](const WithEngine& with_reference, const WithEngine& with_tested) {
     const std::vector<Token> tokens =
         model.tokenizer().encode(text, {.add_special_tokens = false, .match_special = false});

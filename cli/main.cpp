@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <exception>
 
-#include "cli/flags.h"
+#include "cli/command_line.h"
 #include "cli/version.h"
 #include "comm/launch.h"
 #include "common/error.h"

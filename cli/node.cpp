@@ -3,18 +3,18 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "cli/default_folders.h"
 #include "cli/sameness.h"
-#include "cli/text_file.h"
 #include "comm/nccl_loader.h"
 #include "common/log.h"
 #include "common/machine.h"
+#include "common/text_file.h"
 #include "coordinator/engine/run_rank.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kvstore/kv_identity.h"
 #include "measure/budget.h"
 #include "measure/check.h"
 #include "model/hub.h"
-#include "model/key_factors.h"
 
 namespace sfi {
 namespace {
@@ -185,6 +185,8 @@ void Node::open_kv_folder(const std::filesystem::path& usual, Keeping keeping) {
       take_kv_folder(control_, settings_.tiers, control_.all_gather(usual).front(), keeping);
 }
 
+void Node::open_kv_folder(Keeping keeping) { open_kv_folder(user_state_folder() / "kv", keeping); }
+
 void Node::log_budget(const HeldModel& model, const ByTier& pages) const {
   const ModelConfig& config = model.config;
   log_info("{} ({}, {} layers, {} of weights) on {} rank(s): {}", settings_.model,
@@ -197,10 +199,9 @@ void Node::log_budget(const HeldModel& model, const ByTier& pages) const {
 
 HeldModel Node::hold(const Storage& storage) {
   ModelConfig config = checkpoint_->config();
-  config.heads.kv_type = storage.kv;
   const bool is_int8 = storage.weights == WeightType::int8;
   control_.agree([&] {
-    check_kv_type(config.heads);
+    config.heads = with_kv_type(config.heads, storage.kv);
     if (is_int8 && !int8_weights_) int8_weights_ = checkpoint_->quantized(count_threads());
   });
   return {config, is_int8 ? int8_weights_->weights() : checkpoint_->weights()};
@@ -255,7 +256,7 @@ void Node::run(int64_t max_context, const Storage& storage,
       choose_tiers({control_, *device_, model, share_, kv_folder_}, storage.sizes, most_useful);
   if (storage.sizes.disk != 0 && kv_folder_ && !kv_folder_->is_temporary())
     tiers.own.disk.model = identify(model);
-  engine.fit_to(config, control_.size(), tiers.least);
+  engine.fit_to(config, model.weights, control_.size(), tiers.least);
   engine.scheduler.max_chunk_rows =
       settings_.max_chunk_rows.value_or(default_chunk_rows(cuda_.has_value(), control_.size()));
   if (!settings_.max_chunk_rows) engine.scheduler.streamed_chunk_factor = kStreamedChunkFactor;

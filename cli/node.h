@@ -59,6 +59,8 @@ class Node {
 
   // Takes the folder for pages: --kv-dir, else rank 0's `usual`.
   void open_kv_folder(const std::filesystem::path& usual, Keeping keeping);
+  // The usual one is that of all the user's commands but `serve`.
+  void open_kv_folder(Keeping keeping);
 
   // Downloads the checkpoint once for each host, and reads it.
   const ServedModel& load_model();

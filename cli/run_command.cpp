@@ -67,7 +67,7 @@ void run_command(Job& job, const RunSettings& settings) {
   node.on_first_rank(
       [&] { message = compose_message(settings.question.files, settings.question.prompt); });
   const ServedModel& model = node.load_model();
-  node.open_kv_folder(StateFolder::home() / "kv", Keeping::kept);
+  node.open_kv_folder(Keeping::kept);
   node.run(model.max_context, [&](Engine& engine) {
     Request request = request_for(settings.question, std::exchange(message, {}), model);
     log_info("the prompt has {} tokens", request.prompt_tokens());

@@ -1,4 +1,5 @@
 #include "cli/commands.h"
+#include "cli/default_folders.h"
 #include "cli/stop_signals.h"
 #include "common/log.h"
 #include "coordinator/http/http_server.h"
@@ -58,7 +59,7 @@ void serve_command(Job& job, const ServeSettings& settings) {
     if (!access.loopback && access.api_key.empty()) {
       log_warning("anyone who can reach {} can use this server: set --api-key", server->url());
     }
-    state.emplace(settings.state_dir.value_or(StateFolder::default_path(server->port())));
+    state.emplace(settings.state_dir.value_or(default_state_folder(server->port())));
     log_info("jobs are kept in {}", state->path().string());
   });
   node.open_kv_folder(state ? state->path() / "kv" : "", Keeping::erasable);
@@ -77,8 +78,10 @@ void serve_command(Job& job, const ServeSettings& settings) {
     Jobs jobs(engine, model, *store, settings.jobs);
     Api api(access);
     api.add(model_routes(engine, model));
+    api.add(text_routes(engine, model));
     api.add(job_routes(jobs, model));
     api.add(status_routes(engine, ranks));
+    api.add(status_page_routes());
     log_info("ready on {} with a context of {} tokens", owned->url(),
              engine.max_length(model.options));
     Drain drain(engine, node.control(), Seconds(settings.drain_timeout));

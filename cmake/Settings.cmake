@@ -53,18 +53,3 @@ function(sfi_library name)
   add_library(sfi_${name} STATIC ${ARG_SOURCES})
   target_link_libraries(sfi_${name} PUBLIC sfi_settings ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()
-
-# sfi_embed(NAME FILE VARIABLE) sets VARIABLE to a source that defines the string_view sfi::NAME as
-# the text of FILE.
-function(sfi_embed name file variable)
-  file(READ ${file} text)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
-  set(source ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
-  file(CONFIGURE OUTPUT ${source} @ONLY CONTENT [[
-#include <string_view>
-namespace sfi {
-extern const std::string_view @name@ = R"embedded(@text@)embedded";
-}
-]])
-  set(${variable} ${source} PARENT_SCOPE)
-endfunction()

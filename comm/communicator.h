@@ -59,7 +59,7 @@ enum class LinkRoute : uint8_t { ring, direct };
 LinkRoute route_for(int num_ranks, int64_t block_bytes);
 
 // Operations on tensors across ranks. All ranks call the ring's operations in the same order, with
-// the same blocks. They are queued like the device's own, and belong to the engine's thread.
+// the same blocks. They are queued like the device's own, and belong to the worker's thread.
 class Communicator {
  public:
   Communicator(Device& device, ControlChannel& control, std::unique_ptr<TensorTransport> transport);

@@ -20,7 +20,7 @@ struct Transfer {
   DeviceBytes bytes;
 };
 
-// Moves device memory, in order with the device's queued work. The engine's thread calls it. Both
+// Moves device memory, in order with the device's queued work. The worker's thread calls it. Both
 // ends give the same size, and empty spans are skipped. Waits throw PeerError once a rank is lost.
 class TensorTransport {
  public:

@@ -58,15 +58,18 @@ std::optional<int64_t> integer_within(const Json& value, int64_t min, int64_t ma
 
 }  // namespace
 
+std::string describe_parse_error(const std::exception& error) {
+  std::string_view reason = error.what();
+  reason.remove_prefix(reason.find("] ") + 2);
+  return repair_utf8(reason.substr(0, std::min<size_t>(reason.find("; last read"), 200)));
+}
+
 Json parse_json(std::string_view text, const std::string& source, const JsonLimits& limits) {
   check_limits(text, source, limits);
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find("] ") + 2);
-    reason = reason.substr(0, std::min<size_t>(reason.find("; last read"), 200));
-    refuse("{} is not valid JSON: {}", source, repair_utf8(reason));
+    refuse("{} is not valid JSON: {}", source, describe_parse_error(error));
   }
 }
 

@@ -18,6 +18,9 @@ struct JsonLimits {
   int64_t max_values = 16'000'000;
 };
 
+// Of the JSON library, without its code and without the text that it quotes.
+std::string describe_parse_error(const std::exception& error);
+
 // `source` names the text in messages, such as "config.json" or "the request body".
 Json parse_json(std::string_view text, const std::string& source, const JsonLimits& limits = {});
 

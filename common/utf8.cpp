@@ -38,6 +38,14 @@ Utf8Char first_char(std::string_view text) {
   return {State::valid, code, size};
 }
 
+Utf8Char last_char(std::string_view text) {
+  for (size_t size = 1; size <= 4 && size <= text.size(); ++size) {
+    const Utf8Char c = first_char(text.substr(text.size() - size));
+    if (c.state == Utf8Char::State::valid && c.size == size) return c;
+  }
+  return {Utf8Char::State::invalid, kReplacement, 1};
+}
+
 void append_char(std::string& text, char32_t code) {
   if (code < 0x80) {
     text += static_cast<char>(code);

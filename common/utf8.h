@@ -17,6 +17,31 @@ struct Utf8Char {
 
 // The first character of `text`, which is not empty.
 Utf8Char first_char(std::string_view text);
+// The last character of `text`, which is not empty.
+Utf8Char last_char(std::string_view text);
+
+// The bytes of the longest prefix whose characters all pass `test`.
+template <typename Test>
+size_t prefix_bytes(std::string_view text, Test test) {
+  size_t size = 0;
+  while (size < text.size()) {
+    const Utf8Char c = first_char(text.substr(size));
+    if (!test(c.code)) break;
+    size += c.size;
+  }
+  return size;
+}
+
+template <typename Test>
+size_t suffix_bytes(std::string_view text, Test test) {
+  size_t size = 0;
+  while (size < text.size()) {
+    const Utf8Char c = last_char(text.substr(0, text.size() - size));
+    if (!test(c.code)) break;
+    size += c.size;
+  }
+  return size;
+}
 
 void append_char(std::string& text, char32_t code);
 

@@ -1,29 +1,14 @@
 #include "kvstore/direct_file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 
-#include "common/error.h"
 #include "common/ids.h"
-#include "common/sizes.h"
 
 namespace sfi {
-
-AlignedMemory::AlignedMemory(int64_t bytes) {
-  void* mapped = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapped == MAP_FAILED) {
-    refuse("cannot allocate {}: {}. Lower --kv-host", format_bytes(bytes), system_reason());
-  }
-  ::madvise(mapped, bytes, MADV_HUGEPAGE);  // a request to the disk then has few pieces
-  bytes_ = {static_cast<std::byte*>(mapped), static_cast<size_t>(bytes)};
-}
-
-AlignedMemory::~AlignedMemory() { ::munmap(bytes_.data(), bytes_.size()); }
 
 DirectFile::DirectFile(const std::filesystem::path& path, AccessHook hook)
     : file_(path, O_RDWR | O_CREAT | O_NOFOLLOW, 0600),

@@ -7,21 +7,6 @@
 
 namespace sfi {
 
-// Whole pages of zeroed host memory, taken from the system as they are first touched.
-class AlignedMemory {
- public:
-  // Throws InputError if there is no room.
-  explicit AlignedMemory(int64_t bytes);
-  AlignedMemory(const AlignedMemory&) = delete;
-  AlignedMemory& operator=(const AlignedMemory&) = delete;
-  ~AlignedMemory();
-
-  std::span<std::byte> bytes() const { return bytes_; }
-
- private:
-  std::span<std::byte> bytes_;
-};
-
 enum class Access : uint8_t { read, write };
 
 // Runs before each access, on its thread. It may delay it, or fail it by returning false.

@@ -6,6 +6,7 @@
 #include "common/error.h"
 #include "common/random.h"
 #include "common/sizes.h"
+#include "kvstore/aligned_memory.h"
 #include "kvstore/direct_file.h"
 #include "kvstore/io_threads.h"
 
@@ -46,8 +47,10 @@ double measure_disk_speed(const std::filesystem::path& folder) {
   file->reserve(0, kTrialFileBytes);
   for (int64_t at = 0; at < kTrialFileBytes; at += kTrialBufferBytes) {
     if (!file->write(at, buffer)) {
-      refuse("cannot write {} in {} to measure the disk: {}", format_bytes(kTrialFileBytes),
-             folder.string(), system_reason());
+      refuse(
+          "cannot write {} in {} to measure the disk: {}. Free some space, or choose another "
+          "--kv-dir",
+          format_bytes(kTrialFileBytes), folder.string(), system_reason());
     }
   }
   return std::max({read_speed(*file, buffer, 1, 32 * kMiB), read_speed(*file, buffer, 4, 4 * kMiB),

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "kernels/device.h"
-#include "kvstore/direct_file.h"
+#include "kvstore/aligned_memory.h"
 #include "kvstore/page_layout.h"
 #include "kvstore/slots.h"
 

@@ -5,6 +5,8 @@
 #include <bit>
 #include <cstring>
 
+#include "kvstore/aligned_memory.h"
+
 namespace sfi {
 namespace {
 

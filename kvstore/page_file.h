@@ -1,4 +1,4 @@
-// The format of stored pages. docs/tiers.md describes its bytes.
+// The format of stored pages. docs/formats.md describes its bytes.
 #pragma once
 
 #include <memory>

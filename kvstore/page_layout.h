@@ -28,6 +28,7 @@ struct PageLayout {
   int64_t page_size() const { return num_layers * layer_size(); }
   int64_t layer_bytes() const { return layer_size() * int64_t{sizeof(Bf16)}; }
   int64_t page_bytes() const { return num_layers * layer_bytes(); }
+  int64_t token_bytes() const { return page_bytes() / kPageTokens; }
   // Of a key, from the start of its page.
   int64_t row_offset(int64_t list, int64_t token) const {
     return list * list_size() + token * row_size;

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "common/log.h"
-
+#include "measure/random_model.h"
 #include "measure/stopwatch.h"
 #include "model/parameter_counts.h"
 #include "worker/working_set.h"
@@ -23,7 +23,7 @@ class Bench {
         model_(model),
         checkpoint_(checkpoint),
         settings_(settings),
-        token_bytes_(PageLayout(model.config).page_bytes() / kPageTokens) {}
+        token_bytes_(PageLayout(model.config).token_bytes()) {}
 
   void run(const std::vector<BenchRow*>& rows, const Range& repeats) {
     const SchedulerSettings& pools = engine_.settings().scheduler;
@@ -70,7 +70,7 @@ class Bench {
       request.synthetic_tokens = static_cast<int32_t>(row.context / kPageTokens * kPageTokens);
     }
     request.prompt = random_prompt(std::max<int64_t>(row.context - request.synthetic_tokens, 1),
-                                   index, checkpoint_);
+                                   index, checkpoint_.tokenizer().size());
     return request;
   }
 
@@ -101,15 +101,8 @@ class Bench {
   }
 
   void count_prefill(BenchRow& row, double seconds) const {
-    const ModelConfig& config = model_.config;
-    const auto tokens = static_cast<double>(row.context);
-    const ModelCost cost = ModelCost::of(config);
-    // Only the last row needs more of the last layer than its keys and values.
-    const double share = 1 - 1.0 / config.num_layers;
-    const ParameterCounts counts = ParameterCounts::of(config);
-    const auto products = static_cast<double>(counts.layers - counts.last_layer + counts.key_value);
     row.tokens = row.context;
-    row.flops = tokens * (2 * products + share * cost.pair_flops * (tokens + 1) / 2);
+    row.flops = prefill_flops(model_.config, row.context);
     row.seconds.push_back(seconds);
   }
 

@@ -4,19 +4,14 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <numeric>
+
+#include "common/median.h"
 
 namespace sfi {
 namespace {
 
 double tokens_per_second(const BenchRow& row, double seconds) {
   return static_cast<double>(row.tokens) / seconds;
-}
-
-double median(std::vector<double> values) {
-  if (values.empty()) return 0;
-  std::ranges::sort(values);
-  return std::midpoint(values[(values.size() - 1) / 2], values[values.size() / 2]);
 }
 
 // The least value that `percent` of them do not exceed.

@@ -3,7 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
 #include "measure/bench.h"
 
 namespace sfi {

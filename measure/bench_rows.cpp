@@ -65,7 +65,7 @@ std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig confi
                          tier == "device"
                              ? settings.sizes
                              : sizes_for(row, settings_for(row, settings), layout, num_ranks)};
-          row.kv_bytes = row.batch * row.context * (layout.page_bytes() / kPageTokens);
+          row.kv_bytes = row.batch * row.context * layout.token_bytes();
           rows.push_back(std::move(row));
         }
       }

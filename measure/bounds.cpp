@@ -67,7 +67,9 @@ Bounds::Bounds(const ModelOutline& model, const Hardware& hardware, const Worklo
       batch_(as_real(work.batch)),
       hidden_size_(as_real(model.config.hidden_size)),
       parameter_bytes_(as_real(size_of(model.weight_type))),
-      token_bytes_(as_real(PageLayout(model.config).page_bytes()) / kPageTokens) {}
+      token_bytes_(as_real(PageLayout(model.config).token_bytes())),
+      pair_flops_(attention_flops(model.config)),
+      prefill_flops_(prefill_flops(model.config, work.context)) {}
 
 // The matrix products of rows that sample, on a rank with one of `parts` of each matrix. The rows
 // may all choose the same experts.
@@ -79,16 +81,9 @@ Bound Bounds::weights(double num_rows, int parts) const {
 
 // Each token is attended to by one row.
 Bound Bounds::attention(double num_tokens) const {
-  const double flops = 4 * as_real(heads_.query_size()) * num_layers_ * num_tokens;
+  const double flops = pair_flops_ * num_tokens;
   return longest_of({{num_tokens * token_bytes_ / hardware_.memory_bandwidth, "KV"},
                      {flops / hardware_.peak, "arithmetic"}});
-}
-
-// Of the last layer, a row that does not sample needs only its keys and values.
-double Bounds::prefill_flops() const {
-  const int64_t products = parameters_.layers - parameters_.last_layer + parameters_.key_value;
-  const double attending = 4 * as_real(heads_.query_size()) * (context_ + 1) / 2;
-  return context_ * (2 * as_real(products) + (num_layers_ - 1) * attending);
 }
 
 // The counts are for all ranks together. What is on disk is among the cold.
@@ -186,7 +181,7 @@ Bound Bounds::prefill(const ByTier& pages) const {
       std::max(context_ - as_real(ceil_div(num_pages, num_ranks_) * kPageTokens), 0.0);
   const double link_bytes =
       whole_layers * rows_on_a_link * as_real(query_bytes() + partial_bytes());
-  return longest_of({{prefill_flops() / num_ranks_ / hardware_.peak, "arithmetic"},
+  return longest_of({{prefill_flops_ / num_ranks_ / hardware_.peak, "arithmetic"},
                      {weight_bytes / hardware_.memory_bandwidth, "weights"},
                      {link_bytes / slowest_bandwidth(), "links"},
                      {num_chunks * whole_layers * lap_seconds(0), "links"},
@@ -253,7 +248,7 @@ Speed Bounds::tensor_parallel() const {
   const Costs token{weights(batch_, parts),
                     longest_of({attention(batch_ * context_ / parts), {kv_seconds, "KV"}}),
                     {2 * num_layers_ * all_reduce_seconds(batch_), "links"}};
-  return {longest_of({{prefill_flops() / parts / hardware_.peak, "arithmetic"},
+  return {longest_of({{prefill_flops_ / parts / hardware_.peak, "arithmetic"},
                       weights(1, parts),
                       {2 * (num_layers_ - 1) * all_reduce_seconds(context_), "links"}}),
           token.total()};

@@ -52,7 +52,6 @@ class Bounds {
 
   Bound weights(double num_rows, int parts = 1) const;
   Bound attention(double num_tokens) const;
-  double prefill_flops() const;
   Bound streaming(double cold_tokens, double disk_tokens) const;
 
   int64_t query_bytes() const;
@@ -76,6 +75,7 @@ class Bounds {
   const int num_ranks_, num_hosts_, num_layers_;
   const double context_, batch_;
   const double hidden_size_, parameter_bytes_, token_bytes_;
+  const double pair_flops_, prefill_flops_;
 };
 
 }  // namespace sfi

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "common/random.h"
 #include "coordinator/engine/run_rank.h"
 #include "measure/random_model.h"
 
@@ -37,9 +36,7 @@ SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int
                                        .max_tokens = kAnswerTokens,
                                        .penalties = {.frequency = 0.5F, .repetition = 1.5F}},
                           .edits = {{3, 2, 1}}};
-  for (int32_t i = 0; i < size.prompt_tokens; ++i) {
-    request.prompt.push_back(static_cast<Token>(random_bits(index, i) % vocabulary));
-  }
+  request.prompt = random_prompt(size.prompt_tokens, index, vocabulary);
   return request;
 }
 
@@ -50,6 +47,7 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   const ModelConfig& config = model.config();
   std::optional<Int8Weights> int8;
   if (size.weights == WeightType::int8) int8.emplace(model.weights(), 1);
+  const HostWeights& weights = int8 ? int8->weights() : model.weights();
   const int num_ranks = control.size();
   const int64_t own_pages = ceil_div(size.prompt_tokens + kAnswerTokens, kPageTokens);
   // Chunks that are bounded by rows alone are the same in both runs.
@@ -57,17 +55,12 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
                           .max_context = kMaxPositions,
                           .max_queued_requests = num_ranks};
   const ByTier pages{.device = num_ranks + 2 * own_pages + 2};
-  settings.fit_to(config, num_ranks, pages);
+  settings.fit_to(config, weights, num_ranks, pages);
   const Vocabulary vocabulary{std::vector<bool>(config.vocab_size - 1), {}};
   std::unique_ptr<Worker> worker;
   control.agree([&] {
-    worker = std::make_unique<Worker>(WorkerParts{device,
-                                                  control,
-                                                  communicator,
-                                                  config,
-                                                  int8 ? int8->weights() : model.weights(),
-                                                  vocabulary,
-                                                  {pages}});
+    worker = std::make_unique<Worker>(
+        WorkerParts{device, control, communicator, config, weights, vocabulary, {pages}});
   });
   std::vector<TokenLogprob> all;
   run_rank(*worker, control, settings, [&](Engine& engine) {
@@ -88,11 +81,8 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
 
 // The ring merges through the device itself, where no check sees it.
 void try_merge(Device& device, const HeadShape& heads) {
-  const std::vector<Bf16> noise = random_bf16(6 * partial_size(heads), 2, 0);
-  std::vector<float> values(noise.size());
-  for (size_t i = 0; i < noise.size(); ++i) values[i] = to_float(noise[i]);
   DeviceArray<float> array(device);
-  const DeviceSpan<float> both = array.assign(values);
+  const DeviceSpan<float> both = array.assign(random_floats(6 * partial_size(heads), 2, 0));
   device.merge(heads, both.first(both.size() / 2), both.subspan(both.size() / 2));
 }
 
@@ -124,8 +114,7 @@ void require_agreement(const Device& device, const std::map<std::string, Agreeme
   if (wrong.empty()) return;
   refuse(
       "wrong results on {} in: {}. Nothing will be served on it: put the output of `sfi check` in "
-      "a bug "
-      "report, and meanwhile try another --device",
+      "a bug report, and meanwhile try another --device",
       device.description(), wrong);
 }
 

@@ -1,9 +1,9 @@
 #include "measure/kernel_speed.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "common/clock.h"
+#include "common/median.h"
 #include "measure/checked_device.h"
 #include "measure/random_model.h"
 #include "worker/attention_tables.h"
@@ -34,10 +34,7 @@ class Rig {
     kv_.resize(num_pages_ * page_size_);
     for (int64_t i = 0; i < num_pages_; ++i)
       upload(device, page, kv_.span().subspan(i * page_size_, page_size_));
-    const std::vector<Bf16> noise = random_bf16(kManyRows * kWidth, 1, 1);
-    std::vector<float> inputs(noise.size());
-    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = to_float(noise[i]);
-    inputs_.assign(inputs);
+    inputs_.assign(random_floats(kManyRows * kWidth, 1, 1));
   }
 
   // The pages' random values, if they are bf16, serve as a matrix.
@@ -143,8 +140,7 @@ class Rig {
       device_.synchronize();
       time = seconds_since(start);
     }
-    std::sort(times.begin() + 1, times.end());
-    return times[2];
+    return median({times.begin() + 1, times.end()});
   }
 
   Device& device_;

@@ -1,6 +1,6 @@
 #include "measure/link_speed.h"
 
-#include <algorithm>
+#include "common/median.h"
 
 namespace sfi {
 
@@ -22,8 +22,7 @@ std::vector<LinkSpeed> time_links(Device& device, Communicator& communicator) {
         device.synchronize();
         time = seconds_since(start);
       }
-      std::ranges::sort(times);
-      return times[kRepeats / 2];
+      return median(times);
     };
     speeds.push_back({floats.size(0) * int64_t{sizeof(float)}, median_seconds(LinkRoute::ring),
                       median_seconds(LinkRoute::direct)});

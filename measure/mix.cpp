@@ -1,9 +1,9 @@
 #include "measure/mix.h"
 
-#include <atomic>
 #include <cmath>
 
 #include "common/random.h"
+#include "measure/random_model.h"
 #include "measure/stopwatch.h"
 
 namespace sfi {
@@ -51,19 +51,13 @@ class LongLoad {
 
 }  // namespace
 
-std::vector<Token> random_prompt(int64_t length, uint64_t seed, const Checkpoint& checkpoint) {
-  std::vector<Token> prompt(length);
-  for (size_t i = 0; i < prompt.size(); ++i)
-    prompt[i] = static_cast<Token>(random_bits(seed, i) % checkpoint.tokenizer().size());
-  return prompt;
-}
-
 MixResult run_mix(Engine& engine, const Checkpoint& checkpoint, const SfiOptions& options,
                   const MixSettings& settings) {
+  const int64_t num_tokens = checkpoint.tokenizer().size();
   const auto context = static_cast<int32_t>(round_up(settings.context, kPageTokens));
   LongLoad load(
       engine,
-      {context, random_prompt(kLongTokens, 0, checkpoint), {.options = options, .max_tokens = 1}});
+      {context, random_prompt(kLongTokens, 0, num_tokens), {.options = options, .max_tokens = 1}});
   load.keep_up_until([&] { return load.num_prefilled() > 0; });
   const int64_t prefilled_before = load.num_prefilled();
 
@@ -75,7 +69,7 @@ MixResult run_mix(Engine& engine, const Checkpoint& checkpoint, const SfiOptions
     arrival -= settings.interval * std::log(random_unit(0, i));
     load.keep_up_until([&] { return seconds_since(start) >= arrival; });
     SequenceRequest request{
-        .prompt = random_prompt(settings.prompt_tokens, i + 1, checkpoint),
+        .prompt = random_prompt(settings.prompt_tokens, i + 1, num_tokens),
         .settings = {.options = options, .max_tokens = settings.answer_tokens, .ignore_eos = true}};
     engine.submit({{std::move(request), watches.emplace_back(std::make_shared<Stopwatch>())}});
   }

@@ -22,9 +22,6 @@ struct MixResult {
   int64_t first_position = 0, last_position = 0;  // that it covered
 };
 
-// Random token ids.
-std::vector<Token> random_prompt(int64_t length, uint64_t seed, const Checkpoint& checkpoint);
-
 MixResult run_mix(Engine& engine, const Checkpoint& checkpoint, const SfiOptions& options,
                   const MixSettings& settings);
 

@@ -27,6 +27,20 @@ std::vector<Bf16> random_bf16(int64_t count, double spread, uint64_t seed) {
   return values;
 }
 
+std::vector<float> random_floats(int64_t count, double spread, uint64_t seed) {
+  std::vector<float> values;
+  values.reserve(count);
+  for (const Bf16 value : random_bf16(count, spread, seed)) values.push_back(to_float(value));
+  return values;
+}
+
+std::vector<Token> random_prompt(int64_t length, uint64_t seed, int64_t num_tokens) {
+  std::vector<Token> prompt(length);
+  for (int64_t i = 0; i < length; ++i)
+    prompt[i] = static_cast<Token>(random_bits(seed, i) % num_tokens);
+  return prompt;
+}
+
 HostTensor RandomModel::tensor(int64_t rows, int64_t columns, double spread) {
   values_.push_back(random_bf16(rows * columns, spread, values_.size()));
   return {DType::bf16, rows, columns, std::as_bytes(std::span(values_.back()))};

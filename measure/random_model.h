@@ -9,6 +9,10 @@ namespace sfi {
 
 // With a mean of 0 and a standard deviation of `spread`.
 std::vector<Bf16> random_bf16(int64_t count, double spread, uint64_t seed);
+// The same values, widened.
+std::vector<float> random_floats(int64_t count, double spread, uint64_t seed);
+// Ids below `num_tokens`.
+std::vector<Token> random_prompt(int64_t length, uint64_t seed, int64_t num_tokens);
 
 // A small model in memory that uses every operation: biases, and norms on queries and keys. It is
 // the same on every rank.

@@ -41,7 +41,7 @@ std::string describe_setup(const std::string& model_name, const SizingQuestion& 
       "{} ({}, {} layers): {} of weights, {} of {} KV a token\n"
       "{} rank(s) of {} on {} host(s), each with {}{:g} GB/s and {:g} TFLOP/s\n",
       model_name, config.model_type, config.num_layers, format_bytes(question.model.weight_bytes()),
-      format_bytes(PageLayout(config).page_bytes() / kPageTokens), name_of(config.heads.kv_type),
+      format_bytes(PageLayout(config).token_bytes()), name_of(config.heads.kv_type),
       question.num_ranks, hardware.name, hardware.num_hosts(question.num_ranks),
       hardware.is_gpu ? format_bytes(hardware.gpu_memory) + ", " : "",
       hardware.memory_bandwidth / 1e9, hardware.peak / 1e12);
@@ -183,7 +183,7 @@ std::string sizing_json(const std::string& model_name, const Sizing& sizing) {
       {{"model", model_name},
        {"parameters", model.parameters().total},
        {"weight_bytes", model.weight_bytes()},
-       {"kv_bytes_per_token", PageLayout(model.config).page_bytes() / kPageTokens},
+       {"kv_bytes_per_token", PageLayout(model.config).token_bytes()},
        {"checkpoint_context", model.config.max_context()},
        {"hardware", hardware_json(sizing.question.hardware)},
        {"context", work.context},

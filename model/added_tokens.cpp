@@ -24,26 +24,6 @@ const AddedToken* longest_prefix(std::span<const AddedToken> tokens, std::string
   return longest;
 }
 
-size_t leading_space_bytes(std::string_view text) {
-  size_t size = 0;
-  while (size < text.size()) {
-    const Utf8Char c = first_char(text.substr(size));
-    if (!is_white_space(c.code)) break;
-    size += c.size;
-  }
-  return size;
-}
-
-size_t size_without_trailing_space(std::string_view text) {
-  size_t kept = 0;
-  for (size_t at = 0; at < text.size();) {
-    const Utf8Char c = first_char(text.substr(at));
-    at += c.size;
-    if (!is_white_space(c.code)) kept = at;
-  }
-  return kept;
-}
-
 }  // namespace
 
 void AddedTokens::add(AddedToken token) {
@@ -66,8 +46,8 @@ std::optional<AddedTokens::Match> AddedTokens::find(std::string_view text, size_
     if (token == nullptr) continue;
     Match match{token->id, at, at + token->content.size()};
     if (token->strips_left)
-      match.begin = from + size_without_trailing_space(text.substr(from, at - from));
-    if (token->strips_right) match.end += leading_space_bytes(text.substr(match.end));
+      match.begin -= suffix_bytes(text.substr(from, at - from), is_white_space);
+    if (token->strips_right) match.end += prefix_bytes(text.substr(match.end), is_white_space);
     return match;
   }
   return std::nullopt;

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "common/error.h"
-#include "model/key_factors.h"
 
 namespace sfi {
 namespace {
@@ -31,10 +30,7 @@ ModelConfig load_model_config(const fs::path& folder,
                               const std::optional<std::string>& rope_scaling) {
   const fs::path path = required_file(folder, "config.json");
   const Json parsed = read_json_file(path);
-  const JsonField config(parsed, path.string());
-  if (!rope_scaling) return read_model_config(config);
-  const Json scaling = parse_json(*rope_scaling, "--rope-scaling");
-  return read_model_config(config, JsonField(scaling, "--rope-scaling"));
+  return read_model_config({parsed, path.string()}, rope_scaling);
 }
 
 Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>& rope_scaling,
@@ -44,8 +40,7 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
       files_(folder),
       weights_(find_weights(config_, files_)),
       tokenizer_(Tokenizer::from_file(required_file(folder, "tokenizer.json"))) {
-  config_.heads.kv_type = kv_type;
-  check_kv_type(config_.heads);
+  config_.heads = with_kv_type(config_.heads, kv_type);
   if (tokenizer_.size() > config_.vocab_size) {
     refuse(
         "{}: tokenizer.json has {} tokens but the model has only {}: use the tokenizer that "

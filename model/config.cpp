@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
+#include "common/error.h"
 #include "common/utf8.h"
 
 namespace sfi {
@@ -134,8 +136,25 @@ std::vector<Token> read_end_tokens(const JsonField& config) {
 
 }  // namespace
 
+void check_kv_type(const HeadShape& heads, KvType type) {
+  if (type == KvType::int8 && heads.head_dim % kInt8HeadMultiple != 0) {
+    refuse("the model's head size is {}, and int8 KV takes multiples of {}: use --kv-dtype bf16",
+           heads.head_dim, kInt8HeadMultiple);
+  }
+}
+
+HeadShape with_kv_type(HeadShape heads, KvType type) {
+  check_kv_type(heads, type);
+  heads.kv_type = type;
+  return heads;
+}
+
 ModelConfig read_model_config(const JsonField& config,
-                              const std::optional<JsonField>& rope_scaling) {
+                              const std::optional<std::string>& rope_scaling) {
+  const Json parsed = rope_scaling ? parse_json(*rope_scaling, "--rope-scaling") : Json();
+  std::optional<JsonField> scaling;
+  if (rope_scaling) scaling.emplace(parsed, "--rope-scaling");
+
   ModelConfig model;
   model.model_type = config.at("model_type").string();
   check_architecture(config, model.model_type);
@@ -156,7 +175,7 @@ ModelConfig read_model_config(const JsonField& config,
   model.qkv_bias = is_qwen2 || model.output_bias;
   model.mlp_bias = model.model_type == "llama" && config.boolean_or("mlp_bias", false);
 
-  read_positions(config, rope_scaling, model);
+  read_positions(config, scaling, model);
   model.end_tokens = read_end_tokens(config);
   return model;
 }

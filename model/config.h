@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,6 +31,14 @@ struct HeadShape {
     return kv_type == KvType::bf16 ? head_dim : head_dim / 2 + 2;
   }
 };
+
+// The smallest block of channels that int8 KV's Hadamard transform mixes.
+inline constexpr int kInt8HeadMultiple = 16;
+
+// Throws InputError if the heads cannot be stored in `type`.
+void check_kv_type(const HeadShape& heads, KvType type);
+// After that check.
+HeadShape with_kv_type(HeadShape heads, KvType type);
 
 // A row goes to the experts with the highest router logits, weighted by a softmax of those.
 struct Routing {
@@ -80,9 +87,10 @@ struct GenerationConfig {
   double repetition_penalty = 1;
 };
 
-// Refuses, by name, what the engine cannot run. `rope_scaling` replaces the config's own.
+// Refuses, by name, what the engine cannot run. `rope_scaling` is JSON text that replaces the
+// config's rotary scaling.
 ModelConfig read_model_config(const JsonField& config,
-                              const std::optional<JsonField>& rope_scaling = std::nullopt);
+                              const std::optional<std::string>& rope_scaling = std::nullopt);
 
 GenerationConfig read_generation_config(const JsonField& config);
 

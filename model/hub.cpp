@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <fstream>
 #include <thread>
@@ -46,7 +45,7 @@ std::optional<std::string> first_word_of(const fs::path& path) {
 
 std::string sha256_of(const fs::path& path) {
   const MappedFile file(path);
-  return sha256_hex({reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()});
+  return sha256_hex(as_text(file.bytes()));
 }
 
 // One repository in the cache: blobs/ETAG holds the bytes, snapshots/COMMIT/NAME links to them, and
@@ -174,7 +173,7 @@ class CachedRepository {
         client_.download(commit_, name, done, [&](std::string_view bytes) {
           done += std::ssize(bytes);
           if (done > info.size.value_or(done))
-            refuse("{} of {} is longer than announced", name, id_);
+            refuse("{} of {} is longer than announced: run again, or check HF_ENDPOINT", name, id_);
           file.write_all(bytes);
           progress.update(done);
         });

@@ -1,11 +1,10 @@
 #include "model/int8_weights.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "common/error.h"
+#include "common/mapped_memory.h"
 #include "common/sizes.h"
 
 namespace sfi {
@@ -68,15 +67,12 @@ Int8Weights::Int8Weights(const HostWeights& stored, int num_threads) : weights_(
   int64_t total = 0;
   for (const HostTensor* matrix : matrices)
     total += round_up(quantized_bytes(*matrix), kCacheLineBytes);
-  void* mapped = ::mmap(nullptr, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) {
+  memory_ = map_memory(total, Touched::wholly);
+  if (!memory_) {
     refuse(
         "cannot allocate {} for int8 weights ({}): free some memory, or leave out --weight-dtype",
         format_bytes(total), system_reason());
   }
-  memory_.reset(static_cast<std::byte*>(mapped), [total](std::byte* at) { ::munmap(at, total); });
-  ::madvise(mapped, total, MADV_HUGEPAGE);
-
   std::byte* next = memory_.get();
   for (HostTensor* matrix : matrices) {
     const int64_t size = quantized_bytes(*matrix);

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "common/error.h"
-
 namespace sfi {
 namespace {
 
@@ -78,12 +76,6 @@ float factor_for(double ratio) {
 }
 
 }  // namespace
-
-void check_kv_type(const HeadShape& heads) {
-  if (heads.kv_type == KvType::bf16 || heads.head_dim % kInt8HeadMultiple == 0) return;
-  refuse("the model's head size is {}, and int8 KV takes multiples of {}: use --kv-dtype bf16",
-         heads.head_dim, kInt8HeadMultiple);
-}
 
 std::vector<float> key_factors(const HeadShape& heads, const HostLayer& layer) {
   const std::vector<double> inputs = squared_elements(layer.attention_norm);

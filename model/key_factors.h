@@ -7,12 +7,6 @@
 
 namespace sfi {
 
-// The smallest block of channels that the Hadamard transform mixes.
-inline constexpr int kInt8HeadMultiple = 16;
-
-// Throws InputError if the heads cannot be stored in their KV type.
-void check_kv_type(const HeadShape& heads);
-
 // [KV head][rotary pair]: the power of two nearest to sqrt(size of keys / size of queries), with
 // both sizes estimated from the layer's weights. Dividing keys by it and multiplying queries makes
 // the rounding of keys cost the logits least. Stored int8 pages are only valid under these factors.

@@ -2,8 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "model/key_factors.h"
-
 namespace sfi {
 namespace {
 
@@ -23,12 +21,8 @@ ModelOutline ModelOutline::load(const std::filesystem::path& config_file,
                                 const std::optional<std::string>& rope_scaling, KvType kv_type) {
   const Json parsed = read_json_file(config_file);
   const JsonField config(parsed, config_file.string());
-  const Json scaling = rope_scaling ? parse_json(*rope_scaling, "--rope-scaling") : Json();
-  std::optional<JsonField> scaling_field;
-  if (rope_scaling) scaling_field.emplace(scaling, "--rope-scaling");
-  ModelOutline outline{read_model_config(config, scaling_field), read_weight_type(config)};
-  outline.config.heads.kv_type = kv_type;
-  check_kv_type(outline.config.heads);
+  ModelOutline outline{read_model_config(config, rope_scaling), read_weight_type(config)};
+  outline.config.heads = with_kv_type(outline.config.heads, kv_type);
   return outline;
 }
 

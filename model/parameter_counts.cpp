@@ -31,4 +31,17 @@ ParameterCounts ParameterCounts::of(const ModelConfig& config) {
   return counts;
 }
 
+double attention_flops(const ModelConfig& config) {
+  return static_cast<double>(4 * config.heads.query_size() * config.num_layers);
+}
+
+// Of the last layer, a row that does not sample needs only its keys and values.
+double prefill_flops(const ModelConfig& config, int64_t num_tokens) {
+  const ParameterCounts counts = ParameterCounts::of(config);
+  const auto products = static_cast<double>(counts.layers - counts.last_layer + counts.key_value);
+  const double pair_flops = attention_flops(config) / config.num_layers * (config.num_layers - 1);
+  const auto tokens = static_cast<double>(num_tokens);
+  return tokens * (2 * products + pair_flops * (tokens + 1) / 2);
+}
+
 }  // namespace sfi

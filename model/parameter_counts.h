@@ -21,4 +21,9 @@ struct ParameterCounts {
   int64_t per_step() const { return layers + table; }
 };
 
+// For one row to attend to one token, in all layers.
+double attention_flops(const ModelConfig& config);
+// The least that the prefill of `num_tokens` takes.
+double prefill_flops(const ModelConfig& config, int64_t num_tokens);
+
 }  // namespace sfi

@@ -4,10 +4,10 @@
 #include <pcre2.h>
 
 #include <array>
+#include <memory>
 #include <string>
 
 #include "common/error.h"
-#include "common/sizes.h"
 #include "common/utf8.h"
 
 namespace sfi {

@@ -24,7 +24,7 @@ std::optional<DType> to_dtype(const std::string& name) {
 
 // A file is the header's size in 8 little-endian bytes, the header, then the data.
 std::string_view header_text(std::span<const std::byte> file, const std::string& name) {
-  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+  const std::string_view text = as_text(file);
   if (text.starts_with("version https://git-lfs")) {
     refuse("{} is a Git LFS pointer, not the weights: run `git lfs pull` in its folder", name);
   }
@@ -96,8 +96,10 @@ void TensorFiles::add_file(const std::filesystem::path& path) {
 HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
-    refuse("{}: tensor {} is missing, so the weights do not match config.json", folder_.string(),
-           name);
+    refuse(
+        "{}: tensor {} is missing, so the weights do not match config.json: use the config that "
+        "came with them, or download them again",
+        folder_.string(), name);
   }
   Entry& entry = found->second;
   const std::optional<DType> type = to_dtype(entry.type);
@@ -108,8 +110,10 @@ HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>&
         folder_.string(), name, excerpt(entry.type));
   }
   if (entry.shape != shape) {
-    refuse("{}: tensor {} has shape {}, but config.json implies {}", folder_.string(), name,
-           excerpt(fmt::format("{}", entry.shape)), shape);
+    refuse(
+        "{}: tensor {} has shape {}, but config.json implies {}: use the config that came with the "
+        "weights",
+        folder_.string(), name, excerpt(fmt::format("{}", entry.shape)), shape);
   }
   int64_t rows = 1;
   for (const int64_t size : std::span(shape).first(shape.size() - 1)) rows *= size;

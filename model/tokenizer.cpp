@@ -145,8 +145,10 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
   const auto encode_words = [&](std::string_view plain) {
     parts.pre_tokenizer.split(plain, [&](std::string_view word) {
       if (std::ssize(word) > kMaxWordBytes) {
-        refuse("the text holds a word or a run of spaces longer than the limit of {}",
-               format_bytes(kMaxWordBytes));
+        refuse(
+            "the text holds a word or a run of spaces longer than the limit of {}: break it up, or "
+            "leave it out",
+            format_bytes(kMaxWordBytes));
       }
       parts.bpe.encode(word, tokens);
       return std::ssize(tokens) <= options.stop_after;

@@ -48,8 +48,10 @@ std::vector<HostMlp> find_experts(const ModelConfig& config, TensorFiles& files,
   for (const HostMlp& expert : experts) {
     for (const HostProjection* projection : {&expert.gate, &expert.up, &expert.down}) {
       if (projection->matrix.type == experts[0].gate.matrix.type) continue;
-      refuse("{}: the tensors {}* differ in type, and a layer's experts must all have one",
-             files.folder().string(), prefix);
+      refuse(
+          "{}: the tensors {}* differ in type, and a layer's experts must all have one: save the "
+          "checkpoint again in one type",
+          files.folder().string(), prefix);
     }
   }
   return experts;
@@ -87,22 +89,20 @@ HostLayer find_layer(const ModelConfig& config, TensorFiles& files, int index) {
   return layer;
 }
 
-int64_t elements_in(const HostTensor& tensor) { return tensor.rows * tensor.columns; }
 int64_t bytes_in(const HostTensor& tensor) { return std::ssize(tensor.bytes); }
 
 // With up to `most_experts` of each layer's experts.
-int64_t sum_over_matrices(const std::vector<HostLayer>& layers, size_t most_experts,
-                          int64_t (*measure)(const HostTensor&)) {
+int64_t layer_matrix_bytes(const std::vector<HostLayer>& layers, size_t most_experts) {
   int64_t sum = 0;
   for (const HostLayer& layer : layers) {
     for (const HostProjection* projection :
          {&layer.query, &layer.key, &layer.value, &layer.output}) {
-      sum += measure(projection->matrix);
+      sum += bytes_in(projection->matrix);
     }
-    if (layer.router) sum += measure(*layer.router);
+    if (layer.router) sum += bytes_in(*layer.router);
     for (const HostMlp& mlp :
          std::span(layer.mlps).first(std::min(most_experts, layer.mlps.size()))) {
-      sum += measure(mlp.gate.matrix) + measure(mlp.up.matrix) + measure(mlp.down.matrix);
+      sum += bytes_in(mlp.gate.matrix) + bytes_in(mlp.up.matrix) + bytes_in(mlp.down.matrix);
     }
   }
   return sum;
@@ -110,17 +110,12 @@ int64_t sum_over_matrices(const std::vector<HostLayer>& layers, size_t most_expe
 
 }  // namespace
 
-int64_t HostWeights::layer_parameters() const {
-  return sum_over_matrices(layers, experts_per_row, elements_in);
-}
-
 int64_t HostWeights::bytes_per_step() const {
-  return sum_over_matrices(layers, experts_per_row, bytes_in) +
-         bytes_in(unembedding.value_or(embedding));
+  return layer_matrix_bytes(layers, experts_per_row) + bytes_in(unembedding.value_or(embedding));
 }
 
 int64_t HostWeights::total_bytes() const {
-  return sum_over_matrices(layers, SIZE_MAX, bytes_in) + bytes_in(embedding) +
+  return layer_matrix_bytes(layers, SIZE_MAX) + bytes_in(embedding) +
          (unembedding ? bytes_in(*unembedding) : 0);
 }
 

@@ -37,9 +37,8 @@ struct HostWeights {
   std::optional<HostTensor> unembedding;  // absent if it is the embedding
   int experts_per_row = 1;
 
-  // Of the matrices that a row is multiplied by; norms and biases are too small to count.
-  int64_t layer_parameters() const;
-  // The least that a step reads: those matrices and the unembedding.
+  // The least that a step reads: the matrices that a row is multiplied by, with the unembedding.
+  // Norms and biases are too small to count.
   int64_t bytes_per_step() const;
   int64_t total_bytes() const;
 };

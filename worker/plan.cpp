@@ -21,6 +21,8 @@ void visit_fields(Archive& archive, T& value) {
             value.edits, value.replayed);
   } else if constexpr (std::is_same_v<Plain, Observation>) {
     archive(value.sequence, value.position, value.values);
+  } else if constexpr (std::is_same_v<Plain, SupportShares>) {
+    archive(value.sequence, value.position, value.by_bin);
   } else {
     archive(value.plan_number, value.num_pages, value.capacity, value.num_unwritten,
             value.slow_step_seconds, value.fast_seconds, value.num_fast_rows, value.reads,

@@ -15,13 +15,14 @@
 #include "kvstore/tier_sizes.h"
 #include "worker/logit_edits.h"
 #include "worker/options.h"
+#include "worker/support_histogram.h"
 #include "worker/timeline.h"
 
 namespace sfi {
 
 using SequenceId = int64_t;
 
-// What a sequence sends rank 0 besides its tokens, for evaluation.
+// What a sequence sends rank 0 besides its tokens, for evaluation and tests.
 enum class Observed : uint8_t {
   nothing,
   logits,     // of each token, at its position
@@ -38,6 +39,8 @@ struct SequenceSettings {
   // For timing exact mode: each draft is accepted with this chance, right or not.
   std::optional<float> acceptance;
   Observed observed = Observed::nothing;
+  // If it has any, each new selection sends its SupportShares. This changes no step.
+  SupportBins support_bins;
 };
 
 struct Admission {
@@ -130,10 +133,17 @@ struct PromptScore {
   Sampled scored{};
 };
 
+// What `observed` asked for.
 struct Observation {
   SequenceId sequence = 0;
   int32_t position = 0;
   std::vector<float> values;
+};
+
+struct SupportShares {
+  SequenceId sequence = 0;
+  int32_t position = 0;  // of the token that the slow step produced
+  std::vector<float> by_bin;
 };
 
 struct SequenceTraffic {
@@ -164,8 +174,9 @@ struct Report {
 // Whatever the round computed from these is wrong. No later part of it loses any.
 using LostPages = std::vector<PageId>;
 
-using WorkerMessage = std::variant<std::vector<GeneratedToken>, std::vector<PromptScore>,
-                                   std::vector<Observation>, LostPages, Report>;
+using WorkerMessage =
+    std::variant<std::vector<GeneratedToken>, std::vector<PromptScore>, std::vector<Observation>,
+                 std::vector<SupportShares>, LostPages, Report>;
 
 // The bytes are those of the structs: every rank runs the same build.
 std::string encode(const Plan& plan);

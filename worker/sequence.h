@@ -14,7 +14,8 @@ struct Sequence {
   Sequence(const Admission& admitted, const PageLayout& layout, HostThreads threads = {})
       : admission(admitted),
         working_set(layout.num_lists(), threads),
-        scores(layout.num_lists(), threads) {}
+        scores(layout.num_lists(), threads),
+        histogram(admitted.settings.support_bins) {}
 
   Admission admission;
   PageTable table;
@@ -25,6 +26,7 @@ struct Sequence {
   // The rest is used on the decoding rank alone.
   WorkingSet working_set;
   SupportScores scores;
+  SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets;
   std::optional<Decoder> decoder;
 

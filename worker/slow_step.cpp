@@ -122,6 +122,15 @@ class SlowStep::Run {
       refresh({index, 1}, {0, config_.num_layers});
   }
 
+  void tell_histograms() {
+    for (const SpanLayout* span : layout_.sampling) {
+      std::vector<float> shares = span->sequence->histogram.take();
+      if (shares.empty()) continue;
+      events_.on_support(
+          {span->span->sequence, span->sequence->decoder->next_position(), std::move(shares)});
+    }
+  }
+
   const std::vector<SequenceTraffic>& traffic() const { return traffic_; }
 
  private:
@@ -238,6 +247,7 @@ class SlowStep::Run {
       return sequence.scores.last_selection(layers.times(config_.heads.num_kv_heads));
     const std::vector<RankedCandidate> best = download(step_.device_, selected(index, layers));
     if (best.empty()) return {};
+    sequence.histogram.add(best, sequence.options().budget);
     std::vector<int32_t> positions = sequence.scores.select(
         best, layers.times(config_.heads.num_kv_heads),
         Candidates(sequence.options(), span.support_length()).end, sequence.options());
@@ -333,6 +343,7 @@ std::vector<SequenceTraffic> SlowStep::run(const Plan& plan, Sequences& sequence
   run.score();
   run.sample();
   run.refresh_working_sets();
+  run.tell_histograms();
   return run.traffic();
 }
 

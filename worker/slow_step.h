@@ -13,7 +13,7 @@ namespace sfi {
 // A batch of rows attends to whole contexts, on all ranks at once, and the supports are refreshed.
 class SlowStep {
  public:
-  // In the order of their calls.
+  // In the order of their calls, but that observations come at any time.
   struct Events {
     // No page is read from a cold tier after this.
     std::function<void()> on_pages_read;
@@ -23,6 +23,8 @@ class SlowStep {
     std::function<void(Observation)> on_observation;
     // On a sequence's decoding rank, with what its rows sampled, as soon as that is known.
     std::function<void(Sequence&, const Span&, std::span<const Sampled>)> on_sampled;
+    // On the decoding rank of a sequence that has support bins, once it has a new selection.
+    std::function<void(SupportShares)> on_support;
   };
 
   SlowStep(Device& device, Communicator& communicator, Forward& forward, PageStore& store,

@@ -10,8 +10,6 @@ namespace {
 
 // A smaller part would leave attention bound by reading the pages, which each part does again.
 constexpr int64_t kMinPartRows = 192;
-// Fewer rows would leave a rank's matrix products bound by reading the weights.
-constexpr int64_t kMinShareRows = 16;
 
 enum class Role : uint8_t { chunk, taken_over, tail, samples };
 

@@ -11,6 +11,9 @@
 
 namespace sfi {
 
+// Fewer rows would leave a rank's matrix products bound by reading the weights.
+inline constexpr int64_t kMinShareRows = 16;
+
 // One span's part in the step, on this rank.
 struct SpanLayout {
   const Span* span;

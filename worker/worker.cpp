@@ -167,15 +167,18 @@ void Worker::run_slow_step(const Plan& plan, Report& report) {
   // The KV that drafts made is dropped first, and later the dense KV of those that were rejected.
   for (const Span& span : plan.spans)
     sequences_.at(span.sequence).working_set.cut_at(span.first_position);
+  const auto tell_one = [&](auto entry) { tell_coordinator(std::vector{std::move(entry)}); };
   const auto on_sampled = [&](Sequence& sequence, const Span& span,
                               std::span<const Sampled> sampled) {
     tell_coordinator(sequence.decoder->take_slow(span, sampled));
   };
   report.traffic = slow_step_.run(
       plan, sequences_,
-      {[&] { tell_coordinator(store_.take_lost()); },
-       [&](std::vector<PromptScore> scores) { tell_coordinator(std::move(scores)); },
-       [&](Observation seen) { tell_coordinator(std::vector{std::move(seen)}); }, on_sampled});
+      {.on_pages_read = [&] { tell_coordinator(store_.take_lost()); },
+       .on_scores = [&](std::vector<PromptScore> scores) { tell_coordinator(std::move(scores)); },
+       .on_observation = tell_one,
+       .on_sampled = on_sampled,
+       .on_support = tell_one});
   device_.synchronize();
   for (const Span& span : plan.spans) {
     Sequence& sequence = sequences_.at(span.sequence);

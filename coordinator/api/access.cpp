@@ -40,7 +40,7 @@ bool carries_key(const std::string& authorization, const std::string& key) {
 
 }  // namespace
 
-std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head) const {
+std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head, Key key) const {
   const std::string host = head.header("host");
   const std::string name = without_port(host);
   if (loopback && !is_local_name(name) && !lists(hosts, name)) {
@@ -49,7 +49,8 @@ std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head) const {
                                            excerpt(name)));
   }
   const std::string origin = head.header("origin");
-  if (!origin.empty() && origin != "http://" + host && !lists(origins, origin)) {
+  const bool is_own = origin == "http://" + host || origin == "https://" + host;  // by a proxy
+  if (!origin.empty() && !is_own && !lists(origins, origin)) {
     return error_response(403, fmt::format("the Origin '{}' is another site: start the server with "
                                            "--allow-origin to accept it",
                                            excerpt(origin)));
@@ -59,7 +60,7 @@ std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head) const {
                         {{"Access-Control-Allow-Methods", "GET, POST, DELETE"},
                          {"Access-Control-Allow-Headers", "Authorization, *"}}};
   }
-  if (!api_key.empty() && head.path != "/health" &&
+  if (!api_key.empty() && key == Key::needed &&
       !carries_key(head.header("authorization"), api_key)) {
     HttpResponse response = error_response(
         401, "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'", "",

@@ -9,6 +9,8 @@
 
 namespace sfi {
 
+enum class Key : uint8_t { needed, not_needed };
+
 struct AccessRules {
   std::string api_key;               // empty if none is needed
   std::vector<std::string> origins;  // other sites whose pages may call, or "*"
@@ -16,7 +18,7 @@ struct AccessRules {
   bool loopback = true;
 
   // A refusal, or the answer to a browser's preflight.
-  std::optional<HttpResponse> screen(const HttpRequest& head) const;
+  std::optional<HttpResponse> screen(const HttpRequest& head, Key key) const;
   std::map<std::string, std::string> cors_headers(const HttpRequest& head) const;
 };
 

@@ -23,14 +23,13 @@ class Answer::ChoiceListener : public Listener {
 
   void on_prompt_scores(std::span<const Sampled> scores) override { echo(scores); }
 
+  void on_support(const SupportShares& shares) override { answer_->details_.add(shares); }
+
   bool on_token(const GeneratedToken& token) override {
     echo({});
     ++answer_->num_generated_;
     answer_->progress_[index_].prefilled_tokens = prompt_tokens_;
-    if (index_ == 0 && answer_->request_.reply.trace) {
-      if (token.slow) answer_->slow_at_.push_back(std::ssize(answer_->token_ids_));
-      answer_->token_ids_.push_back(token.sampled.chosen.token);
-    }
+    if (index_ == 0) answer_->details_.add(token);
     return answer_->deliver(index_, choice_.push(token)) && !choice_.is_stopped();
   }
 
@@ -68,7 +67,8 @@ Answer::Answer(const Tokenizer& tokenizer, Request request, std::shared_ptr<Answ
       format_(request_, tokenizer),
       sink_(std::move(sink)),
       choices_(request_.reply.stream ? 0 : request_.num_choices()),
-      progress_(request_.num_choices()) {}
+      progress_(request_.num_choices()),
+      details_(request_) {}
 
 void Answer::check(const Engine& engine, const Request& request) try {
   for (const std::vector<Token>& prompt : request.prompts)
@@ -83,33 +83,36 @@ std::vector<SequenceId> Answer::start(Engine& engine, const Tokenizer& tokenizer
                                       std::shared_ptr<AnswerSink> sink) {
   check(engine, request);
   const auto answer = std::make_shared<Answer>(tokenizer, std::move(request), std::move(sink));
-  std::vector<Submission> submissions(answer->request_.num_choices());
-  for (int64_t index = 0; index < std::ssize(submissions); ++index)
-    submissions[index] = answer->submission(index, answer);
+  std::vector<Submission> submissions;
+  for (size_t prompt = 0; prompt < answer->request_.prompts.size(); ++prompt)
+    answer->add_choices(prompt, answer, submissions);
+  submissions.front().request.settings.support_bins = answer->details_.bins();
   return engine.submit(std::move(submissions));
 }
 
 // Each prompt's first choice has the request's own seed, so it gives what it would give alone.
-Submission Answer::submission(int64_t index, const std::shared_ptr<Answer>& self) {
-  Submission made{.request = {.settings = request_.settings},
-                  .listener = std::make_shared<ChoiceListener>(self, index)};
-  SequenceRequest& sequence = made.request;
-  std::vector<Token>& prompt = request_.prompts[index / request_.n];
-  const int64_t copy = index % request_.n;
-  Sampling& sampling = sequence.settings.sampling;
-  if (copy > 0) sampling.seed = random_bits(sampling.seed, copy);
-  LogitEdits edits(sequence.settings.penalties);
+void Answer::add_choices(size_t prompt_index, const std::shared_ptr<Answer>& self,
+                         std::vector<Submission>& submissions) {
+  std::vector<Token>& prompt = request_.prompts[prompt_index];
+  SequenceRequest first{.settings = request_.settings};
+  LogitEdits edits(first.settings.penalties);
   edits.note_prompt(prompt);
   for (const auto& [token, bias] : request_.biases) edits.add_bias(token, bias);
-  sequence.edits = edits.edits();
-  sequence.scores_prompt = request_.reply.echo && sampling.logprobs;
-  if (!sequence.scores_prompt) sequence.names = PageNames::of(prompt, request_.cache_salt);
-  if (copy + 1 < request_.n || request_.reply.echo) {
-    sequence.prompt = prompt;
-  } else {
-    sequence.prompt.swap(prompt);
+  first.edits = edits.edits();
+  first.scores_prompt = request_.reply.echo && first.settings.sampling.logprobs;
+  if (!first.scores_prompt) first.names = PageNames::of(prompt, request_.cache_salt);
+  for (int64_t copy = 0; copy < request_.n; ++copy) {
+    Submission made{.request = first,
+                    .listener = std::make_shared<ChoiceListener>(self, std::ssize(submissions))};
+    Sampling& sampling = made.request.settings.sampling;
+    if (copy > 0) sampling.seed = random_bits(sampling.seed, copy);
+    if (copy + 1 < request_.n || request_.reply.echo) {
+      made.request.prompt = prompt;
+    } else {
+      made.request.prompt.swap(prompt);
+    }
+    submissions.push_back(std::move(made));
   }
-  return made;
 }
 
 bool Answer::deliver(int64_t index, const Delta& delta) {
@@ -163,10 +166,7 @@ Json Answer::steps() const {
     steps["drafted"] = outcome_.drafted;
     steps["accepted"] = outcome_.fast_steps;
   }
-  if (request_.reply.trace) {
-    steps["slow_at"] = slow_at_;
-    steps["token_ids"] = token_ids_;
-  }
+  details_.describe(steps);
   return steps;
 }
 

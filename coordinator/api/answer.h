@@ -4,6 +4,7 @@
 
 #include "coordinator/api/choice.h"
 #include "coordinator/api/reply_format.h"
+#include "coordinator/api/step_details.h"
 #include "coordinator/engine/engine.h"
 
 namespace sfi {
@@ -45,6 +46,7 @@ class Answer {
   Answer(const Tokenizer& tokenizer, Request request, std::shared_ptr<AnswerSink> sink);
 
   const ReplyFormat& format() const { return format_; }
+  const StepDetails& details() const { return details_; }
   AnswerProgress progress() const;
 
   // The rest is for `on_end`. The choices' counts are added up, and it has failed, or been
@@ -63,7 +65,8 @@ class Answer {
  private:
   class ChoiceListener;
 
-  Submission submission(int64_t index, const std::shared_ptr<Answer>& self);
+  void add_choices(size_t prompt_index, const std::shared_ptr<Answer>& self,
+                   std::vector<Submission>& submissions);
   bool deliver(int64_t index, const Delta& delta);
   void end_choice(const Outcome& outcome);
 
@@ -77,8 +80,7 @@ class Answer {
   int64_t num_generated_ = 0;
   int64_t num_ended_ = 0;
   Outcome outcome_{.ending = Ending::stop};
-  std::vector<int64_t> slow_at_;  // of the first choice
-  std::vector<Token> token_ids_;
+  StepDetails details_;
 };
 
 }  // namespace sfi

@@ -67,8 +67,10 @@ HttpResponse Api::no_route(const HttpRequest& head) const {
 }
 
 std::optional<HttpResponse> Api::screen(const HttpRequest& head) const {
-  if (std::optional<HttpResponse> response = access_.screen(head)) return response;
-  if (find_route(head) == nullptr) return no_route(head);
+  const ApiRoute* route = find_route(head);
+  if (auto response = access_.screen(head, route == nullptr ? Key::needed : route->key))
+    return response;
+  if (route == nullptr) return no_route(head);
   return std::nullopt;
 }
 
@@ -85,7 +87,8 @@ void Api::handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& r
   reply->send(logged(request, error_response(503, error.what())));
 } catch (const std::exception& error) {
   log_line(LogLevel::error, fmt::format("{} failed: {}", excerpt(request.path), error.what()));
-  reply->send(error_response(500, error.what()));
+  reply->send(
+      error_response(500, fmt::format("{}. This is a bug in sfi: please report it", error.what())));
 }
 
 }  // namespace sfi

@@ -19,6 +19,7 @@ struct ApiRoute {
   std::string_view path;
   // It answers through the call's reply, or throws.
   std::function<void(const Call&)> answer;
+  Key key = Key::needed;
 };
 
 // Screens requests, finds their routes, and turns exceptions into errors.

@@ -1,41 +1,12 @@
 #include <ctime>
 #include <nlohmann/json.hpp>
 
-#include "coordinator/api/chat_prompt.h"
 #include "coordinator/api/http_answer.h"
 #include "coordinator/api/routes.h"
 #include "coordinator/http/api_error.h"
 
 namespace sfi {
 namespace {
-
-RequestBody body_of(const Call& call, const Json& parsed) {
-  return {{parsed, ""}, [&call] { return jinja::Value::from_json(call.request.body); }};
-}
-
-Json tokenize(const RequestBody& body, const ServedModel& model) {
-  read_model_field(body.fields, model);
-  const int64_t limit = model.limits.json.max_values;
-  const auto encode = [&](std::string_view text, EncodeOptions options, const char* field) {
-    options.stop_after = limit;
-    std::vector<Token> tokens = model.tokenizer().encode(text, options);
-    if (std::ssize(tokens) > limit) {
-      body.fields.at(field).reject(
-          fmt::format("has more than the limit of {} tokens (--max-json-values)", limit));
-    }
-    return tokens;
-  };
-  std::vector<Token> tokens;
-  if (body.fields.find("messages")) {
-    if (const auto both = body.fields.find("prompt"))
-      both->reject("cannot be given with 'messages'");
-    const ChatPrompt prompt = read_chat_prompt(body, model);
-    tokens = encode(prompt.rendered.text, prompt.encoding(), "messages");
-  } else {
-    tokens = encode(body.fields.at("prompt").string(), read_encoding(body.fields), "prompt");
-  }
-  return {{"tokens", tokens}, {"count", tokens.size()}};
-}
 
 // A misspelt salt must not erase every tenant's pages.
 std::optional<Digest> tenant_named_by(const Call& call, const JsonLimits& limits) {
@@ -50,12 +21,6 @@ std::optional<Digest> tenant_named_by(const Call& call, const JsonLimits& limits
   if (names_more)
     refuse("this route takes only 'cache_salt', or nothing to erase every tenant's pages");
   return salt ? std::optional(PageNames::tenant_of(*salt)) : std::nullopt;
-}
-
-Json detokenize(const JsonField& body, const ServedModel& model) {
-  read_model_field(body, model);
-  return {{"prompt",
-           model.tokenizer().decode(body.at("tokens").integers(0, model.tokenizer().size() - 1))}};
 }
 
 }  // namespace
@@ -85,21 +50,10 @@ std::vector<ApiRoute> model_routes(Engine& engine, const ServedModel& model) {
          read_model_field({Json{{"model", call.id}}, ""}, model);
          call.reply->send(one);
        }},
-      {"POST", "/tokenize",
-       [&model, max_length](const Call& call) {
-         Json reply = tokenize(body_of(call, parse_body(call, model.limits.json)), model);
-         reply["max_model_len"] = max_length;
-         call.reply->send(json_response(reply));
-       }},
       {"DELETE", "/v1/cache",
        [&](const Call& call) {
          const int64_t count = engine.erase_idle_pages(tenant_named_by(call, model.limits.json));
          call.reply->send(json_response({{"erased_pages", count}}));
-       }},
-      {"POST", "/detokenize",
-       [&model](const Call& call) {
-         call.reply->send(
-             json_response(detokenize({parse_body(call, model.limits.json), ""}, model)));
        }},
   };
 }

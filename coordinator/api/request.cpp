@@ -172,9 +172,12 @@ Request read_settings(Route route, const JsonField& body, const ServedModel& mod
   reply.model = body.string_or("model", model.name);
   settings.options.mode = named_mode.value_or(model.options.mode);
   if (const auto options = body.find("sfi")) {
-    read_options(*options, settings.options, std::array<std::string_view, 1>{"trace"});
+    read_options(*options, settings.options,
+                 std::array<std::string_view, 2>{"trace", "support_bins"});
     fit_prompt_rows(settings.options, model.checkpoint.config().num_layers);
     reply.trace = options->boolean_or("trace", false);
+    reply.support_bins =
+        static_cast<int32_t>(options->integer_or("support_bins", 0, 0, kMaxSupportBins));
     if (named_mode && *named_mode != settings.options.mode) {
       options->at("mode").reject("differs from the mode in 'model': give only one");
     }

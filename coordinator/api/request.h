@@ -40,6 +40,7 @@ struct ReplyOptions {
   bool stream = false;
   bool include_usage = false;
   bool trace = false;
+  int32_t support_bins = 0;
   bool echo = false;
   int64_t num_unechoed = 0;  // tokens that the tokenizer put before each prompt
   OutputFormat output;

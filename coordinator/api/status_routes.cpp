@@ -1,12 +1,10 @@
 #include <nlohmann/json.hpp>
 
+#include "coordinator/api/embedded.h"
 #include "coordinator/api/routes.h"
 #include "coordinator/http/api_error.h"
 
 namespace sfi {
-
-extern const std::string_view kOpenApiSchema;  // openapi.json, which the build embeds
-
 namespace {
 
 Json describe_cluster(const Engine& engine, const std::vector<RankInfo>& ranks) {
@@ -41,7 +39,8 @@ std::vector<ApiRoute> status_routes(const Engine& engine, const std::vector<Rank
          if (const std::optional<std::string> reason = engine.stop_reason())
            throw PeerError(*reason);
          call.reply->send(json_response({{"status", "ok"}}));
-       }},
+       },
+       Key::not_needed},
       {"GET", "/metrics",
        [&engine](const Call& call) {
          call.reply->send({200,
@@ -53,7 +52,10 @@ std::vector<ApiRoute> status_routes(const Engine& engine, const std::vector<Rank
          call.reply->send(json_response(describe_cluster(engine, ranks)));
        }},
       {"GET", "/openapi.json",
-       [](const Call& call) { call.reply->send(json_text_response(std::string(kOpenApiSchema))); }},
+       [](const Call& call) {
+         call.reply->send(
+             json_text_response(std::string(embedded_file("api/openapi.json").value())));
+       }},
   };
 }
 

@@ -19,10 +19,8 @@ ChunkRoom deal(const std::vector<Chunk*>& order, const StepCost& cost, ChunkRoom
     const double reading = chunk->num_rows > 0 ? 0 : cost.seconds(cost.rows(position, 0));
     int64_t total = chunk->num_rows + cost.rows_within(position, room.seconds - reading);
     if (total < chunk->rows_left) total -= total % kRowMultiple;
-    if (chunk == order.front()) {
-      const int64_t least = cost.rows_within(chunk->position, cost.fixed_seconds(chunk->position));
-      total = std::max(total, round_up(least + 1, kRowMultiple));
-    }
+    if (chunk == order.front())
+      total = std::max(total, round_up(cost.least_chunk_rows(chunk->position), kRowMultiple));
     const int64_t added =
         std::min(std::min(total, chunk->rows_left) - chunk->num_rows, room.num_rows);
     if (added <= 0) continue;

@@ -1,9 +1,10 @@
+// The engine's thread, and the tasks that it runs between rounds. submissions.cpp takes sequences
+// in, and round.cpp hears one round.
 #include "coordinator/engine/engine.h"
 
 #include <algorithm>
 
 #include "common/log.h"
-#include "worker/step_layout.h"
 
 namespace sfi {
 
@@ -19,16 +20,8 @@ void check_storage(const std::vector<Report>& reports) {
 
 }  // namespace
 
-void refuse_long_prompt(const std::string& num_tokens, int64_t max_context) {
-  throw InputError(
-      fmt::format(
-          "the prompt has {} tokens, but the context holds {}, the answer included: shorten "
-          "it, or raise the limit with --max-context or --rope-scaling",
-          num_tokens, max_context),
-      "prompt", "context_length_exceeded");
-}
-
-void EngineSettings::fit_to(const ModelConfig& config, int num_ranks, const ByTier& pages) {
+void EngineSettings::fit_to(const ModelConfig& config, const HostWeights& weights, int num_ranks,
+                            const ByTier& pages) {
   page_bytes = PageLayout(config).page_bytes();
   const PoolSize pools = PoolSize::of(num_ranks, pages);
   scheduler.num_ranks = num_ranks;
@@ -36,7 +29,7 @@ void EngineSettings::fit_to(const ModelConfig& config, int num_ranks, const ByTi
   scheduler.cold_pages = pools.cold_pages;
   scheduler.memory_pages = pages.device + pages.host;
   scheduler.heads = config.heads;
-  scheduler.cost = ModelCost::of(config);
+  scheduler.cost = ModelCost::of(config, weights.bytes_per_step());
   // The more questions refresh together, the fewer passes over their document.
   scheduler.max_evidence_bytes =
       std::max(scheduler.max_evidence_bytes, pages.device * page_bytes / 64);
@@ -53,93 +46,6 @@ Engine::Engine(ControlChannel& control, const EngineSettings& settings)
     log_info("found {} stored pages, with {} tokens", count, count * kPageTokens);
   publish_progress();
   thread_ = std::thread([this] { run(); });
-}
-
-void Engine::check_fits(const SfiOptions& options, int64_t length) const {
-  check_options(options);
-  if (length == 0) throw InputError("the prompt is empty: give some text", "prompt");
-  if (length >= settings_.max_context) {
-    refuse_long_prompt(std::to_string(length), settings_.max_context);
-  }
-  if (length >= max_length(options)) check_fits_pools(options, length + 1, 1);
-}
-
-void Engine::check_fits_pools(const SfiOptions& options, int64_t length, int64_t batch) const {
-  const PoolSize pools = settings_.scheduler.pools();
-  const auto check = [&](int64_t needed, int64_t room, const char* what, const char* remedy) {
-    if (batch * needed <= room) return;
-    throw InputError(
-        fmt::format("{} of {} tokens needs {} of {} on each rank, and there is room for {}: {}",
-                    batch == 1 ? "a sequence" : fmt::format("a batch of {}, each", batch), length,
-                    format_bytes(batch * needed * settings_.page_bytes), what,
-                    format_bytes(room * settings_.page_bytes), remedy),
-        "prompt", "kv_capacity_exceeded");
-  };
-  check(pools.pages_needed(options, length), pools.pages, "KV",
-        "raise --kv-device, --kv-host or --kv-disk, or add ranks");
-  check(pools.device_pages_needed(options, length), pools.device_pages(),
-        "device memory for its working set and newest pages",
-        "raise --kv-device, or lower 'budget'");
-}
-
-void Engine::fit(SequenceRequest& request) const {
-  SequenceSettings& settings = request.settings;
-  check_fits(settings.options, request.prompt_end());
-  const int64_t room = max_length(settings.options) - request.prompt_end();
-  settings.max_tokens = static_cast<int32_t>(std::min<int64_t>(settings.max_tokens, room));
-  const SchedulerSettings& limits = settings_.scheduler;
-  const int64_t num_pages = limits.pools().context_pages(request.prompt_end());
-  int32_t& rows = settings.options.prompt_rows;
-  while (rows > 2 && evidence_size(limits.heads, rows, num_pages) * int64_t{sizeof(float)} >
-                         limits.max_tail_evidence_bytes)
-    --rows;
-}
-
-void Engine::check_fits_queue(int64_t num_sequences, int64_t num_tokens) const {
-  if (num_sequences <= settings_.max_queued_requests && num_tokens <= settings_.max_queued_tokens)
-    return;
-  throw InputError(
-      fmt::format("the request has {} sequence(s) with {} prompt tokens, and the whole queue may "
-                  "hold {} (--max-queued-requests) with {} (--max-queued-tokens)",
-                  num_sequences, num_tokens, settings_.max_queued_requests,
-                  settings_.max_queued_tokens),
-      "prompt");
-}
-
-std::vector<SequenceId> Engine::submit(std::vector<Submission> submissions) {
-  int64_t num_tokens = 0;
-  for (Submission& submission : submissions) {
-    fit(submission.request);
-    num_tokens += std::ssize(submission.request.prompt);
-  }
-  check_fits_queue(std::ssize(submissions), num_tokens);
-  const std::lock_guard lock(mutex_);
-  if (stop_reason_) throw PeerError(*stop_reason_);
-  if (queued_requests_ + std::ssize(submissions) > settings_.max_queued_requests ||
-      queued_tokens_ + num_tokens > settings_.max_queued_tokens) {
-    throw InputError(fmt::format("the queue is at its limit of {} requests (--max-queued-requests) "
-                                 "or {} prompt tokens (--max-queued-tokens): try again later",
-                                 settings_.max_queued_requests, settings_.max_queued_tokens),
-                     "", "queue_full");
-  }
-  queued_requests_ += std::ssize(submissions);
-  queued_tokens_ += num_tokens;
-  std::vector<SequenceId> ids;
-  for (Submission& submission : submissions) {
-    ids.push_back(next_id_++);
-    submitted_.emplace(ids.back(), std::move(submission));
-  }
-  changed_.notify_one();
-  return ids;
-}
-
-int64_t Engine::max_length(const SfiOptions& options) const {
-  return std::min(settings_.max_context, settings_.scheduler.pools().max_length(options));
-}
-
-void Engine::cancel(const std::vector<SequenceId>& ids) {
-  const std::lock_guard lock(mutex_);
-  cancelled_.insert(cancelled_.end(), ids.begin(), ids.end());
 }
 
 MachineLimits Engine::measure_limits(int64_t bytes, bool with_disk) {

@@ -13,6 +13,7 @@
 #include "coordinator/engine/metrics.h"
 #include "coordinator/engine/scheduler.h"
 #include "coordinator/engine/tracer.h"
+#include "model/weights.h"
 
 namespace sfi {
 
@@ -31,7 +32,8 @@ struct EngineSettings {
   std::shared_ptr<TraceFile> trace;
 
   // Fills in what follows from the model and the ranks.
-  void fit_to(const ModelConfig& config, int num_ranks, const ByTier& pages);
+  void fit_to(const ModelConfig& config, const HostWeights& weights, int num_ranks,
+              const ByTier& pages);
 };
 
 // Of all ranks together.
@@ -109,6 +111,10 @@ class Engine {
   void run_tasks();
   void run();
   bool take_requests(bool wait);
+  void publish_progress();
+  void retire_ended();
+  void fail_all(const std::string& reason);
+  void broadcast(const Plan& plan);
 
   // These are in round.cpp.
   std::vector<Report> run_round(Plan plan);
@@ -118,13 +124,9 @@ class Engine {
   void record(const GeneratedToken& token);
   void record(const PromptScore& score);
   void record(const Observation& observation);
+  void record(const SupportShares& shares);
   void record_reports(const Plan& plan, const std::vector<Report>& reports, double seconds);
   void follow_pools(const std::vector<Report>& reports);
-
-  void publish_progress();
-  void retire_ended();
-  void fail_all(const std::string& reason);
-  void broadcast(const Plan& plan);
 
   ControlChannel& control_;
   const EngineSettings settings_;

@@ -51,8 +51,9 @@ class Listener {
   virtual void on_progress(const Progress& /*progress*/) {}
   // If the request asked: before the first token, for each token of the prompt but its first.
   virtual void on_prompt_scores(std::span<const Sampled> /*scores*/) {}
-  // If the request asked. One may come again, for a sequence that is recomputed.
+  // These two if the request asked. One may come again, for a sequence that is recomputed.
   virtual void on_observation(const Observation& /*observation*/) {}
+  virtual void on_support(const SupportShares& /*shares*/) {}
   // Returning false stops the sequence at this token.
   virtual bool on_token(const GeneratedToken& token) = 0;
   // Always the last call.

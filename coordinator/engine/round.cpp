@@ -72,6 +72,7 @@ void Engine::record(const WorkerMessage& message, const std::vector<SequenceId>&
   };
   record_all(std::get_if<std::vector<PromptScore>>(&message));
   record_all(std::get_if<std::vector<Observation>>(&message));
+  record_all(std::get_if<std::vector<SupportShares>>(&message));
   record_all(std::get_if<std::vector<GeneratedToken>>(&message));
 }
 
@@ -121,6 +122,11 @@ void Engine::record(const PromptScore& score) {
 void Engine::record(const Observation& observation) {
   const Active& active = active_.at(observation.sequence);
   if (!active.ended) active.listener->on_observation(observation);
+}
+
+void Engine::record(const SupportShares& shares) {
+  const Active& active = active_.at(shares.sequence);
+  if (!active.ended) active.listener->on_support(shares);
 }
 
 void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports, double seconds) {

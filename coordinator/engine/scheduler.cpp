@@ -11,7 +11,8 @@ Scheduler::Scheduler(const SchedulerSettings& settings)
       pools_(settings.pools()),
       ledger_(pools_),
       pages_(settings.num_ranks, settings.pool_pages),
-      cost_(settings.cost, settings.memory_pages * settings.num_ranks * kPageTokens) {}
+      cost_(settings.cost, settings.num_ranks,
+            settings.memory_pages * settings.num_ranks * kPageTokens) {}
 
 void Scheduler::add(SequenceId id, SequenceRequest request) {
   const SequenceSettings& settings = request.settings;

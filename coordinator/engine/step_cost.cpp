@@ -5,17 +5,20 @@
 
 #include "kvstore/page_layout.h"
 #include "model/parameter_counts.h"
+#include "worker/step_layout.h"
 
 namespace sfi {
 
-ModelCost ModelCost::of(const ModelConfig& config) {
+ModelCost ModelCost::of(const ModelConfig& config, int64_t step_bytes) {
   const ParameterCounts counts = ParameterCounts::of(config);
   const double num_experts = std::max(config.experts.num_experts, 1);
-  return {.weight_bytes = 2 * static_cast<double>(counts.per_step() + counts.unchosen),
-          .token_bytes = static_cast<double>(PageLayout(config).page_bytes()) / kPageTokens,
+  const double bytes_each =
+      static_cast<double>(step_bytes) / static_cast<double>(counts.per_step());
+  return {.weight_bytes = bytes_each * static_cast<double>(counts.per_step() + counts.unchosen),
+          .token_bytes = static_cast<double>(PageLayout(config).token_bytes()),
           .row_flops = 2 * static_cast<double>(counts.layers),
-          .pair_flops = static_cast<double>(4 * config.heads.query_size() * config.num_layers),
-          .unchosen_bytes = 2 * static_cast<double>(counts.unchosen),
+          .pair_flops = attention_flops(config),
+          .unchosen_bytes = bytes_each * static_cast<double>(counts.unchosen),
           .unchosen_share = 1 - config.experts.routing.num_chosen / num_experts,
           // Two rows' evidence, in about four passes.
           .refresh_bytes = 4.0 * config.num_layers *
@@ -73,6 +76,13 @@ int64_t StepCost::rows_within(int64_t position, double seconds) const {
   const double first_row = model_.row_flops + model_.pair_flops * static_cast<double>(position);
   const double root = std::sqrt(first_row * first_row + 2 * model_.pair_flops * flops);
   return static_cast<int64_t>(std::min(2 * flops / (first_row + root), double{INT32_MAX}));
+}
+
+// However few the rows, one rank multiplies a share of them. The ranks together could do this many
+// whole rows in that time.
+int64_t StepCost::least_chunk_rows(int64_t position) const {
+  const double flops = static_cast<double>(num_ranks_ * kMinShareRows) * model_.row_flops;
+  return 1 + rows_within(position, std::max(fixed_seconds(position), flops * seconds_per_flop_));
 }
 
 void StepCost::observe(const Work& work, double measured_seconds, const ColdReads& reads) {

@@ -18,7 +18,8 @@ struct ModelCost {
   double unchosen_share = 0;  // of a layer's experts
   double refresh_bytes = 0;   // that the Selector moves for each token
 
-  static ModelCost of(const ModelConfig& config);
+  // `step_bytes` is HostWeights::bytes_per_step, which tells how wide the weights are.
+  static ModelCost of(const ModelConfig& config, int64_t step_bytes);
 };
 
 struct Work {
@@ -37,8 +38,11 @@ struct Work {
 class StepCost {
  public:
   // `memory_tokens` is the most that the tiers above the disk hold.
-  explicit StepCost(const ModelCost& model, int64_t memory_tokens = INT32_MAX)
-      : model_(model), memory_tokens_(memory_tokens), first_on_disk_(memory_tokens) {}
+  explicit StepCost(const ModelCost& model, int num_ranks = 1, int64_t memory_tokens = INT32_MAX)
+      : model_(model),
+        num_ranks_(num_ranks),
+        memory_tokens_(memory_tokens),
+        first_on_disk_(memory_tokens) {}
 
   // What a step with a chunk does, and what rows from `position` on add to it.
   Work weights() const { return {model_.weight_bytes, 0}; }
@@ -59,6 +63,8 @@ class StepCost {
   double row_seconds(int64_t position, int64_t num_rows) const;
   // The most rows whose `row_seconds` are within `seconds`.
   int64_t rows_within(int64_t position, double seconds) const;
+  // A smaller chunk would spend most of its step on the fixed cost, or leave ranks idle.
+  int64_t least_chunk_rows(int64_t position) const;
 
   // Below 1 by as much as the cost of arithmetic, against that of reading, is still in doubt.
   double least_row_share() const;
@@ -74,6 +80,7 @@ class StepCost {
   void observe_busy(const Work& work, double measured_seconds);
 
   ModelCost model_;
+  int num_ranks_;
   int64_t memory_tokens_;
   int64_t first_on_disk_;  // a position, much the same for all sequences
   double seconds_per_disk_byte_ = 1 / 1e9;

@@ -2,7 +2,6 @@
 
 #include <sys/socket.h>
 
-#include <array>
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/detached.hpp>
 #include <boost/asio/redirect_error.hpp>
@@ -119,8 +118,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
                       format_bytes(shared_.limits.largest_body())));
     }
     if (error == http::error::header_limit) {
-      return error_response(431,
-                            "the headers are over the limit of " + format_bytes(kMaxHeaderBytes));
+      return error_response(
+          431, fmt::format("the headers are over the limit of {}: send fewer or shorter ones",
+                           format_bytes(kMaxHeaderBytes)));
     }
     if (timed_out_) {
       return error_response(408, fmt::format("the request took over {:g} s to arrive "

@@ -21,12 +21,12 @@ std::optional<Ending> JobRun::ending() const {
   return ending_;
 }
 
-// Once it has ended, nothing changes the output, and a slow reader need not hold the others up.
 std::string JobRun::failure() const {
   const std::lock_guard lock(mutex_);
   return failure_;
 }
 
+// Once it has ended, nothing changes the output, and a slow reader need not hold the others up.
 void JobRun::read(const std::function<void(const JobOutput&)>& reader) const {
   std::unique_lock lock(mutex_);
   if (ending_) lock.unlock();
@@ -38,11 +38,16 @@ void JobRun::on_progress(const Answer& answer) {
   job_.progress = answer.progress();
 }
 
-bool JobRun::on_delta(const Answer& /*answer*/, int64_t index, const Delta& delta) {
+bool JobRun::on_delta(const Answer& answer, int64_t index, const Delta& delta) {
   if (!delta.has_text()) return true;
   Json event = {{"index", index}, {"text", delta.text}};
   add_chat_parts(delta, true, event);
   event.erase("reasoning_content");
+  if (index == 0) {
+    const std::span<const int64_t> slow_at = answer.details().slow_at();
+    for (const int64_t at : slow_at.subspan(std::exchange(num_slow_told_, slow_at.size())))
+      event["slow_at"].push_back(at);
+  }
   const std::lock_guard lock(mutex_);
   output_.events.lines.push_back(dump_json(event));
   return true;

@@ -30,6 +30,7 @@ class JobRun : public AnswerSink {
   JobOutput output_;
   std::optional<Ending> ending_;
   std::string failure_;
+  size_t num_slow_told_ = 0;  // on the engine's thread
 };
 
 }  // namespace sfi

@@ -96,14 +96,16 @@ void Jobs::follow(const std::string& id, std::shared_ptr<HttpReply> reply,
 
 void Jobs::drop_run(const std::string& id) {
   if (const auto node = running_.extract(id)) engine_.cancel(node.mapped().sequences);
+  held_.erase(id);
   alarm_->ring();
 }
 
 void Jobs::cancel(const std::string& id) {
   const std::lock_guard lock(mutex_);
   attempt([&] { store_ended(); });
-  const JobSummary job = summary(id);
+  JobSummary job = summary(id);
   if (job.has_ended()) return;
+  job.error.clear();  // why it was held
   JobOutput output;
   if (running_.contains(id))
     running_.at(id).run->read([&](const JobOutput& own) { output.events = own.events; });

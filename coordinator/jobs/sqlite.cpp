@@ -57,11 +57,12 @@ void Database::check(int status) const {
     throw InputError(fmt::format("the disk that holds {} is full: free some space", path_.string()),
                      "", "storage_full");
   }
-  const bool is_damaged = status == SQLITE_CORRUPT || status == SQLITE_NOTADB;
+  const char* remedy = "Check the disk and the file's permissions";
+  if (status == SQLITE_BUSY) remedy = "Close the program that has it open";
+  if (status == SQLITE_CORRUPT || status == SQLITE_NOTADB)
+    remedy = "Restore it, or move it away to start with no jobs";
   throw InputError(
-      fmt::format("cannot use {}: {}. {}", path_.string(), sqlite3_errmsg(handle_.get()),
-                  is_damaged ? "Restore it, or move it away to start with no jobs"
-                             : "Check the disk and the file's permissions"),
+      fmt::format("cannot use {}: {}. {}", path_.string(), sqlite3_errmsg(handle_.get()), remedy),
       "", "storage_failed");
 }
 

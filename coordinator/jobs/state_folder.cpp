@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include "common/error.h"
-#include "common/machine.h"
 
 namespace sfi {
 
@@ -16,14 +15,6 @@ StateFolder::StateFolder(const fs::path& path)
            path_.string());
   }
 }
-
-fs::path StateFolder::home() {
-  const fs::path home = environment_variable("HOME").value_or(".");
-  const fs::path states = environment_variable("XDG_STATE_HOME").value_or(home / ".local/state");
-  return states / "sfi";
-}
-
-fs::path StateFolder::default_path(int port) { return home() / fmt::format("port-{}", port); }
 
 fs::path StateFolder::private_file(const char* name) const {
   const FileDescriptor file(path_ / name, O_RDWR | O_CREAT, 0600);

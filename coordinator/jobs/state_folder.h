@@ -12,11 +12,6 @@ class StateFolder {
   // Makes it if need be, private to the user. Refuses one that another server holds.
   explicit StateFolder(const std::filesystem::path& path);
 
-  // Where the user's folders go by default.
-  static std::filesystem::path home();
-  // One for each port, so that servers on a host do not meet.
-  static std::filesystem::path default_path(int port);
-
   const std::filesystem::path& path() const { return path_; }
   // Makes it, empty and private to the user, unless it exists.
   std::filesystem::path private_file(const char* name) const;

@@ -15,7 +15,8 @@ constexpr std::array<std::string_view, 3> kToolFormatNames{"none", "tagged", "ba
 template <typename Enum>
 Enum read_enum(const JsonField& field, std::span<const std::string_view> names) {
   const auto found = std::ranges::find(names, field.string());
-  if (found == names.end()) field.reject("is not known to this version");
+  if (found == names.end())
+    field.reject("is not known to this version: upgrade sfi, or submit the job again");
   return static_cast<Enum>(found - names.begin());
 }
 
@@ -25,9 +26,10 @@ Json number(int32_t value) { return value; }
 
 // What read_settings reads back.
 Json body_of(const Request& request) {
-  const auto& [options, sampling, max_tokens, ignore_eos, penalties, acceptance, observed] =
+  const auto& [options, sampling, max_tokens, ignore_eos, penalties, acceptance, observed, bins] =
       request.settings;
-  expect(!acceptance && observed == Observed::nothing, "a request from a client");
+  expect(!acceptance && observed == Observed::nothing && bins.count == 0,
+         "a request from a client");
   const ReplyOptions& reply = request.reply;
   Json body = {{"temperature", number(sampling.temperature)},
                {"top_p", number(sampling.top_p)},
@@ -44,6 +46,7 @@ Json body_of(const Request& request) {
                {"stop", reply.stops},
                {"echo", reply.echo},
                {"sfi", {{"mode", mode_name(options.mode)}, {"trace", reply.trace}}}};
+  if (reply.support_bins > 0) body["sfi"]["support_bins"] = reply.support_bins;
   if (sampling.logprobs) {
     body["logprobs"] = true;
     body[reply.route == Route::chat ? "top_logprobs" : "logprobs"] = sampling.num_top_logprobs;

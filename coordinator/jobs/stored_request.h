@@ -1,4 +1,4 @@
-// A request as the job store holds it. docs/jobs.md gives the format.
+// A request as the job store holds it. docs/formats.md gives the format.
 #pragma once
 
 #include "coordinator/api/request.h"

@@ -196,7 +196,7 @@ std::vector<KernelSet> supported_kernel_sets();
 // In simd.cpp, fastest first.
 std::vector<VectorKernels> supported_vector_kernels();
 
-// In avx512_bf16.cpp. Empty if this processor lacks the instructions.
+// In avx512_bf16.cpp. Empty if this processor lacks the instructions, or is faster in f32.
 std::optional<MatrixKernels> avx512_bf16_kernels();
 
 // Two values in a word, as bf16: `low` is the earlier step of a sum.

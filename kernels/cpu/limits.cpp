@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "common/clock.h"
+#include "common/median.h"
 #include "kernels/device_array.h"
 
 namespace sfi::cpu {
@@ -31,7 +32,7 @@ double burn_scalar(int64_t rounds) {
 // `work(thread)` returns the amount that it did.
 template <typename Work>
 double median_rate(Threads& threads, Work work) {
-  std::array<double, kTrials> rates{};
+  std::vector<double> rates(kTrials);
   std::vector<double> amounts(threads.count());
   for (double& rate : rates) {
     const Clock::time_point start = Clock::now();
@@ -39,8 +40,7 @@ double median_rate(Threads& threads, Work work) {
                      [&](int64_t thread, Scratch&) { amounts[thread] = work(thread); });
     rate = std::reduce(amounts.begin(), amounts.end()) / seconds_since(start);
   }
-  std::ranges::sort(rates);
-  return rates[kTrials / 2];
+  return median(rates);
 }
 
 }  // namespace

@@ -1,13 +1,11 @@
 // Memory, and the operations that are linear in what they touch.
 #include "kernels/cpu/plain_device.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 #include <new>
-#include <numbers>
 
 #include "common/files.h"
+#include "common/mapped_memory.h"
 #include "kernels/cpu/limits.h"
 #include "kernels/cpu/row_math.h"
 #include "kernels/cpu/stored_rows.h"
@@ -83,15 +81,10 @@ DeviceMemory PlainDevice::allocate(int64_t bytes) {
     return {static_cast<std::byte*>(::operator new(bytes, kLine)),
             [](std::byte* address) { ::operator delete(address, kLine); }};
   }
-  // Memory is taken from the system as it is first touched.
-  void* mapped = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapped == MAP_FAILED) {
+  DeviceMemory memory = map_memory(bytes);
+  if (!memory)
     refuse("cannot allocate {}: {}. Lower --kv-device", format_bytes(bytes), system_reason());
-  }
-  ::madvise(mapped, bytes, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(mapped),
-          [bytes](std::byte* address) { ::munmap(address, bytes); }};
+  return memory;
 }
 
 Weight PlainDevice::load(const HostTensor& tensor) {

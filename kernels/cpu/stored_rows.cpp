@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "model/key_factors.h"
-
 namespace sfi::cpu {
 namespace {
 

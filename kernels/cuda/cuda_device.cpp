@@ -34,7 +34,7 @@ CudaDevice::~CudaDevice() {
 }
 
 void CudaDevice::check_supports(const ModelConfig& config) const {
-  if (config.heads.head_dim == 64 || config.heads.head_dim == 128) return;
+  if (gpu_takes_head_size(config.heads.head_dim)) return;
   refuse("the model's head size is {}, and the CUDA kernels take 64 or 128: use --device cpu",
          config.heads.head_dim);
 }
@@ -48,8 +48,7 @@ std::optional<int64_t> CudaDevice::spare_bytes(int64_t weight_bytes) const {
   if (spare <= 0) {
     refuse(
         "the weights take {} and the GPU has {} free, which leaves no room for KV: the weights "
-        "must fit on "
-        "one GPU, so use a smaller model, or free the GPU of other programs",
+        "must fit on one GPU, so use a smaller model, or free the GPU of other programs",
         format_bytes(weight_bytes), format_bytes(static_cast<int64_t>(free)));
   }
   return spare;

@@ -16,8 +16,7 @@ int count_gpus() {
     cudaDriverGetVersion(&driver);
     refuse(
         "the NVIDIA driver supports CUDA {}.{}, and this build needs {}: update the driver, or "
-        "build with an "
-        "older toolkit",
+        "build with an older toolkit",
         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
   }
   if (status != cudaSuccess || count == 0) {
@@ -36,8 +35,7 @@ extern "C" sfi::Device* sfi_cuda_open_device(const sfi::LocalRank& rank) {
   if (rank.count > count) {
     sfi::refuse(
         "{} ranks on this host see {} GPU(s): start one rank for each GPU, and let every rank see "
-        "all of "
-        "them in CUDA_VISIBLE_DEVICES",
+        "all of them in CUDA_VISIBLE_DEVICES",
         rank.count, count);
   }
   cudaDeviceProp properties{};
@@ -45,8 +43,7 @@ extern "C" sfi::Device* sfi_cuda_open_device(const sfi::LocalRank& rank) {
   if (properties.major < kLeastMajorVersion) {
     sfi::refuse(
         "{} has compute capability {}.{}, and the kernels need 8.0 (A100, RTX 30) or later: choose "
-        "another "
-        "with CUDA_VISIBLE_DEVICES, or use --device cpu",
+        "another with CUDA_VISIBLE_DEVICES, or use --device cpu",
         properties.name, properties.major, properties.minor);
   }
   check(cudaSetDevice(rank.index), "open the GPU");

@@ -12,6 +12,16 @@
 namespace sfi {
 namespace {
 
+// Indexes of kTaskNames.
+enum TaskIndex : uint8_t {
+  kNeedle,
+  kMultiKey,
+  kTracking,
+  kCopyPassage,
+  kCopyCode,
+  kCopyIdentifiers
+};
+
 using Words = std::array<const char*, kMaxQuestions>;
 
 constexpr Words kThings{"combination of the safe",      "number of the train",
@@ -63,13 +73,13 @@ class QuestionMaker {
   }
 
   TaskQuestion magic_number(size_t place) {
-    return needle(1, fmt::format("magic number of the {}", kPlaces.at(place)));
+    return needle(kMultiKey, fmt::format("magic number of the {}", kPlaces.at(place)));
   }
 
   TaskQuestion chain() {
     const std::string value = std::to_string(10'000 + below(90'000));
     TaskQuestion made{
-        2,
+        kTracking,
         {},
         fmt::format("Which variables have the value {}, directly or through others? List them all.",
                     value)};
@@ -88,7 +98,7 @@ class QuestionMaker {
       words.insert(words.end(), first, first + 8);
     }
     const std::string text = fmt::format("{}", fmt::join(words, " "));
-    return {3,
+    return {kCopyPassage,
             {fmt::format("{}'s letter says: \"{}\"", owner, text)},
             fmt::format("What does {}'s letter say? Repeat it word for word.", owner),
             {text}};
@@ -105,7 +115,7 @@ class QuestionMaker {
                           2 + below(98));
     }
     text += "    return " + last;
-    return {4,
+    return {kCopyCode,
             {fmt::format("```python\n{}\n```", text)},
             fmt::format("Write out the function {} exactly as it appears above.", name),
             {text}};
@@ -114,7 +124,7 @@ class QuestionMaker {
   TaskQuestion identifiers(const char* owner) {
     std::vector<std::string> codes(4);
     for (std::string& each : codes) each = code("0123456789abcdef", 10);
-    return {5,
+    return {kCopyIdentifiers,
             {fmt::format("{}'s serial numbers are {}.", owner, fmt::join(codes, ", "))},
             fmt::format("What are {}'s serial numbers? List them all.", owner),
             codes};
@@ -160,13 +170,13 @@ std::vector<TaskQuestion> make_questions(int64_t count, std::string_view source,
   for (int64_t i = 0; i < count; ++i) {
     const size_t turn = (i + seed) % kMaxQuestions;
     questions.insert(questions.end(),
-                     {make.needle(0, kThings.at(turn)), make.magic_number(turn), make.chain(),
+                     {make.needle(kNeedle, kThings.at(turn)), make.magic_number(turn), make.chain(),
                       make.passage(kOwners.at(turn)), make.function(kVerbs.at(turn)),
                       make.identifiers(kOwners.at(turn))});
   }
   for (int64_t i = count; i < kLeastKeys; ++i) {
     const TaskQuestion unasked = make.magic_number((i + seed) % kMaxQuestions);
-    questions[1].facts.push_back(unasked.facts[0]);
+    questions[kMultiKey].facts.push_back(unasked.facts[0]);
   }
   for (TaskQuestion& question : questions) {
     for (const TaskQuestion& other : questions) {

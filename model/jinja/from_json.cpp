@@ -2,7 +2,6 @@
 
 #include "common/error.h"
 #include "common/json.h"
-#include "common/utf8.h"
 #include "model/jinja/object.h"
 
 namespace sfi::jinja {
@@ -58,10 +57,7 @@ class Reader {
 
   static bool parse_error(size_t /*position*/, const std::string& /*token*/,
                           const Json::exception& error) {
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find("] ") + 2);
-    reason = reason.substr(0, std::min<size_t>(reason.find("; last read"), 200));
-    refuse("the text is not valid JSON: {}", repair_utf8(reason));
+    refuse("the text is not valid JSON: {}", describe_parse_error(error));
   }
 
  private:

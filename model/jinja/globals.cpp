@@ -1,5 +1,4 @@
 // The functions that every template sees, but for `namespace`, which the evaluator provides.
-#include <algorithm>
 #include <array>
 #include <chrono>
 #include <ctime>

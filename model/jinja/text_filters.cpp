@@ -1,6 +1,4 @@
 // The filters that make strings.
-#include <algorithm>
-
 #include "common/error.h"
 #include "model/jinja/access.h"
 #include "model/jinja/builtin.h"

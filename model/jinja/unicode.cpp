@@ -18,14 +18,6 @@ bool in_categories(char32_t code, utf8proc_category_t first, utf8proc_category_t
 
 }  // namespace
 
-Utf8Char last_char(std::string_view text) {
-  for (size_t size = 1; size <= 4 && size <= text.size(); ++size) {
-    const Utf8Char c = first_char(text.substr(text.size() - size));
-    if (c.state == Utf8Char::State::valid && c.size == size) return c;
-  }
-  return {Utf8Char::State::invalid, 0xFFFD, 1};
-}
-
 bool is_space(char32_t code) { return is_white_space(code) || (code >= 0x1C && code <= 0x1F); }
 
 bool is_line_break(char32_t code) {

@@ -10,9 +10,6 @@
 
 namespace sfi::jinja {
 
-// The last character of `text`, which is not empty.
-Utf8Char last_char(std::string_view text);
-
 bool is_space(char32_t code);
 bool is_line_break(char32_t code);
 bool is_letter(char32_t code);
@@ -30,29 +27,6 @@ enum class Case : uint8_t { lower, upper, title, folded };
 
 // One character may become several, as ß becomes SS.
 void append_in_case(std::string& text, char32_t code, Case wanted);
-
-// The bytes of the longest prefix whose characters all pass `test`.
-template <typename Test>
-size_t prefix_bytes(std::string_view text, Test test) {
-  size_t size = 0;
-  while (size < text.size()) {
-    const Utf8Char c = first_char(text.substr(size));
-    if (!test(c.code)) break;
-    size += c.size;
-  }
-  return size;
-}
-
-template <typename Test>
-size_t suffix_bytes(std::string_view text, Test test) {
-  size_t size = 0;
-  while (size < text.size()) {
-    const Utf8Char c = last_char(text.substr(0, text.size() - size));
-    if (!test(c.code)) break;
-    size += c.size;
-  }
-  return size;
-}
 
 // Such as \xe9 or \u200b.
 std::string python_escape(char32_t code);

@@ -26,7 +26,7 @@ void with_engine(const Checkpoint& checkpoint, const ClusterSettings& settings,
   const HostWeights& weights = int8 ? int8->weights() : checkpoint.weights();
   EngineSettings engine = settings.engine;
   const ByTier pages{settings.pool_pages, settings.host_pages, settings.disk_pages};
-  engine.fit_to(config, settings.num_ranks, pages);
+  engine.fit_to(config, weights, settings.num_ranks, pages);
   engine.max_context = config.max_context();
   run_as_threads(settings.num_ranks, [&](Job& job) {
     ControlChannel control(job, Seconds(60));

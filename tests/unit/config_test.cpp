@@ -16,8 +16,7 @@ ModelConfig read(const std::string& changes, const std::string& scaling = "") {
       "max_position_embeddings": 32768})");
   config.update(Json::parse("{" + changes + "}"));
   if (scaling.empty()) return read_model_config({config, "config.json"});
-  const Json given = Json::parse(scaling);
-  return read_model_config({config, "config.json"}, JsonField(given, "--rope-scaling"));
+  return read_model_config({config, "config.json"}, scaling);
 }
 
 std::string refusal_of(const std::string& changes, const std::string& scaling = "") {

@@ -2,8 +2,8 @@
 
 #include <sstream>
 
-#include "cli/text_file.h"
 #include "common/files.h"
+#include "common/text_file.h"
 #include "tests/support/checks.h"
 #include "tests/support/random_values.h"
 #include "tests/support/temp_folder.h"
@@ -50,7 +50,7 @@ TEST(Documents, FilesComeFirstInOrderEachUnderItsPath) {
   EXPECT_EQ(compose_message({root + "/docs"}, "Why?"),
             root + "/docs/a/z.txt:\nfirst\n\n" + root + "/docs/b é.txt:\nsecond\n\nWhy?");
   EXPECT_THAT(refusal([&] { compose_message({binary}, "Why?"); }),
-              HasSubstr("image.png is binary"));
+              HasSubstr("image.png is an image"));
   EXPECT_THAT(refusal([&] { compose_message({root + "/none"}, "Why?"); }),
               HasSubstr("No such file"));
 }

@@ -1,6 +1,7 @@
 // Models with experts: their config, their tensors, and all that counts or names their weights.
 #include <fmt/ranges.h>
 
+#include "coordinator/engine/engine.h"
 #include "coordinator/jobs/stored_request.h"
 #include "kvstore/kv_identity.h"
 #include "measure/bounds.h"
@@ -89,7 +90,6 @@ TEST(ExpertModel, AStepCountsTheChosenExpertsAndMemoryCountsAll) {
   EXPECT_EQ(counts.last_layer, kAttentionWeights + kDenseMlpWeights);
   EXPECT_EQ(counts.unchosen, 3 * kExpertWeights);
   const HostWeights& weights = model.weights();
-  EXPECT_EQ(weights.layer_parameters(), counts.layers);
   EXPECT_EQ(weights.bytes_per_step(), 2 * counts.per_step());
   EXPECT_EQ(weights.total_bytes(), 2 * (counts.per_step() + counts.unchosen + counts.table));
 }
@@ -113,15 +113,29 @@ TEST(ExpertModel, ThePlanCountsOnlyWhatCannotBeAvoided) {
 
 TEST(ExpertModel, TheSchedulerExpectsMoreRowsToReadMoreExperts) {
   const ModelConfig config = expert_config("");
-  const StepCost cost(ModelCost::of(config));
+  const int64_t step_bytes = 2 * ParameterCounts::of(config).per_step();
+  const StepCost cost(ModelCost::of(config, step_bytes));
   const auto bytes = [&](int64_t rows) {
     return cost.without_unchosen(cost.weights(), rows).bytes;
   };
-  const auto least = static_cast<double>(2 * ParameterCounts::of(config).per_step());
+  const auto least = static_cast<double>(step_bytes);
   const double unchosen = 2 * 2 * 3 * kExpertWeights;
   EXPECT_DOUBLE_EQ(bytes(1), least);
   EXPECT_DOUBLE_EQ(bytes(2), least + 0.4 * unchosen);
   EXPECT_DOUBLE_EQ(bytes(500), least + unchosen);
+}
+
+TEST(ExpertModel, TheSchedulerExpectsInt8WeightsToBeAboutHalfTheBytes) {
+  const Checkpoint model = TinyCheckpoint(tiny_experts()).load();
+  const auto cost_of = [&](const HostWeights& weights) {
+    EngineSettings settings;
+    settings.fit_to(model.config(), weights, 1, {.device = 8});
+    return settings.scheduler.cost;
+  };
+  const ModelCost stored = cost_of(model.weights());
+  const ModelCost int8 = cost_of(model.quantized(1).weights());
+  EXPECT_NEAR(int8.weight_bytes / stored.weight_bytes, 0.55, 0.05);  // each row has a scale too
+  EXPECT_NEAR(int8.unchosen_bytes / stored.unchosen_bytes, 0.55, 0.05);
 }
 
 TEST(ExpertModel, StoredPagesFollowTheRoutingAndEveryTensorOfTheExperts) {

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include "kvstore/aligned_memory.h"
 #include "tests/support/checks.h"
 #include "tests/support/temp_folder.h"
 

@@ -38,7 +38,6 @@ TEST(Plan, CountsTheMatricesThatACheckpointHolds) {
     const Checkpoint checkpoint = files.load();
     const ParameterCounts counts = ParameterCounts::of(checkpoint.config());
     const HostWeights& weights = checkpoint.weights();
-    EXPECT_EQ(counts.layers, weights.layer_parameters());
     EXPECT_EQ(counts.per_step() * size_of(weights.embedding.type), weights.bytes_per_step());
   }
 }

@@ -226,6 +226,22 @@ TEST(Scheduler, AChunkWhoseFixedCostPassesTheTargetIsLargeAndAlone) {
   }
 }
 
+TEST(Scheduler, AChunkHasRowsForEveryRankUntilAttentionKeepsThemAllBusy) {
+  for (const int num_ranks : {1, 2, 3, 8}) {
+    const auto chunk_rows_at = [&](int32_t position) {
+      Scheduler scheduler({.num_ranks = num_ranks,
+                           .pool_pages = 9000,
+                           .heads = kHeads,
+                           .cost = kCost,
+                           .latency_target = 0.001});
+      scheduler.add(0, prefill_from(position, 1000));
+      return scheduler.next_plan().value_or(Plan{}).spans.at(0).num_rows;
+    };
+    EXPECT_EQ(chunk_rows_at(0), 16 * num_ranks);
+    EXPECT_EQ(chunk_rows_at(61'440), 16) << num_ranks;
+  }
+}
+
 TEST(Scheduler, SequencesSpreadOverTheRanksAsDecodingRanks) {
   Scheduler scheduler({.num_ranks = 3, .pool_pages = 100, .heads = kHeads});
   for (SequenceId id = 0; id < 6; ++id) scheduler.add(id, request_of(10, 10));

@@ -1,4 +1,4 @@
-#include "cli/text_file.h"
+#include "common/text_file.h"
 
 #include <iconv.h>
 
@@ -14,7 +14,9 @@
 namespace sfi {
 namespace {
 
-using namespace std::string_view_literals;
+using std::string_view_literals::operator""sv;
+
+constexpr std::string_view kWindows1252 = "Windows-1252";
 
 struct Signature {
   std::string_view bytes;
@@ -31,6 +33,9 @@ constexpr auto kByteOrderMarks = std::to_array<Signature>({{"\xEF\xBB\xBF", "UTF
 constexpr auto kBinaryFormats = std::to_array<Signature>(
     {{"%PDF-", "a PDF: extract its text first, for example with pdftotext"},
      {"PK\x03\x04", "a zip archive or an Office file: save it as plain text"},
+     {"\xD0\xCF\x11\xE0", "an Office file: save it as plain text"},
+     {"\x89PNG", "an image, and the model reads only text: run OCR on it first"},
+     {"\xFF\xD8\xFF", "an image, and the model reads only text: run OCR on it first"},
      {"\x1F\x8B", "compressed: unpack it with gunzip"}});
 
 std::optional<std::string> convert(std::string_view bytes, const char* encoding) {
@@ -89,22 +94,20 @@ bool may_be_windows_1252(std::string_view bytes) {
   return in_long_runs <= high / 5 + 1 && whole < bad;
 }
 
-std::string to_utf8(std::string_view bytes, const std::string& name) {
+DecodedText to_utf8(std::string_view bytes, const std::string& name) {
   for (const auto& [mark, encoding] : kByteOrderMarks) {
     if (!bytes.starts_with(mark)) continue;
-    if (auto text = convert(bytes.substr(mark.size()), encoding)) return *std::move(text);
+    if (auto text = convert(bytes.substr(mark.size()), encoding))
+      return {*std::move(text), encoding};
     throw NotText(fmt::format("{} starts as {} but is binary or damaged: save it again as UTF-8",
                               name, encoding));
   }
   if (const char* encoding = guess_utf16(bytes)) {
-    if (auto text = convert(bytes, encoding)) return *std::move(text);
+    if (auto text = convert(bytes, encoding)) return {*std::move(text), encoding};
   }
-  if (looks_binary(bytes) || is_utf8(bytes)) return std::string(bytes);
+  if (looks_binary(bytes) || is_utf8(bytes)) return {std::string(bytes), "UTF-8"};
   if (may_be_windows_1252(bytes)) {
-    if (auto text = convert(bytes, "WINDOWS-1252")) {
-      log_info("{} is not UTF-8: reading it as Windows-1252", name);
-      return *std::move(text);
-    }
+    if (auto text = convert(bytes, "WINDOWS-1252")) return {*std::move(text), kWindows1252};
   }
   refuse(
       "{} is not valid UTF-8, UTF-16 or Windows-1252: convert it, for example with `iconv -f "
@@ -131,19 +134,31 @@ std::string with_plain_line_ends(std::string_view text) {
 
 }  // namespace
 
-std::string decode_text(std::string_view bytes, const std::string& name) {
+DecodedText decode_quietly(std::string_view bytes, const std::string& name) {
   for (const auto& [signature, description] : kBinaryFormats) {
     if (bytes.starts_with(signature)) throw NotText(fmt::format("{} is {}", name, description));
   }
-  const std::string text = to_utf8(bytes, name);
+  const auto [text, encoding] = to_utf8(bytes, name);
   if (looks_binary(text)) {
     throw NotText(name + " is binary, or UTF-16 without a byte order mark: save it as UTF-8 text");
   }
-  return with_plain_line_ends(text);
+  return {with_plain_line_ends(text), encoding};
+}
+
+std::string decode_text(std::string_view bytes, const std::string& name) {
+  DecodedText decoded = decode_quietly(bytes, name);
+  if (decoded.encoding == kWindows1252)
+    log_info("{} is not UTF-8: reading it as {}", name, kWindows1252);
+  return std::move(decoded.text);
 }
 
 std::string read_text_file(const std::filesystem::path& path) {
   return decode_text(read_file(path, kMaxTextBytes), path.string());
+}
+
+std::string as_document(std::string_view name, std::string_view text) {
+  while (text.ends_with('\n')) text.remove_suffix(1);
+  return fmt::format("{}:\n{}\n\n", repair_utf8(name), text);
 }
 
 }  // namespace sfi

@@ -1,0 +1,42 @@
+// Each flag's name, range and help. Defaults come from the settings' own structs.
+#pragma once
+
+#include <array>
+
+#include "cli/commands.h"
+#include "cli/flags/kinds.h"
+#include "cli/plan_command.h"
+
+namespace sfi {
+
+// All of a command's flags. Parsing writes to the settings.
+void add_serve_flags(CLI::App& app, ServeSettings& serve);
+void add_batch_flags(CLI::App& app, BatchSettings& batch);
+void add_run_flags(CLI::App& app, RunSettings& run);
+void add_submit_flags(CLI::App& app, SubmitSettings& submit);
+void add_jobs_flags(CLI::App& app, JobsSettings& jobs);
+void add_bench_flags(CLI::App& app, BenchCommandSettings& command);
+void add_eval_flags(CLI::App& app, EvalCommandSettings& command);
+void add_plan_flags(CLI::App& app, PlanSettings& plan);
+
+// What a command leaves out of the node's flags, to sweep or set itself.
+struct OwnFlags {
+  bool mode = false, types = false;
+};
+
+// Groups that commands share. The node's include the device's.
+void add_device_flags(CLI::App& app, NodeSettings& node);
+void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own = {});
+void add_template_flags(CLI::App& app, NodeSettings& node);
+void add_key_flags(CLI::App& app, ApiKey& key);
+
+// `kv` and `weights` are each a type, or a list of them.
+void add_type_flags(CLI::App& app, auto& kv, auto& weights) {
+  constexpr std::array kKvTypes{KvType::bf16, KvType::int8};
+  constexpr std::array kWeightTypes{WeightType::stored, WeightType::int8};
+  add_type(app, "--kv-dtype", kv, kKvTypes, "Type of the stored keys and values");
+  add_type(app, "--weight-dtype", weights, kWeightTypes,
+           "The checkpoint's own, or quantised at load");
+}
+
+}  // namespace sfi

@@ -1,0 +1,125 @@
+// The flags of `sfi bench`, `sfi eval` and `sfi plan`.
+#include <fmt/ranges.h>
+
+#include "cli/flags/flags.h"
+#include "measure/eval/tasks.h"
+#include "measure/sizing.h"
+
+namespace sfi {
+namespace {
+
+void add_hardware_flags(CLI::App& app, HardwareChoice& hardware) {
+  app.option_defaults()->group("Hardware (default: the preset's)");
+  app.add_option("--hardware", hardware.preset,
+                 fmt::format("A preset: {}", fmt::join(hardware_presets(), ", ")));
+  add_number(app, "--ranks-per-host", hardware.ranks_per_host, "GPUs, or CPU ranks, in a host", 1,
+             Sizing::kMostRanks);
+  add_size(app, "--gpu-memory", hardware.gpu_memory, "Memory of each GPU");
+  add_size(app, "--host-memory", hardware.host_memory, "Free memory of each host");
+  add_size(app, "--disk-space", hardware.disk_space, "Free space on each host's disks");
+  for (const HardwareRate& rate : hardware_rates())
+    add_field(app, rate.name, hardware.rates, rate.help, rate.min, 1e9);
+}
+
+}  // namespace
+
+void add_bench_flags(CLI::App& app, BenchCommandSettings& command) {
+  constexpr double kMaxContext = 1 << 28;
+  BenchSettings& bench = command.bench;
+  add_number(app, "--prefill", bench.prefill_tokens, "Prompt lengths to prefill; 0 for none", 0,
+             kMaxContext)
+      ->delimiter(',');
+  add_number(app, "--context", bench.contexts, "Contexts to decode at; 0 for none", 0, kMaxContext)
+      ->delimiter(',');
+  add_number(app, "--batch", bench.batches, "Sequences decoding at once", 1,
+             static_cast<double>(command.node.engine.scheduler.max_running))
+      ->delimiter(',');
+  const auto read_modes = [&bench](const std::vector<std::string>& names) {
+    bench.modes.clear();
+    for (const std::string& name : names) bench.modes.push_back(parse_mode(name, "--mode"));
+  };
+  app.add_option_function<std::vector<std::string>>("--mode", read_modes, "Modes to decode in")
+      ->delimiter(',')
+      ->default_str("[dense,sfi]");
+  add_type_flags(app, bench.kv_types, bench.weight_types);
+  app.add_option("--tier", bench.tiers, "Where the KV lies; host and disk take nine tenths of it")
+      ->delimiter(',')
+      ->check(CLI::IsMember({"device", "host", "disk"}));
+  app.add_flag("--phases", bench.splits_time, "Split each rank's time, in one more repeat");
+  add_number(app, "--gap", bench.gap, "Steps from one slow step to the next; 0 follows the trigger",
+             0, 1e6);
+  add_number(app, "--acceptance", bench.acceptance, "Chance that exact mode accepts each draft", 0,
+             1);
+  add_number(app, "--tokens", bench.decode_tokens, "Tokens to time, rounded up to whole gaps", 1,
+             1e6);
+  add_number(app, "--repeats", bench.repeats, "Times to run each row", 1, 1000);
+  app.add_flag_callback(
+      "--real-prefill", [&bench] { bench.synthetic = false; },
+      "Prefill the contexts instead of filling them with synthetic KV");
+  add_number(app, "--mix", bench.mix.num_short, "Short requests to time during a long prefill", 0,
+             1000);
+  add_number(app, "--mix-context", bench.mix.context, "Position of that prefill", 0, kMaxContext);
+  add_number(app, "--mix-interval", bench.mix.interval, "Mean seconds between the requests", 0,
+             3600);
+  app.add_flag("--json", command.json, "Print JSON instead of a table");
+  add_node_flags(app, command.node, {.mode = true, .types = true});
+}
+
+void add_eval_flags(CLI::App& app, EvalCommandSettings& command) {
+  EvalSettings& eval = command.eval;
+  app.add_option("-f,--file", command.files, "A text file of your own, longer than the context")
+      ->required()
+      ->allow_extra_args(false)
+      ->default_str("");
+  add_number(app, "--context", eval.context, "Tokens in each document, with its answers",
+             4 * kPageTokens, kMaxPositions);
+  add_number(app, "--documents", eval.num_documents,
+             "Contexts to prefill, for each of the two parts", 1, 1000);
+  add_number(app, "--tokens", eval.num_tokens, "Tokens to compare with dense; 0 for none", 0, 1e8);
+  add_number(app, "--questions", eval.num_questions, "Of each task about each document; 0 for none",
+             0, kMaxQuestions);
+  app.add_option("--seed", eval.seed, "Chooses the stretches of text and the questions");
+  app.add_option("--compare", eval.other_options,
+                 "Options to try as well, such as {\"budget\":512}")
+      ->allow_extra_args(false)
+      ->expected(1)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("JSON")
+      ->default_str("");
+  app.add_flag_callback(
+      "--no-controls", [&eval] { eval.has_controls = false; }, "Leave out the simpler methods");
+  app.add_flag("--json", command.json, "Print JSON instead of a table");
+  add_template_flags(app, command.node);
+  add_node_flags(app, command.node, {.mode = true});
+}
+
+void add_plan_flags(CLI::App& app, PlanSettings& plan) {
+  Workload& work = plan.work;
+  plan.model = kDefaultModel;
+  app.add_option("--model", plan.model, "A checkpoint's folder or Hugging Face id, or its config");
+  add_number(app, "--ranks", plan.num_ranks, "GPUs, or CPU ranks", 1, Sizing::kMostRanks);
+  add_number(app, "--context", plan.context, "Tokens in a sequence (default: the checkpoint's)", 2,
+             kMaxPositions);
+  add_number(app, "--batch", work.batch, "Sequences decoding at once", 1, 4096);
+  add_number(app, "--gap", plan.gap, "Mean steps from one slow step to the next", 1, 1e6)
+      ->default_str(std::to_string(kUsualGap));
+  app.add_flag("--json", plan.json, "Print JSON instead of a table");
+
+  app.option_defaults()->group("As the server takes them");
+  app.add_option("--rope-scaling", plan.rope_scaling, "Rotary scaling that raises the limit")
+      ->type_name("JSON");
+  add_size(app, "--kv-device", plan.kv.device, "KV in each rank's device memory");
+  add_size(app, "--kv-host", plan.kv.host, "KV in host memory, for each rank");
+  add_size(app, "--kv-disk", plan.kv.disk, "KV on disk, for each rank");
+  add_type_flags(app, plan.kv_type, plan.weight_type);
+  add_number(app, "--max-chunk", work.max_chunk_rows, "Most rows of prefill in a slow step", 16,
+             65536);
+  for (const OptionSpec& spec : option_specs(work.options)) {
+    if (!spec.has_flag || spec.name == std::string_view("min_gap")) continue;  // --gap covers it
+    add_number(app, flag_of(spec.name), *std::get<int32_t*>(spec.value), spec.help, spec.min,
+               spec.max);
+  }
+  add_hardware_flags(app, plan.hardware);
+}
+
+}  // namespace sfi
