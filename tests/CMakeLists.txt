@@ -44,7 +44,11 @@ target_link_libraries(sfi_mpi_tests PRIVATE sfi_communicator_suite)
 add_executable(sfi_replay tools/replay.cpp)
 target_link_libraries(sfi_replay PRIVATE sfi_test_support)
 
-add_test(NAME unit COMMAND sfi_unit_tests --gtest_brief=1)
+foreach(half 0 1)
+  add_test(NAME unit_${half} COMMAND sfi_unit_tests --gtest_brief=1)
+  set_tests_properties(unit_${half} PROPERTIES
+                       ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half}")
+endforeach()
 foreach(ranks 2 3)
   add_test(NAME mpi_${ranks}_ranks
            COMMAND ${PROJECT_SOURCE_DIR}/scripts/mpirun -np ${ranks} $<TARGET_FILE:sfi_mpi_tests>)
@@ -59,6 +63,10 @@ if(SFI_HAS_CUDA)
                    -x SFI_CUDA_LIBRARY=$<TARGET_FILE:sfi_cuda_emulated>
                    $<TARGET_FILE:sfi_mpi_tests> cuda)
 endif()
+# Ranks spin while they wait, and would starve another test.
+get_property(mpi_tests DIRECTORY PROPERTY TESTS)
+list(FILTER mpi_tests INCLUDE REGEX "^mpi_")
+set_tests_properties(${mpi_tests} PROPERTIES RUN_SERIAL ON)
 
 add_subdirectory(jinja)
 add_subdirectory(fuzz)

@@ -1,11 +1,23 @@
+import os
+
+# transformers' bf16 error is the tests' bound, and its largest value moves by a tenth with the
+# kernels that PyTorch picks. These run on any processor, so every machine has the same bound.
+os.environ.update(ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
+
 import pytest
-from huggingface_hub import snapshot_download
 from transformers.utils.logging import disable_progress_bar
 
-from support.models import REAL_MODELS, write_random_model
+from support.models import REAL_MODELS, download, write_random_model
 from support.probe import write_model
 
 disable_progress_bar()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_model" in item.fixturenames:
+            item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,9 +41,4 @@ def probe_model(tmp_path_factory):
 
 @pytest.fixture(scope="session", params=REAL_MODELS)
 def real_model(request):
-    try:
-        return snapshot_download(
-            request.param, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]
-        )
-    except OSError as error:
-        pytest.skip(f"{request.param} does not download here: {type(error).__name__}")
+    return download(request.param)

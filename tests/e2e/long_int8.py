@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from support.models import REAL_MODELS, edit_config
+from support.models import REAL_MODELS, download, edit_config, edit_weights
 from support.processes import ROOT
-from test_int8 import MOST_KL, edit_weights, mean_kl
+from support.yardsticks import MOST_KL, mean_kl
 
 SMALLEST = REAL_MODELS[0]
 PROMPT_TOKENS = dict.fromkeys(REAL_MODELS, 2048) | {
@@ -23,13 +22,6 @@ PROMPT_TOKENS = dict.fromkeys(REAL_MODELS, 2048) | {
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": 1024,
 }
 FORCED_TOKENS = 128
-
-
-def download(name):
-    try:
-        return snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{name} does not download here: {type(error).__name__}")
 
 
 def check(model, length):

@@ -1,5 +1,6 @@
 """A million tokens through 32 MiB of device and of host memory on each of two ranks."""
 
+from support.counts import cached, metrics
 from support.probe import make_case
 from support.processes import Server
 from support.tiers import (
@@ -9,8 +10,6 @@ from support.tiers import (
     pipe_to_submit,
     seconds_to_first_token,
 )
-from test_prefixes import cached
-from test_status import metrics
 
 CASE = make_case(1_048_576, seed=0)
 

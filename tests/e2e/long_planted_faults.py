@@ -6,11 +6,12 @@ It recompiles for every fault, so scripts/long-tests runs it and scripts/test do
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from support.cuda import cute_verdict
 from support.processes import BUILD, ROOT
-from test_cuda import cute_verdict
 
 LIBRARY = "libsfi_cuda_emulated.so"
 ATTENTION, NCCL = "kernels/cuda/attention.cu", "comm/nccl.cpp"
@@ -90,6 +91,20 @@ SHARED_MISTAKE = [
 ]
 
 
+def edited_unit(source, folder):
+    """What to compile in place of `source`, which may be a unity file; None if it has no edit."""
+    text = source.read_text()
+    for copy in (*folder.glob("*/**/*.cu"), *folder.glob("*/**/*.cpp")):
+        original = ROOT / copy.relative_to(folder)
+        if original == source:
+            return copy
+        text = text.replace(f'#include "{original}"', f'#include "{copy}"')
+    if text == source.read_text():
+        return None
+    (folder / source.name).write_text(text)
+    return folder / source.name
+
+
 def passes_with(edits, tests, folder):
     """Builds the emulator from edited copies in `folder`, which come first on the include path."""
     for name, text, replacement in edits:
@@ -101,17 +116,16 @@ def passes_with(edits, tests, folder):
 
     commands = subprocess.check_output(["ninja", "-t", "commands", LIBRARY], cwd=BUILD, text=True)
     *compiles, link = commands.splitlines()
-    for name in {name for name, _, _ in edits if name.endswith((".cu", ".cpp"))}:
-        (words,) = (shlex.split(line) for line in compiles if line.endswith(str(ROOT / name)))
+    relink = link.replace(f"-o {LIBRARY}", f"-o {folder / LIBRARY}")
+    for number, words in enumerate(shlex.split(line) for line in compiles if " -c " in line):
+        if not (unit := edited_unit(Path(words[-1]), folder)):
+            continue
         first_flag = next(i for i, word in enumerate(words) if word.startswith(("-D", "-I")))
         compiler = [words[first_flag - 1], f"-I{folder}", *words[first_flag : words.index("-MD")]]
-        subprocess.run(
-            [*compiler, "-w", "-c", folder / name, "-o", folder / f"{name}.o"], check=True
-        )
-        link = link.replace(words[words.index("-o") + 1], str(folder / f"{name}.o"))
-    subprocess.run(
-        link.replace(f"-o {LIBRARY}", f"-o {folder / LIBRARY}"), shell=True, cwd=BUILD, check=True
-    )
+        subprocess.run([*compiler, "-w", "-c", unit, "-o", folder / f"{number}.o"], check=True)
+        relink = relink.replace(words[words.index("-o") + 1], str(folder / f"{number}.o"))
+    assert any(folder.glob("*.o"))
+    subprocess.run(relink, shell=True, cwd=BUILD, check=True)
 
     program = shutil.copy(BUILD / "sfi_unit_tests", folder)  # it loads the emulator beside it
     result = subprocess.run(
@@ -130,3 +144,9 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
 def test_only_cute_catches_a_layout_that_kernel_and_emulator_both_get_wrong(tmp_path):
     assert passes_with(SHARED_MISTAKE, ATTENTION_TESTS, tmp_path)
     assert cute_verdict(tmp_path) == "1024 compared, 128 wrong\n"
+
+
+@pytest.mark.parametrize("tests", sorted({tests for tests, _ in FAULTS.values()}))
+def test_a_rebuild_with_no_fault_passes(tests, tmp_path):
+    edits = [edit for its_tests, some in FAULTS.values() if its_tests == tests for edit in some]
+    assert passes_with([(name, text, text) for name, text, _ in edits], tests, tmp_path)

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from support.models import download
 from support.processes import Server
 
 # SmolLM2 was trained to call tools from a system message, which its own template does not write.
@@ -38,10 +38,7 @@ WEATHER = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_call_and_its_result(name):
-    try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{name} does not download here: {type(error).__name__}")
+    folder = download(name)
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     fields = {"model": folder, "messages": messages, "temperature": 0, "max_tokens": 500}
     fields["tools"] = [{"type": "function", "function": WEATHER}]

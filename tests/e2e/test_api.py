@@ -230,3 +230,19 @@ def test_a_bad_body(server, body, words):
     response = server.client.post("/v1/completions", content=body)
     assert response.status_code == 400
     assert words in json.loads(response.text)["error"]["message"]
+
+
+def test_a_files_bytes_become_a_document(server):
+    def extract(content):
+        return server.client.post("/extract", params={"name": "é 1.txt"}, content=content)
+
+    prompt = "é 1.txt:\n5 €\n<|endoftext|>\n\n"
+    assert extract("5 €\r\n<|endoftext|>".encode("cp1252")).json() == {
+        "prompt": prompt,
+        "count": len(prompt.encode()),
+        "encoding": "Windows-1252",
+    }
+    for content, hint in [(b"%PDF-1.7", "pdftotext"), (b"\x7fELF\0\0\0\1\0", "save it as UTF-8")]:
+        refusal = extract(content)
+        assert refusal.status_code == 400
+        assert hint in refusal.json()["error"]["message"]

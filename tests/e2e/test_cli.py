@@ -1,6 +1,5 @@
-"""`sfi run`, `sfi bench`, and what a bad command line or checkpoint gets."""
+"""`sfi run`, `sfi check`, and a start that fails."""
 
-import json
 import shutil
 import socket
 
@@ -73,82 +72,6 @@ def test_the_real_default_model_answers(real_model):
     assert "cut short" not in result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_bench_times_whole_gaps_and_says_what_it_did(random_model, ranks):
-    flags = ["--context", 16384, "--prefill", 300, "--batch", "1,2", "--gap", 5, "--tokens", 8]
-    report = json.loads(run("bench", "--model", random_model, *flags, "--json", ranks=ranks).stdout)
-    rows = [(r["work"], r["mode"], r["batch"], r["tokens"], r.get("gap")) for r in report["rows"]]
-    assert rows == [
-        ("prefill", "dense", 1, 300, None),
-        ("decode", "dense", 1, 10, 1),
-        ("decode", "sfi", 1, 10, 5),
-        ("decode", "dense", 2, 20, 1),
-        ("decode", "sfi", 2, 20, 5),
-    ]
-    token_bytes = 3 * 3 * 64 * 2 * 2
-    dense, sfi = (row["bytes_read"] for row in report["rows"][1:3])
-    assert dense - sfi == 8 * (16384 - 4 - 2048 - 256) * token_bytes
-    assert "synthetic KV" in str(report["notes"])
-    assert "context limit of 8192" in str(report["notes"])
-
-
-def test_bench_times_a_mix(random_model):
-    flags = [
-        "--context",
-        0,
-        "--prefill",
-        0,
-        "--mix",
-        3,
-        "--mix-context",
-        1000,
-        "--mix-interval",
-        0.01,
-    ]
-    mix = json.loads(run("bench", "--model", random_model, *flags, "--json", ranks=2).stdout)["mix"]
-    assert (mix["first_token_seconds"]["count"], mix["between_tokens_seconds"]["count"]) == (3, 69)
-    assert mix["first_position"] >= 1024
-    assert "to the first token" in run("bench", "--model", random_model, *flags).stdout
-
-
-def test_bench_prints_a_table(random_model):
-    flags = ["--context", 300, "--real-prefill", "--gap", 0, "--repeats", 1]
-    table = run("bench", "--model", random_model, *flags).stdout
-    assert "% bandwidth" in table
-    assert "real prefill" in table
-
-
-@pytest.mark.parametrize(
-    ("args", "words"),
-    [
-        (["serve", "--bogus"], "--bogus"),
-        (["serve", "--port", "99999"], "--port"),
-        (["serve", "--budget", "-1"], "--budget"),
-        (["serve", "--mode", "quick"], "sfi, exact and dense"),
-        (["serve", "--selector", '{"alpah": 1}'], "alpah"),
-        (["serve", "--selector", '{"prompt_rows": 9}', "--recent", 2], "prompt_rows"),
-        (["serve", "--rope-scaling", "yarn"], "--rope-scaling is not valid JSON"),
-        (["serve", "--port", 0, "--chat-template", "x\n{{ 1 | nope }}"], "line 2"),
-        (["serve", "--port", 0, "--chat-template", "missing.jinja"], "missing.jinja"),
-        (["serve", "--port", 0, "--state-dir", "/dev/null/state"], "--state-dir"),
-        (["run", "--chat-template-kwargs", "[]", "x"], "must be an object"),
-        (["run", "--temperature", "nan", "x"], "--temperature"),
-        (["run", "--kv-device", "lots", "x"], "512MiB"),
-        (["run", "--kv-device", "1K", "x"], "--kv-device"),
-        (["run", "--kv-device", "999999G", "x"], "--kv-device"),
-        (["run", "--max-context", 9000, "x"], "--rope-scaling"),
-        (["run", "--max-context", 3, "four"], "has 4 tokens"),
-        (["run", "--file", "missing.txt", "x"], "missing.txt"),
-        (["run", ""], "empty"),
-        (["bench", "--context", 10**6, "--kv-device", "8M", "--kv-disk", 0], "raise --kv-device"),
-    ],
-    ids=lambda value: " ".join(map(str, value)) if isinstance(value, list) else "",
-)
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_bad_command_line_gets_one_message(random_model, args, words, ranks):
-    assert words in only_error(run(*args, "--model", random_model, ranks=ranks))
-
-
 def cut_off(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-10])
@@ -188,12 +111,7 @@ def test_several_tasks_under_plain_srun(random_model):
     assert "srun --mpi=pmix" in only_error(run("serve", "--model", random_model, env=env))
 
 
-def test_help_and_version_print_once():
-    assert run("serve", "--help", ranks=2).stdout.count("--min-gap") == 1
-    assert run("--version").stdout.startswith("sfi ")
-    assert "name a command" in only_error(run())
-
-
+@pytest.mark.heavy
 def test_check_passes_on_the_cpu_and_gives_each_kernels_share():
     result = run("check", "--device", "cpu", ranks=2)
     assert result.returncode == 0, result.stdout + result.stderr

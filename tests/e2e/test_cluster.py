@@ -8,6 +8,8 @@ from support.jobs import ended, probe_body, submit, text_of
 from support.probe import make_case
 from support.processes import ROOT
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def cluster():

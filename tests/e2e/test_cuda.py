@@ -1,6 +1,5 @@
 """The CUDA back end: under the emulator, and what nvcc made of it."""
 
-import importlib.metadata
 import os
 import random
 import re
@@ -8,24 +7,17 @@ import subprocess
 
 import pytest
 
+from support.cuda import cute_verdict, needs_cuda, packaged_file
 from support.models import write_random_model
 from support.oracle import Yardstick
 from support.probe import make_case
-from support.processes import BUILD, ROOT, Server, only_error, run
+from support.processes import BUILD, EMULATED, Server, only_error, run
 from support.replay import replay
 
-EMULATED = {"SFI_CUDA_LIBRARY": str(BUILD / "libsfi_cuda_emulated.so")}
-
-pytestmark = pytest.mark.skipif(
-    not (BUILD / "libsfi_cuda.so").exists(), reason="this build has no CUDA back end"
-)
+pytestmark = needs_cuda
 
 
-def packaged_file(package, name):
-    (found,) = (file for file in importlib.metadata.files(package) if file.match(name))
-    return found.locate()
-
-
+@pytest.mark.heavy
 def test_three_ranks_answer_a_probe_case_but_not_without_refresh(probe_model):
     case = make_case(8192, seed=0)
     no_refresh = {"min_gap": 1000, "max_gap": 1000, "budget": 64}
@@ -39,6 +31,7 @@ def test_three_ranks_answer_a_probe_case_but_not_without_refresh(probe_model):
     assert stale["choices"][0]["text"] != case["answer"]
 
 
+@pytest.mark.heavy
 def test_choices_share_their_prompts_pages(probe_model):
     case = make_case(1500, seed=1)
     with Server(probe_model, "--device", "cuda", "--budget", 64, ranks=2, env=EMULATED) as server:
@@ -58,6 +51,7 @@ def test_a_small_qwen3_agrees_with_the_cpu(tmp_path):
         assert yardstick.accepts(gpu.logprobs, cpu.logprobs)
 
 
+@pytest.mark.heavy
 def test_check_gives_each_rank_its_own_gpu():
     result = run("check", ranks=2, env=EMULATED)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -76,6 +70,7 @@ def test_a_wrong_kernel_never_serves(probe_model):
     assert "in: matrix products." in only_error(result)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("env", "words"),
     [
@@ -100,6 +95,7 @@ def test_an_nccl_error_on_one_rank_ends_the_others_wait():
     assert re.search(r"on rank 1 \(\S+\), NCCL failed.*NCCL_SOCKET_IFNAME", result.stderr)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("fault", ["stalled-link", "stuck-driver"])
 def test_a_stall_with_every_rank_alive_ends_the_job(fault):
     env = EMULATED | {"SFI_EMULATOR_FAULT": fault}
@@ -108,6 +104,7 @@ def test_a_stall_with_every_rank_alive_ends_the_job(fault):
     assert "NCCL has stalled for 5 s" in result.stderr
 
 
+@pytest.mark.heavy
 def test_a_gpu_that_hangs_in_a_fast_step_ends_the_job(probe_model):
     env = EMULATED | {"SFI_EMULATOR_FAULT": "endless-graph"}
     flags = ["--model", probe_model, "--peer-timeout", 1, "--temperature", 0]
@@ -143,6 +140,7 @@ def test_the_real_library_loads_and_finds_a_gpu_or_says_why_not(probe_model):
     assert result.returncode == 0 or re.search("NVIDIA driver|finds no GPU", only_error(result))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architecture):
     tools = {
@@ -165,27 +163,6 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
     assert not re.search(r"\b(STL|LDL)\b", sass)
 
 
-def cute_verdict(tmp_path):
-    """Headers in `tmp_path` take the place of the project's."""
-    include = packaged_file("nvidia-cutlass", "include/cute/layout.hpp").parents[1]
-    cache = (BUILD / "CMakeCache.txt").read_text()
-    nvcc = re.search(r"CUDAToolkit_NVCC_EXECUTABLE:\w+=(.*)", cache)[1]
-    flags = [
-        "-std=c++20",
-        "--expt-relaxed-constexpr",
-        "-w",
-        "-I",
-        include,
-        "-I",
-        tmp_path,
-        "-I",
-        ROOT,
-    ]
-    subprocess.run(
-        [nvcc, *flags, ROOT / "tests/cuda/cute_layouts.cu", "-o", tmp_path / "a"], check=True
-    )
-    return subprocess.check_output(tmp_path / "a", text=True)
-
-
+@pytest.mark.heavy
 def test_fragment_layouts_are_cutes(tmp_path):
     assert cute_verdict(tmp_path) == "1024 compared, 0 wrong\n"

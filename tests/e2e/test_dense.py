@@ -1,7 +1,6 @@
 """Dense log-probabilities are at least as close to transformers' float32 as its own bf16 run."""
 
 import json
-import random
 import shutil
 
 import pytest
@@ -12,8 +11,8 @@ from support.models import edit_config, write_random_model
 from support.oracle import Yardstick, transformers_logprobs
 from support.processes import ROOT, Server
 from support.replay import DEVICES, replay
+from support.yardsticks import DENSE, FORCED, PROMPT, check_dense
 
-DENSE = {"mode": "dense"}
 ORIGINAL = {"original_max_position_embeddings": 128}
 ROTARY = {
     "default": {"rope_type": "default"},
@@ -42,30 +41,21 @@ VARIANTS = {
     },
 }
 
-TOKENS = random.Random(0).choices(range(256), k=632)
-PROMPT, FORCED = TOKENS[:600], TOKENS[600:]
-
-
-def check(model, prompt=PROMPT, forced=FORCED, runs=((2, None),)):
-    yardstick = Yardstick(model, prompt, forced)
-    for ranks, device in runs:
-        assert yardstick.accepts(replay(model, prompt, forced, DENSE, ranks, device).logprobs)
-
 
 @pytest.mark.parametrize("scheme", ROTARY)
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
 def test_every_architecture_and_rotary_scheme(tmp_path, model_type, scheme):
     rotary = ROTARY[scheme] | {"rope_theta": 1e4}
-    check(write_random_model(tmp_path, model_type, rope_parameters=rotary))
+    check_dense(write_random_model(tmp_path, model_type, rope_parameters=rotary))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_checkpoints(tmp_path, variant):
-    check(write_random_model(tmp_path, **VARIANTS[variant]))
+    check_dense(write_random_model(tmp_path, **VARIANTS[variant]))
 
 
 def test_every_instruction_set_and_number_of_ranks(random_model):
-    check(random_model, runs=[(1, device) for device in DEVICES] + [(3, None), (4, None)])
+    check_dense(random_model, runs=[(1, device) for device in DEVICES] + [(3, None), (4, None)])
 
 
 def test_the_check_catches_a_slightly_wrong_rotation(random_model, tmp_path):
@@ -78,7 +68,7 @@ def test_the_check_catches_a_slightly_wrong_rotation(random_model, tmp_path):
 def test_real_checkpoint(real_model):
     text = (ROOT / "docs/algorithm.md").read_text()
     tokens = Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(text).ids
-    check(real_model, tokens[:530], tokens[530:578])
+    check_dense(real_model, tokens[:530], tokens[530:578])
 
 
 def test_rope_scaling_flag_over_http(random_model, tmp_path):

@@ -10,6 +10,8 @@ from support.jobs import ENDLESS, ended, job_when, post_job, probe_body, submit,
 from support.probe import make_case
 from support.processes import Server, wait_until
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize(
     ("rank", "number"), [(0, signal.SIGTERM), (1, signal.SIGTERM), (None, signal.SIGUSR1)]

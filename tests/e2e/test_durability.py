@@ -21,6 +21,7 @@ from support.processes import ROOT, Server, command, small_disk, wait_until
 LONG = {"prompt": "x", "max_tokens": 30_000, "ignore_eos": True, "temperature": 99}
 
 
+@pytest.mark.heavy
 def test_after_twenty_kills_every_acknowledged_job_is_completed_once(probe_model, tmp_path):
     rng, ids = random.Random(0), {}
 
@@ -55,6 +56,7 @@ def test_after_twenty_kills_every_acknowledged_job_is_completed_once(probe_model
     assert num_interrupted > 5
 
 
+@pytest.mark.heavy
 def test_a_stream_restarts_after_a_crash_and_the_stored_seed_holds(probe_model, tmp_path):
     with Server(probe_model, "--state-dir", tmp_path) as server:
         job_id = submit(server, LONG)
@@ -69,6 +71,7 @@ def test_a_stream_restarts_after_a_crash_and_the_stored_seed_holds(probe_model, 
     assert text_of(done[2]).startswith("".join(data["text"] for _, _, data in before))
 
 
+@pytest.mark.heavy
 def test_suspects_run_alone_and_one_that_keeps_crashing_fails(probe_model, tmp_path):
     def start():
         return Server(probe_model, "--state-dir", tmp_path)
@@ -96,13 +99,17 @@ def test_a_job_waits_for_its_own_model_and_for_enough_memory(probe_model, tmp_pa
     case, state = make_case(30_000, 0), ["--state-dir", tmp_path / "state"]
     with Server(probe_model, *state, "--max-running-jobs", 1) as server:
         blocker, job_id = submit(server, ENDLESS), submit(server, probe_body(case))
+        unwanted = submit(server, probe_body(case))
     write_model(tmp_path / "tuned", sharpness=3)
     with Server(tmp_path / "tuned", *state) as server:
-        assert "2 job(s) are for another model" in server.log()
+        assert "3 job(s) are for another model" in server.log()
         server.post(f"/v1/jobs/{blocker}/cancel")
     with Server(probe_model, *state, "--kv-device", "4M", "--kv-disk", 0) as server:
         held = job_when(server, job_id, lambda job: job["error"])
         assert (held["status"], held["error"]["code"]) == ("queued", "job_held")
+        job_when(server, unwanted, lambda job: job["error"])
+        cancelled = server.post(f"/v1/jobs/{unwanted}/cancel")
+        assert (cancelled["status"], cancelled["error"]) == ("cancelled", None)
         assert ended(server, submit(server, {"prompt": "x"}))["status"] == "completed"
     with Server(probe_model, *state) as server:
         assert text_of(ended(server, job_id)) == case["answer"]
@@ -121,6 +128,7 @@ def test_submit_follows_its_job_through_a_crash(probe_model, tmp_path):
         assert client.communicate(timeout=120)[0] == case["answer"] + "\n"
 
 
+@pytest.mark.heavy
 def test_a_full_disk_refuses_new_jobs_and_harms_no_old_one(probe_model, tmp_path):
     mounted = small_disk(tmp_path, "16m")
     small, large = make_case(500, 0), make_case(40_000, 1)
@@ -180,6 +188,7 @@ def test_a_store_of_format_1_opens_whole(probe_model, tmp_path):
     )
 
 
+@pytest.mark.heavy
 def test_a_batch_of_2000_lines_that_is_killed_and_rerun(probe_model, tmp_path):
     cases = {f"line {seed}": make_case(100 + seed % 300, seed) for seed in range(2000)}
     lines = (

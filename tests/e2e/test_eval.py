@@ -41,6 +41,7 @@ def masked_run(model, ids, first):
     return output.logits[0].log_softmax(-1), torch.cat(output.attentions), dropped
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_its_figures_are_those_of_transformers(random_model, text, ranks):
     stale = ["--budget", 0, "--recent", 64, "--min-gap", 999, "--max-gap", 999]

@@ -51,6 +51,7 @@ def test_a_stream_with_a_stop_penalties_and_logprobs_is_denses(server, options):
     assert logprobs == pytest.approx(dense.logprobs.token_logprobs, abs=0.01)
 
 
+@pytest.mark.heavy
 def test_the_benchmark_fixes_the_acceptance(probe_model):
     def gap(acceptance):
         flags = ["--prefill", 0, "--context", 262_144, "--repeats", 1, "--mode", "exact", "--json"]

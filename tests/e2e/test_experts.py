@@ -14,12 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from support.models import edit_config, write_random_model
 from support.oracle import Yardstick, errors
-from support.processes import Server, only_error, run
+from support.processes import EMULATED, Server, only_error, run
 from support.replay import DEVICES, replay
-from test_cuda import EMULATED
-from test_dense import DENSE, FORCED, PROMPT, check
-from test_int8 import MOST_KL, mean_kl
-from test_sfi import SMALL, Case, prose
+from support.sfi_case import SMALL, Case, prose
+from support.yardsticks import DENSE, FORCED, MOST_KL, PROMPT, check_dense, mean_kl
 
 EXPERTS = {
     "num_experts": 12,
@@ -66,16 +64,19 @@ def model(tmp_path_factory):
     return write_experts(tmp_path_factory.mktemp("experts"), mlp_only_layers=[1])
 
 
+@pytest.mark.heavy
 def test_dense_mode_on_every_device_and_on_three_ranks(model):
-    check(model, runs=[(1, device) for device in DEVICES] + [(3, on) for on in (None, *GPUS)])
+    check_dense(model, runs=[(1, device) for device in DEVICES] + [(3, on) for on in (None, *GPUS)])
 
 
+@pytest.mark.heavy
 def test_random_routers_when_every_expert_is_chosen(tmp_path):
     settings = EXPERTS | {"num_experts": 4}
     model = write_random_model(tmp_path, "qwen3_moe", **settings)
-    check(model, PROMPT[:300], runs=[(2, device) for device in (None, *GPUS)])
+    check_dense(model, PROMPT[:300], runs=[(2, device) for device in (None, *GPUS)])
 
 
+@pytest.mark.heavy
 def test_random_routers_on_average(tmp_path):
     """One swap moves all later tokens, so it takes hundreds of them to make an average."""
     prompt, forced = PROMPT[:16], PROMPT[16:272]
@@ -87,12 +88,14 @@ def test_random_routers_on_average(tmp_path):
         assert mean <= yardstick.mean_error
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_checkpoints(tmp_path, variant):
     other = write_experts(tmp_path, **VARIANTS[variant])
-    check(other, PROMPT[:300], runs=[(2, device) for device in (None, *GPUS)])
+    check_dense(other, PROMPT[:300], runs=[(2, device) for device in (None, *GPUS)])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", [None, *GPUS])
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_sfi_mode(model, ranks, device):
@@ -125,6 +128,7 @@ def test_int8_kv(model):
     assert mean_kl(model, PROMPT[:300], FORCED) < MOST_KL
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", ["cpu", *(["cuda"] if GPUS else [])])
 def test_it_serves_over_http(model, device):
     with Server(model, "--device", device, ranks=2, env=EMULATED) as server:

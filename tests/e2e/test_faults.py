@@ -11,6 +11,7 @@ import pytest
 from support.faults import last_words
 from support.processes import Server, wait_until
 
+pytestmark = pytest.mark.heavy
 LONG = {"prompt": "x " * 500_000, "stream": True}
 
 

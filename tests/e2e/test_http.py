@@ -102,6 +102,7 @@ def test_other_sites_and_names_are_refused_unless_listed(server):
 
     assert get(Origin="https://other.test").status_code == 403
     assert get(Host="other.test:8000").status_code == 403
+    assert get(Origin=server.url.replace("http:", "https:")).status_code == 200  # behind a proxy
     assert get(Origin=server.url).status_code == get(Host="localhost:1").status_code == 200
     assert (
         get(Origin="https://app.test").headers["access-control-allow-origin"] == "https://app.test"

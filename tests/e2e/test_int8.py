@@ -4,35 +4,16 @@ import random
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from support.models import write_random_model
+from support.models import edit_weights, write_random_model
 from support.probe import make_case
 from support.processes import ROOT, Server, only_error, run
 from support.replay import DEVICES, replay
+from support.yardsticks import MOST_KL, mean_kl
 
-MOST_KL = 0.01
-DENSE = {"mode": "dense"}
 TOKENS = random.Random(0).choices(range(256), k=332)
 PROMPT, FORCED = TOKENS[:300], TOKENS[300:]
-
-
-def mean_kl(model, prompt, forced, ranks=1, device=None):
-    """Of int8's distributions from bf16's, in nats."""
-    bf16, int8 = (
-        replay(model, prompt, forced, DENSE, ranks, device, kv_dtype).logprobs.double()
-        for kv_dtype in ("bf16", "int8")
-    )
-    each = (bf16.exp() * (bf16 - int8)).sum(-1)
-    print(f"KL: mean {each.mean():.5f}, largest {each.max():.4f}")
-    return each.mean().item()
-
-
-def edit_weights(folder, edit):
-    weights = load_file(folder / "model.safetensors")
-    edit(weights)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def test_real_checkpoint(real_model):

@@ -65,6 +65,7 @@ def test_bad_input_is_refused(launch, tmp_path, content, flags, words):
     assert (result.returncode, words in result.stderr) == (2, True), result.stderr
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("flags", "codes", "pauses"),
     [

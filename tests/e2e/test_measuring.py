@@ -1,4 +1,4 @@
-"""Sweeps of `sfi bench`, traces, and the scaling script."""
+"""`sfi bench`, traces, and the scaling script."""
 
 import collections
 import itertools
@@ -21,6 +21,7 @@ def bench(model, *flags, ranks=1):
     return json.loads(result.stdout)["rows"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_sweep_holds_each_row_as_it_says(random_model, ranks):
     sweep = ["--kv-dtype", "bf16,int8", "--weight-dtype", "auto,int8", "--tier", "device,disk"]
@@ -38,12 +39,14 @@ def test_a_sweep_holds_each_row_as_it_says(random_model, ranks):
     assert 0.85 < rows["auto", "bf16", "disk"]["share_read_from_disk"] < 0.96
 
 
+@pytest.mark.heavy
 def test_a_later_row_that_cannot_fit_ends_every_rank(random_model):
     flags = ["--tier", "host,device", "--kv-device", "8M", "--kv-disk", 0, "--context", 20480]
     result = run("bench", "--model", random_model, *SHORT, *flags, ranks=2)
     assert "raise --kv-device" in only_error(result)
 
 
+@pytest.mark.heavy
 def test_phases_add_up_and_count_the_work(random_model):
     flags = ["--prefill", 700, "--context", 8192, "--mode", "sfi", "--phases"]
     prefill, decode = bench(random_model, *flags, ranks=3)
@@ -100,6 +103,7 @@ def test_a_trace_that_cannot_be_written_is_refused(random_model, ranks):
     assert "/dev/null/trace" in only_error(result)
 
 
+@pytest.mark.heavy
 def test_the_scaling_sweep_agrees_with_the_plan(random_model, tmp_path):
     flags = ["--model", random_model, "--sfi", BUILD / "sfi", "--out", tmp_path, "--budget", 64]
     flags += ["--ranks", "1,2,5", "--timed-ranks", 2, "--context", 5120, "--context-per-rank", 1024]
@@ -129,6 +133,7 @@ print(json.dumps([{{"samples_ts": [speed]}}]))
 """
 
 
+@pytest.mark.heavy
 def test_the_comparison_picks_settings_and_peers_and_labels_extrapolations(random_model, tmp_path):
     flags = ["--model", random_model, "--gguf", "a.gguf", "--sfi", BUILD / "sfi", "--out", tmp_path]
     for name, usage, depth_flag, factor in ("main", "--n-depth", "-d", 1), ("fork", "", "-gp", 3):
@@ -153,3 +158,49 @@ def test_the_comparison_picks_settings_and_peers_and_labels_extrapolations(rando
     assert [row["extrapolated"] for row in results["decode"]] == [False, False, False, True]
     assert results["prefill"][0]["own"]["dense"]["context"] == 64
     assert "fork, extrapolated" in (tmp_path / "decode.svg").read_text()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bench_times_whole_gaps_and_says_what_it_did(random_model, ranks):
+    flags = ["--context", 16384, "--prefill", 300, "--batch", "1,2", "--gap", 5, "--tokens", 8]
+    report = json.loads(run("bench", "--model", random_model, *flags, "--json", ranks=ranks).stdout)
+    rows = [(r["work"], r["mode"], r["batch"], r["tokens"], r.get("gap")) for r in report["rows"]]
+    assert rows == [
+        ("prefill", "dense", 1, 300, None),
+        ("decode", "dense", 1, 10, 1),
+        ("decode", "sfi", 1, 10, 5),
+        ("decode", "dense", 2, 20, 1),
+        ("decode", "sfi", 2, 20, 5),
+    ]
+    token_bytes = 3 * 3 * 64 * 2 * 2
+    dense, sfi = (row["bytes_read"] for row in report["rows"][1:3])
+    assert dense - sfi == 8 * (16384 - 4 - 2048 - 256) * token_bytes
+    assert "synthetic KV" in str(report["notes"])
+    assert "context limit of 8192" in str(report["notes"])
+
+
+def test_bench_times_a_mix(random_model):
+    flags = [
+        "--context",
+        0,
+        "--prefill",
+        0,
+        "--mix",
+        3,
+        "--mix-context",
+        1000,
+        "--mix-interval",
+        0.01,
+    ]
+    mix = json.loads(run("bench", "--model", random_model, *flags, "--json", ranks=2).stdout)["mix"]
+    assert (mix["first_token_seconds"]["count"], mix["between_tokens_seconds"]["count"]) == (3, 69)
+    assert mix["first_position"] >= 1024
+    assert "to the first token" in run("bench", "--model", random_model, *flags).stdout
+
+
+def test_bench_prints_a_table(random_model):
+    flags = ["--context", 300, "--real-prefill", "--gap", 0, "--repeats", 1]
+    table = run("bench", "--model", random_model, *flags).stdout
+    assert "% bandwidth" in table
+    assert "real prefill" in table

@@ -84,6 +84,7 @@ def test_each_cpu_rank_has_its_own_int8_weights(large):
     assert [plan(large, *flags, ranks)["fits"] for ranks in (1, 3)] == [True, False]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_engine_is_no_faster_than_its_bounds(random_model, ranks):
     sizes = ["--context", 65536, "--batch", 2, "--gap", 4]
@@ -163,10 +164,14 @@ def test_rope_scaling_raises_the_default_context(large):
     assert scaled["context"] == scaled["checkpoint_context"] == 4 * 131072
 
 
-def test_the_manual_shows_what_it_prints(large):
-    manual = (ROOT / "docs/sizing.md").read_text()
+def test_the_manual_shows_what_it_prints(tmp_path):
+    manual = (ROOT / "docs/million.md").read_text()
     flags, shown = re.search(r"\$ build/sfi plan (.*?)\n(.*?)```", manual, re.DOTALL).groups()
-    assert run("plan", *flags.split(), cwd=large.parent).stdout == shown
+    # A folder of the Hub id's name stands in for the checkpoint.
+    config = AutoConfig.for_model("llama", **EIGHT_BILLION | {"max_position_embeddings": 1 << 20})
+    config.save_pretrained(tmp_path / "gradientai/Llama-3-8B-Instruct-Gradient-1048k")
+    result = run("plan", *flags.split(), cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    assert result.stdout == shown
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.counts import cached, metrics
 from support.jobs import ended, probe_body, submit
 from support.probe import make_case
 from support.processes import Server, wait_until
-from test_status import metrics
 
 PAGE = 256
 
@@ -18,15 +18,12 @@ def server(probe_model):
         yield running
 
 
-def cached(reply):
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
 def erase(server, **salt):
     wait_until(lambda: server.get("/v1/cluster")["sequences"]["running"] == 0)
     return server.client.delete("/v1/cache", params=salt).json()["erased_pages"]
 
 
+@pytest.mark.heavy
 def test_eight_questions_on_one_document_cost_one_prefill_and_one_copy(server):
     erase(server)
     case = make_case(65536, seed=0)
@@ -72,6 +69,7 @@ def test_salts_keep_tenants_apart_and_erase_separately(server):
     assert server.client.delete("/v1/cache?salt=b").status_code == 400
 
 
+@pytest.mark.heavy
 def test_a_retry_continues_from_where_a_client_left(server):
     case = make_case(60_000, seed=3)
     before = metrics(server)["sfi_prefilled_tokens_total",]

@@ -8,6 +8,7 @@ from support.processes import Server
 NO_REFRESH = {"min_gap": 1000, "max_gap": 1000, "budget": 64}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_65536_tokens_come_back_whole_but_not_without_refresh(probe_model, ranks):
     case = make_case(65536, seed=ranks)
@@ -32,6 +33,7 @@ def test_a_small_budget_is_enough_with_refresh(probe_model):
             assert reply["choices"][0]["text"] == case["answer"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("sharpness", [2.5, 5, 8])
 def test_the_defaults_copy_text_however_sharp_the_attention(tmp_path, sharpness):
     write_model(tmp_path, sharpness)

@@ -11,22 +11,21 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
+from support.cuda import needs_cuda
 from support.models import write_random_model
 from support.oracle import Yardstick
 from support.probe import make_case
-from support.processes import BUILD, Server
-
-EMULATOR = BUILD / "libsfi_cuda_emulated.so"
+from support.processes import EMULATED, Server
 
 
-@pytest.mark.parametrize(("ranks", "device"), [(1, "cpu"), (3, "cpu"), (2, "cuda")])
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("ranks", "device"), [(1, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=needs_cuda)]
+)
 def test_echo_scores_the_whole_prompt_densely(random_model, ranks, device):
-    if device == "cuda" and not EMULATOR.exists():
-        pytest.skip("this build has no CUDA back end")
     ids = random.Random(0).choices(range(32, 127), k=600)
     fields = {"echo": True, "logprobs": 1, "sfi": {"budget": 4, "recent": 5, "prompt_rows": 5}}
-    env = {"SFI_CUDA_LIBRARY": str(EMULATOR)}
-    with Server(random_model, "--device", device, ranks=ranks, env=env) as server:
+    with Server(random_model, "--device", device, ranks=ranks, env=EMULATED) as server:
         both, alone = server.complete([ids, ids[:1]], max_tokens=0, **fields)["choices"]
         one_more = server.complete(ids[:20], max_tokens=1, **fields)
     assert (both["text"], both["finish_reason"]) == (bytes(ids).decode(), "length")

@@ -4,8 +4,8 @@ import re
 
 import openapi_spec_validator
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from support.counts import metrics
 from support.probe import make_case
 from support.processes import Server, wait_until
 from support.schemas import OWN, check_own
@@ -15,11 +15,6 @@ from support.schemas import OWN, check_own
 def server(probe_model):
     with Server(probe_model, ranks=2) as running:
         yield running
-
-
-def metrics(server):
-    families = text_string_to_metric_families(server.client.get("/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
 
 
 def test_metrics_count_what_a_reply_reports(server):

@@ -137,6 +137,7 @@ def random_expression(rng, depth):
     return first + "".join(random_expression(rng, depth - 1) + part for part in rest)
 
 
+@pytest.mark.heavy
 def test_random_expressions(ours, theirs):
     rng, rendered = random.Random(0), 0
     for _ in range(3000):

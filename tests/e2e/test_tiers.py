@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from support.counts import cached, metrics
 from support.jobs import ended, job_when, probe_body, submit, text_of
 from support.probe import make_case, write_model
 from support.processes import ROOT, Server, only_error, run, small_disk
 from support.tiers import kill_halfway_and_resume, pipe_to_submit, seconds_to_first_token
-from test_prefixes import cached
-from test_status import metrics
 
 SMALL_TIERS = ["--kv-device", "4MiB", "--kv-host", "4MiB"]
 
@@ -26,6 +25,7 @@ def stored_bytes(folder):
     return sum(path.stat().st_blocks * 512 for path in folder.rglob("*.sfi-kv"))
 
 
+@pytest.mark.heavy
 def test_65536_tokens_come_back_whole_from_all_three_tiers(probe_model):
     case = make_case(65_536, seed=5)
     with Server(probe_model, *SMALL_TIERS, ranks=2) as server:
@@ -40,6 +40,7 @@ def test_65536_tokens_come_back_whole_from_all_three_tiers(probe_model):
     assert tiers["disk"]["pages"] >= 127
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("tiers", [SMALL_TIERS, []])
 def test_a_job_killed_halfway_keeps_its_prefill(probe_model, tmp_path, tiers):
     def start():
@@ -94,6 +95,7 @@ def test_a_disk_tier_of_zero_stores_nothing_and_what_does_not_fit_is_refused(pro
     assert not (tmp_path / "kv").exists()
 
 
+@pytest.mark.heavy
 def test_a_full_disk_fails_only_what_needs_it_and_a_job_goes_on_later(probe_model, tmp_path):
     small, large = make_case(9000, seed=3), make_case(40_000, seed=4)
     flags = [*SMALL_TIERS, "--kv-dir", tmp_path, "--kv-disk", "40M"]
@@ -111,6 +113,7 @@ def test_a_full_disk_fails_only_what_needs_it_and_a_job_goes_on_later(probe_mode
         assert text_of(ended(server, job_id)) == large["answer"]
 
 
+@pytest.mark.heavy
 def test_a_file_that_is_emptied_under_a_live_sequence(probe_model, tmp_path):
     case = make_case(40_000, seed=7)
     with Server(probe_model, "--kv-device", "2MiB", "--kv-dir", tmp_path, ranks=2) as server:
@@ -121,6 +124,7 @@ def test_a_file_that_is_emptied_under_a_live_sequence(probe_model, tmp_path):
         assert metrics(server)["sfi_recoveries_total",] > 0
 
 
+@pytest.mark.heavy
 def test_run_reads_a_document_once_even_beside_another_run(probe_model, tmp_path):
     case, state = make_case(3000, seed=8), {"XDG_STATE_HOME": str(tmp_path)}
 
@@ -146,6 +150,7 @@ def test_a_folder_that_cannot_be_made_is_refused_only_if_it_was_chosen(probe_mod
     assert (result.returncode, "no disk tier" in result.stderr) == (0, True)
 
 
+@pytest.mark.heavy
 def test_the_benchmark_states_what_came_from_the_disk_and_leaves_no_file(probe_model, tmp_path):
     flags = ["--prefill", 0, "--context", 65_536, "--repeats", 1, "--mode", "dense", "--json"]
     result = run("bench", "--model", probe_model, *flags, "--kv-device", "8M", "--kv-dir", tmp_path)

@@ -136,6 +136,7 @@ def compare(folder):
             assert server.post("/detokenize", tokens=ids)["prompt"] == decoded
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("style", ["gpt2", "qwen", "llama3"])
 def test_trained_tokenizer(tmp_path, style):
     compare(write_random_model(tmp_path, tokenizer=train(style), vocab_size=6100))

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from torch.nn.functional import scaled_dot_product_attention, silu
@@ -104,11 +104,11 @@ def main():
     parser.add_argument("--plant", choices=PLANTS, default="none")
     parser.add_argument("--schemes", choices=SCHEMES, nargs="+", default=SCHEMES)
     args = parser.parse_args()
-    folder = Path(snapshot_download(args.model, allow_patterns=["*.json", "model.safetensors"]))
-    config = json.loads((folder / "config.json").read_text())
-    weights = load_file(folder / "model.safetensors")
+    config = json.loads(Path(hf_hub_download(args.model, "config.json")).read_text())
+    weights = load_file(hf_hub_download(args.model, "model.safetensors"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(args.model, "tokenizer.json"))
     text = args.text.read_text()[50_000:70_000]  # past a book's front matter
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[: args.num_tokens]
+    tokens = tokenizer.encode(text).ids[: args.num_tokens]
     bf16 = logprobs(config, weights, tokens, args.plant, "bf16")
     for scheme in args.schemes:
         ours = logprobs(config, weights, tokens, args.plant, scheme)

@@ -1,8 +1,14 @@
-"""Small random checkpoints, written by transformers."""
+"""Published checkpoints, and small random ones written by transformers."""
 
 import json
+import re
+from pathlib import Path
 
+import httpx2
+import pytest
 import torch
+from huggingface_hub import hf_hub_download, model_info
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.probe import byte_tokenizer
@@ -12,6 +18,8 @@ REAL_MODELS = [
     "Qwen/Qwen3-0.6B",
     "Qwen/Qwen2.5-0.5B-Instruct",
 ]
+
+NEEDED_FILE = re.compile(r"(\w*config|tokenizer)\.json|chat_template\.jinja|model.*\.safetensors.*")
 
 SHAPE = {
     "hidden_size": 96,
@@ -25,6 +33,16 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+
+
+def download(name):
+    """File by file, as `sfi` does it: some mirrors cannot list a tree for `snapshot_download`."""
+    try:
+        files = [file.rfilename for file in model_info(name).siblings]
+        paths = [hf_hub_download(name, file) for file in files if NEEDED_FILE.fullmatch(file)]
+    except (OSError, httpx2.TransportError) as error:
+        pytest.skip(f"{name} does not download here: {type(error).__name__}")
+    return str(Path(paths[0]).parent)
 
 
 def write_random_model(
@@ -51,3 +69,9 @@ def write_random_model(
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -15,6 +15,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = ROOT / os.environ.get("SFI_TEST_BUILD", "build")
+EMULATED = {"SFI_CUDA_LIBRARY": str(BUILD / "libsfi_cuda_emulated.so")}
 # Open MPI 5's mpirun has no quiet mode.
 PRTERUN_NOTICE = re.compile(r"-+\nprterun detected that .*?\n-+\n", re.DOTALL)
 
