@@ -13,6 +13,8 @@ namespace sfi::cpu {
 namespace {
 
 constexpr int64_t kSamplesPerPage = 8;
+// Where most scores tie, no threshold helps, and a thread would hold the whole shard's candidates.
+constexpr int64_t kMostBudgetsHeld = 8;
 
 // Empty if the budget is too large a share for a threshold to help.
 std::optional<float> estimate_threshold(const SelectorArgs& args, int64_t list) {
@@ -34,7 +36,7 @@ std::optional<float> estimate_threshold(const SelectorArgs& args, int64_t list) 
   return sample[rank];
 }
 
-// In order of position. Without a threshold, every candidate. None scores below `floor`.
+// The best that reach the threshold, if any, in order of position. None scores below `floor`.
 std::vector<RankedCandidate> collect(const VectorKernels& kernels, const SelectorArgs& args,
                                      int64_t list, std::optional<float> threshold, float floor) {
   std::vector<RankedCandidate> ranked;
@@ -52,7 +54,9 @@ std::vector<RankedCandidate> collect(const VectorKernels& kernels, const Selecto
       if (!range.holds(token)) continue;
       ranked.push_back(rank_candidate(std::max(scores[token], floor), page.first_position + token));
     }
+    if (std::ssize(ranked) > kMostBudgetsHeld * args.budget) keep_best(ranked, args.budget);
   }
+  keep_best(ranked, args.budget);
   return ranked;
 }
 
@@ -72,7 +76,6 @@ void find_best_candidates(const Context& context, const SelectorArgs& args,
     if (threshold && std::ssize(ranked) < args.budget) {
       ranked = collect(context.kernels.vector, args, list, std::nullopt, floor);
     }
-    keep_best(ranked, args.budget);
     if (by_evidence) {
       for (RankedCandidate& kept : ranked)
         kept = rank_candidate(std::log(weight * score_of(kept)), position_of(kept));
