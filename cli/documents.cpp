@@ -76,8 +76,8 @@ std::string read_listed_file(const fs::path& path) {
   return read_text_file(path);
 }
 
-void append_document(std::string& message, const std::string& name, std::string_view text) {
-  message += as_document(name, text);
+void append_within_limit(std::string& message, const std::string& name, std::string_view text) {
+  append_document(message, name, text);
   if (std::ssize(message) > kMaxTextBytes) {
     refuse("with {}, the files pass the limit of {} of text: give fewer", name,
            format_bytes(kMaxTextBytes));
@@ -88,7 +88,7 @@ void append_folder(std::string& message, const std::string& folder) {
   const size_t before = message.size();
   for (const fs::path& file : list_files(folder)) {
     try {
-      append_document(message, file.string(), read_listed_file(file));
+      append_within_limit(message, file.string(), read_listed_file(file));
     } catch (const NotText& error) {
       log_info("skipped: {}", error.what());
     }
@@ -114,15 +114,15 @@ std::string compose_message(const std::vector<std::string>& paths,
   std::string message;
   if (paths.empty() && has_piped_input()) {
     if (const std::string text = read_standard_input(); !text.empty())
-      append_document(message, "standard input", text);
+      append_within_limit(message, "standard input", text);
   }
   for (const std::string& path : paths) {
     if (path == "-") {
-      append_document(message, "standard input", read_standard_input());
+      append_within_limit(message, "standard input", read_standard_input());
     } else if (fs::is_directory(path)) {
       append_folder(message, path);
     } else {
-      append_document(message, path, read_text_file(path));
+      append_within_limit(message, path, read_text_file(path));
     }
   }
   return message + decode_text(question.value_or(""), "the prompt");

@@ -156,9 +156,9 @@ std::string read_text_file(const std::filesystem::path& path) {
   return decode_text(read_file(path, kMaxTextBytes), path.string());
 }
 
-std::string as_document(std::string_view name, std::string_view text) {
+void append_document(std::string& prompt, std::string_view name, std::string_view text) {
   while (text.ends_with('\n')) text.remove_suffix(1);
-  return fmt::format("{}:\n{}\n\n", repair_utf8(name), text);
+  prompt.append(repair_utf8(name)).append(":\n").append(text).append("\n\n");
 }
 
 }  // namespace sfi

@@ -32,6 +32,6 @@ std::string decode_text(std::string_view bytes, const std::string& name);
 std::string read_text_file(const std::filesystem::path& path);
 
 // As a file stands in a prompt, before the next file or the question.
-std::string as_document(std::string_view name, std::string_view text);
+void append_document(std::string& prompt, std::string_view name, std::string_view text);
 
 }  // namespace sfi

@@ -36,7 +36,8 @@ Json tokenize(const RequestBody& body, const ServedModel& model) {
 Json extract(const HttpRequest& request, const ServedModel& model) {
   const std::string name = request.parameter("name").value_or("document");
   const auto [text, encoding] = decode_quietly(request.body, excerpt(name));
-  std::string prompt = as_document(name, text);
+  std::string prompt;
+  append_document(prompt, name, text);
   const size_t count =
       model.encode_prompt(prompt, {.add_special_tokens = false, .match_special = false}).size();
   return {{"prompt", std::move(prompt)}, {"count", count}, {"encoding", encoding}};
