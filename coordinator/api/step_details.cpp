@@ -17,14 +17,14 @@ StepDetails::StepDetails(const Request& request) : lists_tokens_(request.reply.t
 }
 
 void StepDetails::add(const GeneratedToken& token) {
-  if (token.slow && (lists_tokens_ || bins_.count > 0)) slow_at_.push_back(num_generated_);
+  if (token.slow && (lists_tokens_ || bins_.count > 0))
+    slow_at_.push_back(index_at(token.position));
   if (lists_tokens_) token_ids_.push_back(token.sampled.chosen.token);
-  ++num_generated_;
 }
 
 // A sequence that is recomputed sends them again.
 void StepDetails::add(const SupportShares& shares) {
-  const int64_t at = shares.position - bins_.num_tokens;
+  const int64_t at = index_at(shares.position);
   if (histograms_.contains(at)) return;
   if ((std::ssize(histograms_) + 1) * bins_.count > kMaxShares) {
     is_truncated_ = true;

@@ -23,9 +23,10 @@ class StepDetails {
   void describe(Json& steps) const;
 
  private:
+  int64_t index_at(int32_t position) const { return position - bins_.num_tokens; }
+
   bool lists_tokens_;
   SupportBins bins_;
-  int64_t num_generated_ = 0;
   bool is_truncated_ = false;
   std::vector<int64_t> slow_at_;
   std::vector<Token> token_ids_;
