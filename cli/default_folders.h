@@ -9,9 +9,8 @@
 namespace sfi {
 
 inline std::filesystem::path user_state_folder() {
-  const std::filesystem::path home = environment_variable("HOME").value_or(".");
   const std::filesystem::path states =
-      environment_variable("XDG_STATE_HOME").value_or(home / ".local/state");
+      environment_variable("XDG_STATE_HOME").value_or(home_folder() / ".local/state");
   return states / "sfi";
 }
 

@@ -55,6 +55,8 @@ std::optional<std::string> environment_variable(const char* name) {
   return value;
 }
 
+fs::path home_folder() { return environment_variable("HOME").value_or("."); }
+
 std::string host_name() {
   std::array<char, 256> name{};
   ::gethostname(name.data(), name.size() - 1);

@@ -12,6 +12,9 @@ namespace sfi {
 // Empty if the variable is unset or empty.
 std::optional<std::string> environment_variable(const char* name);
 
+// The working folder if there is none.
+std::filesystem::path home_folder();
+
 std::string host_name();
 
 // The CPUs in this process's affinity mask.

@@ -226,7 +226,7 @@ fs::path resolve_hub_id(const std::string& model, const HubSettings& settings, W
 }  // namespace
 
 HubSettings HubSettings::from_environment() {
-  const fs::path user_home = environment_variable("HOME").value_or(".");
+  const fs::path user_home = home_folder();
   const auto path_from = [&](const char* variable, const fs::path& fallback) -> fs::path {
     const std::string value = environment_variable(variable).value_or(fallback);
     return value.starts_with("~/") ? user_home / value.substr(2) : fs::path(value);
