@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from support.counts import cached
 from support.faults import last_words
 from support.jobs import ENDLESS, ended, job_when, post_job, probe_body, submit, text_of
 from support.probe import make_case
@@ -48,5 +49,5 @@ def test_what_outlasts_the_grace_period_is_told_or_saved(probe_model, tmp_path):
     with Server(probe_model, *flags, ranks=2) as server:
         done = ended(server, job_id)
     assert text_of(done) == case["answer"]
-    kept = done["result"]["usage"]["prompt_tokens_details"]["cached_tokens"]
+    kept = cached(done["result"])
     assert kept >= job["progress"]["prefilled_tokens"] // 256 * 256

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from support.counts import cached
 from support.models import write_random_model
 from support.oracle import Yardstick
 from support.probe import make_case
@@ -41,15 +42,15 @@ def test_it_computes_with_the_rounded_weights(tmp_path, family, device):
 
 def test_its_pages_are_its_own(probe_model, tmp_path):
     case = make_case(3000, seed=1)
-    cached = []
+    reused = []
     for weights in ("auto", "int8", "int8"):
         with Server(
             probe_model, "--weight-dtype", weights, "--kv-dir", tmp_path, ranks=2
         ) as server:
             reply = server.complete(case["prompt"], max_tokens=100)
         assert reply["choices"][0]["text"] == case["answer"]
-        cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
-    assert cached == [0, 0, 2816]
+        reused.append(cached(reply))
+    assert reused == [0, 0, 2816]
 
 
 def test_the_plan_counts_a_byte_for_each_weight(random_model):
