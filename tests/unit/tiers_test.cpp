@@ -9,6 +9,12 @@ namespace {
 
 constexpr const char* kReadBytes = "sfi_tier_read_bytes_total";
 
+// A page is read from its buffer until its write ends, which may take any time. So only a rank with
+// more cold pages than this is sure to read the disk.
+int64_t num_write_buffers(const ByTier& pages) {
+  return StreamBuffers(PageLayout(tiny_model().config()), pages).num_writes;
+}
+
 ClusterSettings tiered(int num_ranks, const ByTier& pages) {
   return {.num_ranks = num_ranks,
           .pool_pages = pages.device,
@@ -149,21 +155,27 @@ TEST(Tiers, ALayerTooLargeToStayStagedIsReadAtMostTwice) {
 
 TEST(Tiers, OnePassOverColdPagesServesAllTheQuestions) {
   const auto bytes_for = [](int num_questions) {
+    const ByTier pages{2 + num_questions, 0, 30};
+    const int64_t prompt_tokens = (num_write_buffers(pages) + 4) * kPageTokens + 1;
     std::vector<SequenceRequest> requests;
     for (int i = 0; i < num_questions; ++i) {
-      SequenceRequest request = with_names(tiny_request(Mode::dense, 12 * kPageTokens + 1, 10));
+      SequenceRequest request = with_names(tiny_request(Mode::dense, prompt_tokens, 10));
       request.prompt.back() = i;
       requests.push_back(request);
     }
     int64_t bytes = 0;
-    with_engine(tiny_model(), tiered(1, {2 + num_questions, 0, 30}), [&](Engine& engine) {
+    with_engine(tiny_model(), tiered(1, pages), [&](Engine& engine) {
       generate_all(engine, {requests[0]});
+      const int64_t before = metric(engine, kReadBytes);
+      int64_t shares_of_disk = 0;
       for (const auto& recorder : generate_all(engine, requests))
-        bytes += recorder->outcome.disk_bytes;
+        shares_of_disk += recorder->outcome.disk_bytes;
+      bytes = metric(engine, kReadBytes) - before;
+      EXPECT_GT(shares_of_disk, 0);
+      EXPECT_LE(shares_of_disk, bytes);
     });
     return static_cast<double>(bytes);
   };
-  EXPECT_GT(bytes_for(1), 0);
   EXPECT_NEAR(bytes_for(4) / bytes_for(1), 1, 0.15);
 }
 
@@ -196,8 +208,8 @@ TEST(Tiers, WhatCanNeverFitIsRefusedWithItsBytesAndTheFlag) {
 }
 
 // Reads of rank 1 fail while the count is positive.
-ClusterSettings with_failing_reads(std::atomic<int>& num_failures) {
-  ClusterSettings settings = tiered(2, {3, 0, 20});
+ClusterSettings with_failing_reads(const ByTier& pages, std::atomic<int>& num_failures) {
+  ClusterSettings settings = tiered(2, pages);
   settings.change_store = [&](int rank, StoreSettings& store) {
     store.disk.hook = [&, rank](Access access) {
       return rank != 1 || access != Access::read || num_failures.fetch_sub(1) <= 0;
@@ -207,12 +219,15 @@ ClusterSettings with_failing_reads(std::atomic<int>& num_failures) {
 }
 
 TEST(Tiers, AReadErrorUnderALiveSequenceChangesNoToken) {
+  const ByTier pages{3, 0, 20};
+  const int64_t pages_per_rank = pages.device + num_write_buffers(pages) + 1;
   for (const Mode mode : {Mode::dense, Mode::sfi}) {
-    SequenceRequest request = with_names(tiny_request(mode, 2500, 40));
+    SequenceRequest request =
+        with_names(tiny_request(mode, 2 * pages_per_rank * kPageTokens - 60, 40));
     request.settings.sampling.logprobs = true;
     const auto expected = generate(tiny_model(), {}, request);
     std::atomic<int> num_failures = 0;
-    with_engine(tiny_model(), with_failing_reads(num_failures), [&](Engine& engine) {
+    with_engine(tiny_model(), with_failing_reads(pages, num_failures), [&](Engine& engine) {
       const auto recorder = std::make_shared<Recorder>();
       recorder->on_each = [&](const GeneratedToken&) {
         if (recorder->tokens.size() == 10) num_failures = 6;
