@@ -160,9 +160,13 @@ int64_t PageStore::num_unwritten() const {
   return cold_.disk->num_writes() + (cold_.disk->is_failing() ? 0 : std::ssize(unwritten_));
 }
 
+void PageStore::write_all() {
+  while (num_unwritten() > 0) write_behind(true);
+}
+
 void PageStore::flush() try {
   if (!cold_.disk || folder_->is_temporary()) return;
-  while (num_unwritten() > 0) write_behind(true);
+  write_all();
   cold_.disk->erase_removed(false);
 } catch (const InputError& error) {
   log_warning("{}", error.what());

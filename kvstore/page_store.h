@@ -61,7 +61,9 @@ class PageStore {
   // left than the buffers could take next time: a crash must not lose much.
   void write_behind(bool waits);
   int64_t num_unwritten() const;
-  // Writes all that is left, and gives back the space of removed pages.
+  // Writes all that is left. Until its write ends, a page is read from its buffer.
+  void write_all();
+  // For later processes: writes all, and gives back the space of removed pages.
   void flush();
   // Leaves nothing on the disk of removed pages, nor of one tenant's or all pages in other files.
   // Returns how many of the latter there were. Throws InputError.

@@ -35,6 +35,8 @@ void Worker::run() {
     place_pages(plan);
     // With no sequence, rank 0 plans only so that the writes go on.
     store_.write_behind(sequences_.empty());
+    // A benchmark's steps must read from the disk, with no writes under way.
+    if (std::ranges::any_of(plan.pages, &NewPage::synthetic)) store_.write_all();
     if (plan.spans.empty()) {
       tell_coordinator(store_.take_lost());
     } else {

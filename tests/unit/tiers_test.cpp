@@ -153,6 +153,18 @@ TEST(Tiers, ALayerTooLargeToStayStagedIsReadAtMostTwice) {
               testing::AllOf(testing::Gt(cold_bytes), testing::Le(2 * cold_bytes)));
 }
 
+TEST(Tiers, SyntheticPagesReachASlowDiskBeforeAStepReadsThem) {
+  ClusterSettings settings = tiered(1, {3, 0, 20});
+  settings.change_store = [](int, StoreSettings& store) { store.disk.hook = slow_disk(10'000); };
+  SequenceRequest request = tiny_request(Mode::dense, 2, 2);
+  request.synthetic_tokens = 8 * kPageTokens;
+  with_engine(tiny_model(), settings, [&](Engine& engine) {
+    generate_all(engine, {request});
+    EXPECT_EQ(metric(engine, std::string(kReadBytes) + R"({tier="disk"})"),
+              int64_t{2} * 6 * PageLayout(tiny_model().config()).page_bytes());
+  });
+}
+
 TEST(Tiers, OnePassOverColdPagesServesAllTheQuestions) {
   const auto bytes_for = [](int num_questions) {
     const ByTier pages{2 + num_questions, 0, 30};
