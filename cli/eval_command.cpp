@@ -20,7 +20,7 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
   });
   const ServedModel& model = node.load_model();
   for (Variant& variant : variants)
-    fit_prompt_rows(variant.options, model.checkpoint.config().num_layers);
+    fit_prompt_rows(variant.options, model.checkpoint.config().num_layers());
   node.open_kv_folder(Keeping::kept);
   const auto evaluate = [&](const WithEngine& with_reference, const WithEngine& with_tested) {
     const std::vector<Token> tokens =

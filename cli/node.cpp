@@ -75,11 +75,13 @@ Communicator& Node::connect() {
 void Node::check_device() {
   const HeadShape& own = checkpoint_->config().heads;
   const int num_kv_heads = std::min(own.num_kv_heads, kExclusivityMinHeads);
-  const bool has_experts = checkpoint_->config().has_experts();
+  const bool has_experts = checkpoint_->config().experts() != nullptr;
+  const bool all_rotate = std::ranges::all_of(
+      checkpoint_->config().layers, [](const LayerSpec& layer) { return layer.attention.rotates; });
   const auto agreements = check_kernels(
       *device_, control_, connect(),
       {.heads = {num_kv_heads * own.group_size(), num_kv_heads, own.head_dim, own.kv_type},
-       .num_layers = has_experts ? 2 : 1,
+       .num_layers = has_experts || !all_rotate ? 2 : 1,
        .has_experts = has_experts,
        .weights = settings_.weight_type});
   control_.agree([&] { require_agreement(*device_, agreements); });
@@ -122,7 +124,7 @@ const ServedModel& Node::load_model() {
     if (folder.empty()) folder = resolve_model(settings_.model, hub);
     checkpoint_ = std::make_unique<Checkpoint>(folder, settings_.rope_scaling, settings_.kv_type);
     device_->check_supports(checkpoint_->config());
-    fit_prompt_rows(settings_.options, checkpoint_->config().num_layers);
+    fit_prompt_rows(settings_.options, checkpoint_->config().num_layers());
     model_ = std::make_unique<ServedModel>(
         ServedModel{settings_.served_model_name.value_or(settings_.model), *checkpoint_,
                     settings_.options, choose_max_context(), settings_.limits});
@@ -190,7 +192,7 @@ void Node::open_kv_folder(Keeping keeping) { open_kv_folder(user_state_folder() 
 void Node::log_budget(const HeldModel& model, const ByTier& pages) const {
   const ModelConfig& config = model.config;
   log_info("{} ({}, {} layers, {} of weights) on {} rank(s): {}", settings_.model,
-           config.model_type, config.num_layers, format_bytes(model.weights.total_bytes()),
+           config.model_type, config.num_layers(), format_bytes(model.weights.total_bytes()),
            control_.size(), device_->description());
   for (const std::string& line :
        KvBudget(config, control_.size(), pages, settings_.options).lines())

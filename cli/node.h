@@ -15,7 +15,7 @@
 
 namespace sfi {
 
-inline constexpr const char* kDefaultModel = "HuggingFaceTB/SmolLM2-135M-Instruct";
+inline constexpr const char* kDefaultModel = "ibm-granite/granite-4.0-350m";
 
 struct NodeSettings {
   std::string model = kDefaultModel;

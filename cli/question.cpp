@@ -16,7 +16,7 @@ Json Question::body(Route route, const std::string& message) const {
   if (message.empty()) refuse("the prompt is empty: give some text");
   Json body = numbers;
   body["max_tokens"] = max_tokens.value_or(route == Route::chat ? kChatTokens : kRawTokens);
-  body["stop"] = stops;
+  if (!stops.empty()) body["stop"] = stops;
   body["ignore_eos"] = ignore_eos;
   if (cache_salt) body["cache_salt"] = *cache_salt;
   if (seed) body["seed"] = *seed;

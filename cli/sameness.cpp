@@ -34,10 +34,12 @@ void require_same_checkpoint(const Assembly& ranks, const std::filesystem::path&
     ranks.agree([&] { hash = hash_file(folder / name); });
     ranks.require_same(fmt::format("its checkpoint's {}", name), hash, remedy);
   }
-  const HostWeights& weights = checkpoint.weights();
+  ranks.require_same("its checkpoint's number of tokens",
+                     std::to_string(checkpoint.tokenizer().size()), remedy);
   std::string text(identity.begin(), identity.end());
-  text += sha256_hex(as_text(weights.final_norm.bytes));
-  if (weights.unembedding) text += sha256_hex(as_text(weights.unembedding->bytes));
+  for (const auto& [spec, values, bias] : checkpoint.weights().tensors) {
+    if (!spec.makes_kv()) text += sha256_hex(as_text(values.bytes));
+  }
   ranks.require_same("its checkpoint's weights", short_hash(text), remedy);
 }
 

@@ -5,7 +5,7 @@ install(TARGETS sfi DESTINATION bin COMPONENT main)
 install(PROGRAMS cluster/launch DESTINATION bin RENAME sfi-launch COMPONENT main)
 install(FILES cluster/grafana.json cluster/sfi.sbatch DESTINATION share/sfi COMPONENT main)
 install(FILES cluster/sfi.service DESTINATION lib/systemd/system COMPONENT main)
-install(FILES CONTRIBUTING.md README.md DESTINATION share/doc/sfi COMPONENT main)
+install(FILES CHANGELOG.md CONTRIBUTING.md README.md DESTINATION share/doc/sfi COMPONENT main)
 install(DIRECTORY docs DESTINATION share/doc/sfi COMPONENT main)
 # Left to itself, CPack takes a lone component for none, and drops its dependencies.
 set(CPACK_COMPONENTS_ALL main)

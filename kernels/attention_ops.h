@@ -30,13 +30,13 @@ struct KvRows {
   }
 };
 
-// Normalises (if asked) and rotates queries and keys, and stores keys and values.
+// Normalises and rotates queries and keys, each if asked, and stores keys and values.
 struct RotateArgs {
   HeadShape heads;
   Rows projected;  // each row is its queries, keys and values
   const Norm* query_norm = nullptr;
   const Norm* key_norm = nullptr;
-  DeviceSpan<const float> turns;  // from Device::rotary
+  DeviceSpan<const float> turns;  // from Device::rotary; empty if the layer does not rotate
   DeviceSpan<float> queries;      // written: [rows][heads][head_dim]
   KvRows kv;
   DeviceSpan<const int64_t> kv_offsets;  // [rows]: where in `kv` the first KV head goes
@@ -108,6 +108,7 @@ struct AttentionArgs {
   DeviceSpan<float> partials;  // [rows][partial_size]
   bool merge = false;          // whether `partials` already holds results over other pages
   DeviceSpan<float> evidence;
+  float scale = 0;  // a logit is this times the product of a query and a key
 };
 
 }  // namespace sfi

@@ -51,12 +51,20 @@ enum class Combine : uint8_t {
   gate,         // output = silu(first projection) * second projection
 };
 
+struct EmbedArgs {
+  const Weight& table;
+  DeviceSpan<const Token> tokens;
+  Rows output;
+  float scale = 1;
+};
+
 struct LinearArgs {
   Rows input;
   const Norm* norm = nullptr;  // applied to the input first
   std::span<const Projection> projections;
   Combine combine = Combine::concatenate;
   Rows output;
+  float scale = 1;  // multiplies each projection's result, with its bias
 };
 
 // One layer's. Each list has a matrix for each expert and comes from one `load_stack`, and all
@@ -75,6 +83,7 @@ struct ExpertArgs {
   const Norm& norm;  // applied to the input of the router and of the experts
   const Experts& experts;
   Routing routing;
+  float scale = 1;  // multiplies the sum
 };
 
 struct RotaryArgs {

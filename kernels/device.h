@@ -94,7 +94,7 @@ class Device {
   // they may not upload, download or wait.
   virtual void run_recorded(int64_t key, const std::function<void()>& enqueue) = 0;
 
-  virtual void embed(const Weight& table, DeviceSpan<const Token> tokens, Rows output) = 0;
+  virtual void embed(const EmbedArgs& args) = 0;
   virtual void linear(const LinearArgs& args) = 0;
   virtual void mix_experts(const ExpertArgs& args) = 0;
   virtual void rotary(const RotaryArgs& args) = 0;

@@ -12,27 +12,35 @@ namespace {
 // stored pages then become misses.
 constexpr int kKvRevision = 1;
 
-// Null for one that the model lacks. The last norm and the unembedding make no KV.
+// A null stands for a bias, or a norm of queries or keys, that the model lacks.
 std::vector<const HostTensor*> tensors_of(const HostWeights& weights) {
-  std::vector<const HostTensor*> tensors{&weights.embedding};
-  const auto add = [&](const std::optional<HostTensor>& tensor) {
-    tensors.push_back(tensor ? &*tensor : nullptr);
-  };
-  const auto add_all = [&](std::initializer_list<const HostProjection*> projections) {
-    for (const HostProjection* projection : projections) {
-      tensors.push_back(&projection->matrix);
-      add(projection->bias);
-    }
-  };
-  for (const HostLayer& layer : weights.layers) {
-    tensors.insert(tensors.end(), {&layer.attention_norm, &layer.mlp_norm});
-    add(layer.query_norm);
-    add(layer.key_norm);
-    add_all({&layer.query, &layer.key, &layer.value, &layer.output});
-    if (layer.router) tensors.push_back(&*layer.router);
-    for (const HostMlp& mlp : layer.mlps) add_all({&mlp.gate, &mlp.up, &mlp.down});
+  std::vector<const HostTensor*> tensors;
+  for (const auto& [spec, values, bias] : weights.tensors) {
+    if (!spec.makes_kv()) continue;
+    if (spec.role == Role::query && weights.find(Role::query_norm, spec.layer) == nullptr)
+      tensors.insert(tensors.end(), 2, nullptr);
+    tensors.push_back(&values);
+    if (spec.is_projection()) tensors.push_back(bias ? &*bias : nullptr);
   }
   return tensors;
+}
+
+// Only settings that differ from Llama's appear, so a new setting leaves other models' hashes
+// alone.
+std::string describe_settings(const ModelConfig& config) {
+  std::string text;
+  if (const ExpertSpec* experts = config.experts())
+    text += fmt::format(" routing {} {}", experts->routing.num_chosen, experts->routing.normalize);
+  if (config.embedding_scale != 1) text += fmt::format(" embedding {}", config.embedding_scale);
+  for (int index = 0; index < config.num_layers(); ++index) {
+    const LayerSpec& layer = config.layers[index];
+    if (layer.attention.scale != config.heads.usual_scale())
+      text += fmt::format(" attention {} {}", index, layer.attention.scale);
+    if (!layer.attention.rotates) text += fmt::format(" unrotated {}", index);
+    if (layer.residual_scale != 1)
+      text += fmt::format(" residual {} {}", index, layer.residual_scale);
+  }
+  return text;
 }
 
 std::string describe(const HostTensor* tensor) {
@@ -50,10 +58,7 @@ Digest kv_identity(const ModelConfig& config, const HostWeights& weights, int nu
       "{} {} {} {} {} {} {:.6e} {:.9e} {:.9e}", kKvRevision, config.model_type, heads.num_heads,
       heads.num_kv_heads, heads.head_dim, name_of(heads.kv_type), config.norm_epsilon,
       config.rotary.magnitude, fmt::join(config.rotary.frequencies, " "));
-  if (config.has_experts()) {
-    const Routing& routing = config.experts.routing;
-    text += fmt::format(" routing {} {}", routing.num_chosen, routing.normalize);
-  }
+  text += describe_settings(config);
   IoThreads threads(num_threads);
   std::vector<std::future<std::string>> lines;
   for (const HostTensor* tensor : tensors_of(weights))

@@ -6,7 +6,7 @@
 namespace sfi {
 
 // A hash of all but the tokens that decides a page's values: the weights' contents, the shape, the
-// rotary and routing settings and the KV's type. It reads every weight, on up to `num_threads`
+// layers' settings and the KV's type. It reads every weight, on up to `num_threads`
 // threads.
 Digest kv_identity(const ModelConfig& config, const HostWeights& weights, int num_threads);
 

@@ -17,7 +17,7 @@ struct PageLayout {
   int64_t row_size = 0;
 
   explicit PageLayout(const ModelConfig& config)
-      : num_layers(config.num_layers),
+      : num_layers(config.num_layers()),
         num_kv_heads(config.heads.num_kv_heads),
         row_size(config.heads.kv_row_size()) {}
 

@@ -62,7 +62,7 @@ Bounds::Bounds(const ModelOutline& model, const Hardware& hardware, const Worklo
       parameters_(model.parameters()),
       num_ranks_(num_ranks),
       num_hosts_(hardware.num_hosts(num_ranks)),
-      num_layers_(model.config.num_layers),
+      num_layers_(model.config.num_layers()),
       context_(as_real(work.context)),
       batch_(as_real(work.batch)),
       hidden_size_(as_real(model.config.hidden_size)),

@@ -22,7 +22,8 @@ class Transcript : public WaitingListener {
 // One for each rank, so that every rank decodes.
 SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int64_t vocabulary) {
   SequenceRequest request{.synthetic_tokens = num_ranks * kPageTokens,
-                          .settings = {.options = {.recent = 16,
+                          .settings = {.options = {.mode = Mode::sfi,
+                                                   .recent = 16,
                                                    .budget = 48,
                                                    .min_gap = 5,
                                                    .max_gap = 5,

@@ -131,12 +131,12 @@ std::vector<Weight> CheckedDevice::load_stack(std::span<const HostTensor> tensor
   return weights;
 }
 
-void CheckedDevice::embed(const Weight& table, DeviceSpan<const Token> tokens, Rows output) {
+void CheckedDevice::embed(const EmbedArgs& args) {
   Mirror copy(*this);
-  const Rows expected = copy(output);
-  plain_.embed(copy(table), copy(tokens), expected);
-  inner().embed(table, tokens, output);
-  compare("embedding", sfi::download(inner(), output.data), on_host(expected.data), 0);
+  const Rows expected = copy(args.output);
+  plain_.embed({copy(args.table), copy(args.tokens), expected, args.scale});
+  inner().embed(args);
+  compare("embedding", sfi::download(inner(), args.output.data), on_host(expected.data), 0);
 }
 
 void CheckedDevice::linear(const LinearArgs& args) {
@@ -146,8 +146,8 @@ void CheckedDevice::linear(const LinearArgs& args) {
     Projection& own = projections.emplace_back(Projection{copy(projection.matrix)});
     if (projection.bias) own.bias = copy(*projection.bias);
   }
-  const LinearArgs plain{copy(args.input), copy(args.norm), projections, args.combine,
-                         copy(args.output)};
+  const LinearArgs plain{copy(args.input), copy(args.norm),   projections,
+                         args.combine,     copy(args.output), args.scale};
   plain_.linear(plain);
   inner().linear(args);
   compare("matrix products", sfi::download(inner(), args.output.data), on_host(plain.output.data),
@@ -158,7 +158,7 @@ void CheckedDevice::mix_experts(const ExpertArgs& args) {
   Mirror copy(*this);
   const Experts experts{copy(args.experts.router), copy(args.experts.gates), copy(args.experts.ups),
                         copy(args.experts.downs)};
-  const ExpertArgs plain{copy(args.rows), *copy(&args.norm), experts, args.routing};
+  const ExpertArgs plain{copy(args.rows), *copy(&args.norm), experts, args.routing, args.scale};
   const Projection router{experts.router};
   std::vector<float> logits(experts.router.rows);
   const Rows logit_row{{logits.data(), std::ssize(logits)}, 1, std::ssize(logits)};
@@ -228,9 +228,10 @@ void CheckedDevice::sample(const SampleArgs& args) {
 
 void CheckedDevice::attend(const AttentionArgs& args) {
   Mirror copy(*this);
-  const AttentionArgs plain{args.heads,      copy(args.queries), copy(args.kv), copy(args.groups),
-                            copy(args.rows), copy(args.pages),   args.bounds,   copy(args.partials),
-                            args.merge,      copy(args.evidence)};
+  const AttentionArgs plain{args.heads,          copy(args.queries),  copy(args.kv),
+                            copy(args.groups),   copy(args.rows),     copy(args.pages),
+                            args.bounds,         copy(args.partials), args.merge,
+                            copy(args.evidence), args.scale};
   std::ranges::fill(on_host(plain.evidence), kUndefined);
   plain_.attend(plain);
   inner().attend(args);

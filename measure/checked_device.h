@@ -30,7 +30,7 @@ class CheckedDevice : public ForwardingDevice {
 
   Weight load(const HostTensor& tensor) override;
   std::vector<Weight> load_stack(std::span<const HostTensor> tensors) override;
-  void embed(const Weight& table, DeviceSpan<const Token> tokens, Rows output) override;
+  void embed(const EmbedArgs& args) override;
   void linear(const LinearArgs& args) override;
   void mix_experts(const ExpertArgs& args) override;
   void rotary(const RotaryArgs& args) override;

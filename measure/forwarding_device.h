@@ -50,9 +50,7 @@ class ForwardingDevice : public Device {
   // A watcher downloads in mid-step, which a recording forbids.
   void run_recorded(int64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
-  void embed(const Weight& table, DeviceSpan<const Token> tokens, Rows output) override {
-    inner_.embed(table, tokens, output);
-  }
+  void embed(const EmbedArgs& args) override { inner_.embed(args); }
   void linear(const LinearArgs& args) override { inner_.linear(args); }
   void mix_experts(const ExpertArgs& args) override { inner_.mix_experts(args); }
   void rotary(const RotaryArgs& args) override { inner_.rotary(args); }

@@ -122,6 +122,7 @@ class Rig {
     tables.close_group(0);
     AttentionArgs args = tables_.upload(tables);
     args.heads = heads_;
+    args.scale = heads_.usual_scale();
     args.queries = inputs_.span();
     args.kv = kv_.span();
     args.partials = outputs_.resize(num_rows * partial_size(kHeads));

@@ -46,55 +46,33 @@ HostTensor RandomModel::tensor(int64_t rows, int64_t columns, double spread) {
   return {DType::bf16, rows, columns, std::as_bytes(std::span(values_.back()))};
 }
 
-HostTensor RandomModel::matrix(int64_t outputs, int64_t inputs) {
-  return tensor(outputs, inputs, 1 / std::sqrt(static_cast<double>(inputs)));
-}
-
-HostProjection RandomModel::projection(int64_t outputs, int64_t inputs) {
-  return {matrix(outputs, inputs), tensor(1, outputs, 0.1)};
-}
-
-void RandomModel::add_experts() {
-  config_.experts = {kNumExperts, kExpertInner, kRouting, std::vector<bool>(config_.num_layers)};
-  config_.experts.in_layer[0] = true;
-  weights_.experts_per_row = kRouting.num_chosen;
-  HostLayer& layer = weights_.layers[0];
-  layer.router = matrix(kNumExperts, kHidden);
-  layer.mlps.resize(kNumExperts);
-  for (HostMlp& expert : layer.mlps) {
-    expert = {{matrix(kExpertInner, kHidden)},
-              {matrix(kExpertInner, kHidden)},
-              {matrix(kHidden, kExpertInner)}};
-  }
-}
-
 RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_experts)
-    : config_{.num_layers = num_layers,
-              .hidden_size = kHidden,
-              .intermediate_size = kInner,
+    : config_{.hidden_size = kHidden,
               .vocab_size = kVocabulary,
               .heads = heads,
               .norm_epsilon = 1e-6F,
+              .embedding_scale = 1.5F,
+              .logit_scale = 0.75F,
               .rotary = {.max_positions = kMaxPositions}} {
   for (int i = 0; i < heads.head_dim; i += 2) {
     config_.rotary.frequencies.push_back(std::pow(1e4, -static_cast<double>(i) / heads.head_dim));
   }
-  weights_.embedding = tensor(kVocabulary, kHidden, 1);
-  weights_.final_norm = tensor(1, kHidden, 1);
-  weights_.unembedding = projection(kVocabulary, kHidden).matrix;
   for (int layer = 0; layer < num_layers; ++layer) {
-    weights_.layers.push_back({.attention_norm = tensor(1, kHidden, 1),
-                               .query = projection(heads.query_size(), kHidden),
-                               .key = projection(heads.key_size(), kHidden),
-                               .value = projection(heads.key_size(), kHidden),
-                               .output = projection(kHidden, heads.query_size()),
-                               .query_norm = tensor(1, heads.head_dim, 1),
-                               .key_norm = tensor(1, heads.head_dim, 1),
-                               .mlp_norm = tensor(1, kHidden, 1),
-                               .mlps = {{projection(kInner, kHidden), projection(kInner, kHidden),
-                                         projection(kHidden, kInner)}}});
+    config_.layers.push_back({.attention = {.scale = 0.9F * heads.usual_scale(),
+                                            .rotates = layer != 1,
+                                            .qk_norm = true,
+                                            .qkv_bias = true,
+                                            .output_bias = true},
+                              .mlp = MlpSpec{kInner, true},
+                              .residual_scale = 0.8F});
   }
-  if (has_experts) add_experts();
+  if (has_experts) config_.layers[0].experts = {kNumExperts, kExpertInner, kRouting};
+  for (const TensorSpec& spec : list_tensors(config_)) {
+    const bool is_multiplied = !spec.is_norm() && spec.role != Role::embedding;
+    const double spread = is_multiplied ? 1 / std::sqrt(static_cast<double>(spec.columns)) : 1;
+    weights_.tensors.push_back({spec, tensor(spec.rows, spec.columns, spread)});
+    if (spec.has_bias) weights_.tensors.back().bias = tensor(1, spec.rows, 0.1);
+  }
 }
 
 }  // namespace sfi

@@ -14,11 +14,11 @@ std::vector<float> random_floats(int64_t count, double spread, uint64_t seed);
 // Ids below `num_tokens`.
 std::vector<Token> random_prompt(int64_t length, uint64_t seed, int64_t num_tokens);
 
-// A small model in memory that uses every operation: biases, and norms on queries and keys. It is
-// the same on every rank.
+// A small model in memory that uses every operation: biases, scales, and norms on queries and keys.
+// It is the same on every rank.
 class RandomModel {
  public:
-  // Only its first layer may have experts.
+  // Only its first layer may have experts, and its second does not rotate.
   RandomModel(const HeadShape& heads, int num_layers, bool has_experts);
   RandomModel(const RandomModel&) = delete;
   RandomModel& operator=(const RandomModel&) = delete;
@@ -28,9 +28,6 @@ class RandomModel {
 
  private:
   HostTensor tensor(int64_t rows, int64_t columns, double spread);
-  HostProjection projection(int64_t outputs, int64_t inputs);
-  HostTensor matrix(int64_t outputs, int64_t inputs);
-  void add_experts();
 
   std::deque<std::vector<Bf16>> values_;
   ModelConfig config_;

@@ -40,9 +40,10 @@ std::string describe_setup(const std::string& model_name, const SizingQuestion& 
   std::string text = fmt::format(
       "{} ({}, {} layers): {} of weights, {} of {} KV a token\n"
       "{} rank(s) of {} on {} host(s), each with {}{:g} GB/s and {:g} TFLOP/s\n",
-      model_name, config.model_type, config.num_layers, format_bytes(question.model.weight_bytes()),
-      format_bytes(PageLayout(config).token_bytes()), name_of(config.heads.kv_type),
-      question.num_ranks, hardware.name, hardware.num_hosts(question.num_ranks),
+      model_name, config.model_type, config.num_layers(),
+      format_bytes(question.model.weight_bytes()), format_bytes(PageLayout(config).token_bytes()),
+      name_of(config.heads.kv_type), question.num_ranks, hardware.name,
+      hardware.num_hosts(question.num_ranks),
       hardware.is_gpu ? format_bytes(hardware.gpu_memory) + ", " : "",
       hardware.memory_bandwidth / 1e9, hardware.peak / 1e12);
   text += fmt::format(

@@ -1,8 +1,11 @@
+file(GLOB family_sources CONFIGURE_DEPENDS families/*.cpp)
 sfi_library(model
   SOURCES
-    added_tokens.cpp bpe.cpp chat_template.cpp checkpoint.cpp config.cpp hub.cpp hub_client.cpp
-    int8_weights.cpp key_factors.cpp nfc.cpp outline.cpp parameter_counts.cpp pre_tokenizer.cpp
-    rotary.cpp safetensors.cpp tokenizer.cpp weights.cpp
+    added_tokens.cpp bpe.cpp chat_template.cpp checkpoint.cpp config.cpp generation_config.cpp
+    hub.cpp hub_client.cpp int8_weights.cpp key_factors.cpp nfc.cpp outline.cpp parameter_counts.cpp
+    pre_tokenizer.cpp rotary.cpp safetensors.cpp tensor_names.cpp tensor_table.cpp tokenizer.cpp
+    tokenizer_config.cpp weights.cpp
+    ${family_sources}
     jinja/access.cpp jinja/arithmetic.cpp jinja/budget.cpp jinja/builtin.cpp jinja/comparison.cpp
     jinja/container_methods.cpp jinja/cursor.cpp jinja/dict.cpp jinja/expression_parser.cpp
     jinja/expressions.cpp jinja/format.cpp jinja/format_field.cpp jinja/from_json.cpp

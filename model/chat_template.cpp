@@ -81,6 +81,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
   }
   if (!result.default_ && !result.tool_use_) return std::nullopt;
   add_special_tokens(config, result.special_tokens_);
+  add_special_tokens(config.member("extra_special_tokens"), result.special_tokens_);
   // As in transformers, this older file counts only beside a config of its own age.
   if (config.member("added_tokens_decoder").is<jinja::Undefined>()) {
     add_special_tokens(read_settings(folder / kSpecialTokensFile), result.special_tokens_);

@@ -9,12 +9,11 @@
 #include "model/jinja/template.h"
 #include "model/jinja/value.h"
 #include "model/quoted_text.h"
+#include "model/tokenizer_config.h"
 
 namespace sfi {
 
 inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
-inline constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
-inline constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
 
 struct Conversation {
   jinja::Value messages;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/error.h"
+#include "model/families/families.h"
 
 namespace sfi {
 namespace {
@@ -17,9 +18,10 @@ fs::path required_file(const fs::path& folder, const char* name) {
   return folder / name;
 }
 
+// As in transformers, config.json stands in for a file that is absent.
 GenerationConfig load_generation_config(const fs::path& folder) {
-  const fs::path path = folder / "generation_config.json";
-  if (!fs::exists(path)) return {};
+  fs::path path = folder / "generation_config.json";
+  if (!fs::exists(path)) path = folder / "config.json";
   const Json parsed = read_json_file(path);
   return read_generation_config({parsed, path.string()});
 }
@@ -39,7 +41,8 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
       generation_(load_generation_config(folder)),
       files_(folder),
       weights_(find_weights(config_, files_)),
-      tokenizer_(Tokenizer::from_file(required_file(folder, "tokenizer.json"))) {
+      tokenizer_(Tokenizer::from_file(required_file(folder, "tokenizer.json"),
+                                      TokenizerConfig::load(folder), config_.vocab_size)) {
   config_.heads = with_kv_type(config_.heads, kv_type);
   if (tokenizer_.size() > config_.vocab_size) {
     refuse(
@@ -47,6 +50,9 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
         "came with the weights",
         folder.string(), tokenizer_.size(), config_.vocab_size);
   }
+  // A token that the tokenizer lacks is never sampled.
+  std::erase_if(generation_.banned,
+                [&](const auto& tokens) { return tokens.back() >= tokenizer_.size(); });
 } catch (const fs::filesystem_error& error) {
   refuse("cannot read {}: {}", error.path1().string(), error.code().message());
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "model/config.h"
+#include "model/generation_config.h"
 #include "model/int8_weights.h"
 #include "model/safetensors.h"
 #include "model/tokenizer.h"

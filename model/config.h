@@ -1,13 +1,14 @@
-// config.json and generation_config.json.
+// What a model computes, as a list of layers. model/families/ makes it from config.json.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "common/json.h"
 #include "model/rotary.h"
+#include "model/tensor_names.h"
 #include "model/token.h"
 
 namespace sfi {
@@ -26,6 +27,8 @@ struct HeadShape {
   constexpr int group_size() const { return num_heads / num_kv_heads; }
   constexpr int64_t query_size() const { return int64_t{num_heads} * head_dim; }
   constexpr int64_t key_size() const { return int64_t{num_kv_heads} * head_dim; }
+  // Of attention's logits, in most models.
+  float usual_scale() const { return 1 / std::sqrt(static_cast<float>(head_dim)); }
   // Of one stored key or value, in 16-bit words. For int8, see kernels/int8_rows.h.
   constexpr int64_t kv_row_size() const {
     return kv_type == KvType::bf16 ? head_dim : head_dim / 2 + 2;
@@ -46,52 +49,56 @@ struct Routing {
   bool normalize = false;  // the softmax is over the chosen experts alone, and not over all
 };
 
-struct ExpertConfig {
-  int num_experts = 0;  // in a layer that has any
-  int64_t intermediate_size = 0;
+struct AttentionSpec {
+  float scale = 0;  // multiplies the product of a query and a key
+  bool rotates = true;
+  bool qk_norm = false;
+  bool qkv_bias = false;
+  bool output_bias = false;
+};
+
+// A gated MLP with SiLU.
+struct MlpSpec {
+  int64_t inner_size = 0;
+  bool bias = false;
+};
+
+// Each expert is such an MLP, without biases.
+struct ExpertSpec {
+  int num_experts = 0;
+  int64_t inner_size = 0;
   Routing routing;
-  std::vector<bool> in_layer;  // empty for a model without experts
+};
+
+// Attention and then a feed-forward part, each after an RMSNorm and each added to the row.
+struct LayerSpec {
+  AttentionSpec attention;
+  // A layer has one of these or both. Both read the same input, and their outputs are added.
+  std::optional<MlpSpec> mlp;
+  std::optional<ExpertSpec> experts;
+  float residual_scale = 1;  // multiplies what attention and the feed-forward part add
 };
 
 struct ModelConfig {
-  std::string model_type;  // llama, qwen2, qwen3 or qwen3_moe
-  int num_layers = 0;
+  std::string model_type;
   int64_t hidden_size = 0;
-  int64_t intermediate_size = 0;
   int64_t vocab_size = 0;  // output rows, which may outnumber the tokenizer's entries
-  HeadShape heads;
+  HeadShape heads;         // of every layer, since a page holds all layers
+  std::vector<LayerSpec> layers;
   float norm_epsilon = 0;
+  float embedding_scale = 1;
+  float logit_scale = 1;
   bool tied_embeddings = false;
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool mlp_bias = false;
-  bool qk_norm = false;
   Rotary rotary;
-  ExpertConfig experts;
+  TensorNames tensor_names = llama_tensor_names();
 
   std::string max_context_reason;  // set if the context is less than the config claims
   std::vector<Token> end_tokens;
 
+  int num_layers() const { return static_cast<int>(layers.size()); }
   int64_t max_context() const { return rotary.max_positions; }
-  bool has_experts() const { return !experts.in_layer.empty(); }
-  bool has_experts(int layer) const { return has_experts() && experts.in_layer[layer]; }
+  // The layers that have experts all have the same ExpertSpec. Null if none has.
+  const ExpertSpec* experts() const;
 };
-
-// The sampling that the checkpoint's authors suggest, else OpenAI's defaults.
-struct GenerationConfig {
-  std::vector<Token> end_tokens;
-  double temperature = 1;
-  double top_p = 1;
-  int64_t top_k = 0;
-  double min_p = 0;
-  double repetition_penalty = 1;
-};
-
-// Refuses, by name, what the engine cannot run. `rope_scaling` is JSON text that replaces the
-// config's rotary scaling.
-ModelConfig read_model_config(const JsonField& config,
-                              const std::optional<std::string>& rope_scaling = std::nullopt);
-
-GenerationConfig read_generation_config(const JsonField& config);
 
 }  // namespace sfi

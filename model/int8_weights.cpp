@@ -32,14 +32,10 @@ float quantize_row(const T* row, int64_t size, Int8* steps) {
 }
 
 std::vector<HostTensor*> matrices_of(HostWeights& weights) {
-  std::vector<HostTensor*> matrices{&weights.embedding};
-  for (HostLayer& layer : weights.layers) {
-    matrices.insert(matrices.end(), {&layer.query.matrix, &layer.key.matrix, &layer.value.matrix,
-                                     &layer.output.matrix});
-    for (HostMlp& mlp : layer.mlps)
-      matrices.insert(matrices.end(), {&mlp.gate.matrix, &mlp.up.matrix, &mlp.down.matrix});
+  std::vector<HostTensor*> matrices;
+  for (auto& [spec, values, bias] : weights.tensors) {
+    if (!spec.is_norm() && spec.role != Role::router) matrices.push_back(&values);
   }
-  if (weights.unembedding) matrices.push_back(&*weights.unembedding);
   return matrices;
 }
 

@@ -25,9 +25,9 @@ double mean_of(std::span<const double> values) {
 }
 
 // The mean square of each output, if the inputs are independent with the mean squares `inputs`.
-std::vector<double> output_squares(const HostProjection& projection,
+std::vector<double> output_squares(const HostWeight& projection,
                                    const std::vector<double>& inputs) {
-  const HostTensor& matrix = projection.matrix;
+  const HostTensor& matrix = projection.values;
   std::vector<double> outputs =
       projection.bias ? squared_elements(*projection.bias) : std::vector<double>(matrix.rows);
   const float* scales = row_scales(matrix.type, matrix.bytes.data(), matrix.rows, matrix.columns);
@@ -47,15 +47,17 @@ std::vector<double> output_squares(const HostProjection& projection,
 
 // [KV head][rotary pair]: the mean square of the queries or keys. Rotation mixes a pair's channels.
 std::vector<double> pair_squares(const HeadShape& heads, const std::vector<double>& channels,
-                                 const std::optional<HostTensor>& norm) {
+                                 const HostWeight* norm) {
   const int64_t size = heads.head_dim;
   const int64_t num_heads = std::ssize(channels) / size;
   const int64_t group_size = num_heads / heads.num_kv_heads;
-  const std::vector<double> gains = norm ? squared_elements(*norm) : std::vector<double>(size, 1);
+  const std::vector<double> gains =
+      norm != nullptr ? squared_elements(norm->values) : std::vector<double>(size, 1);
   std::vector<double> pairs(heads.key_size() / 2);
   for (int64_t head = 0; head < num_heads; ++head) {
     const auto own = std::span(channels).subspan(head * size, size);
-    const double divisor = (norm ? mean_of(own) : 1) * static_cast<double>(2 * group_size);
+    const double divisor =
+        (norm != nullptr ? mean_of(own) : 1) * static_cast<double>(2 * group_size);
     for (int64_t i = 0; i < size && divisor > 0; ++i) {
       pairs[head / group_size * (size / 2) + i % (size / 2)] += own[i] * gains[i] / divisor;
     }
@@ -77,12 +79,15 @@ float factor_for(double ratio) {
 
 }  // namespace
 
-std::vector<float> key_factors(const HeadShape& heads, const HostLayer& layer) {
-  const std::vector<double> inputs = squared_elements(layer.attention_norm);
-  const std::vector<double> keys =
-      pair_squares(heads, output_squares(layer.key, inputs), layer.key_norm);
-  const std::vector<double> queries =
-      pair_squares(heads, output_squares(layer.query, inputs), layer.query_norm);
+std::vector<float> key_factors(const HeadShape& heads, const HostWeights& weights, int layer) {
+  const std::vector<double> inputs =
+      squared_elements(weights.at(Role::attention_norm, layer).values);
+  const auto squares_of = [&](Role projection, Role norm) {
+    return pair_squares(heads, output_squares(weights.at(projection, layer), inputs),
+                        weights.find(norm, layer));
+  };
+  const std::vector<double> keys = squares_of(Role::key, Role::key_norm);
+  const std::vector<double> queries = squares_of(Role::query, Role::query_norm);
   std::vector<float> factors(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) factors[i] = factor_for(keys[i] / queries[i]);
   return factors;

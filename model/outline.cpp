@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "model/families/families.h"
+
 namespace sfi {
 namespace {
 

@@ -11,7 +11,7 @@ struct ParameterCounts {
   int64_t layers = 0;      // in the matrices that a row is multiplied by, over all layers
   int64_t last_layer = 0;  // of those
   int64_t unchosen = 0;    // in the experts that a row does not choose, over all layers
-  int64_t key_value = 0;   // in those that make one layer's keys and values
+  int64_t key_value = 0;   // in those that make the last layer's keys and values
   int64_t table = 0;       // in the embedding, or the unembedding
   int64_t total = 0;       // with norms and biases; a tied table counts once
 

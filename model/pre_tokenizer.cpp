@@ -61,10 +61,12 @@ Pattern compile(std::string_view pattern, const JsonField& origin, bool literal 
 
 }  // namespace
 
-// Each match, and each stretch between matches, goes on to the next stage.
+// Each match, and each stretch between matches, goes on to the next stage unless it is dropped.
 struct PreTokenizer::Stage {
   Pattern pattern;  // null passes the text on whole
   bool add_prefix_space = false;
+  bool drops_matches = false;
+  bool drops_rest = false;
 };
 
 class PreTokenizer::Run {
@@ -86,6 +88,9 @@ class PreTokenizer::Run {
       prefixed.append(" ").append(text);
       text = prefixed;
     }
+    const auto pass_on = [&](std::string_view piece, bool is_dropped) {
+      return is_dropped || split(piece, stage_index + 1);
+    };
     size_t done = 0;
     for (size_t from = 0; stage.pattern && from < text.size();) {
       const int status =
@@ -95,14 +100,14 @@ class PreTokenizer::Run {
       if (status < 0) refuse("the tokenizer cannot split this text: {}", error_text(status));
       const size_t begin = pcre2_get_ovector_pointer(match_.get())[0];
       const size_t end = pcre2_get_ovector_pointer(match_.get())[1];
-      if (!split(text.substr(done, begin - done), stage_index + 1) ||
-          !split(text.substr(begin, end - begin), stage_index + 1)) {
+      if (!pass_on(text.substr(done, begin - done), stage.drops_rest) ||
+          !pass_on(text.substr(begin, end - begin), stage.drops_matches)) {
         return false;
       }
       done = from = end;
       if (begin == end && end < text.size()) from += first_char(text.substr(end)).size;
     }
-    return split(text.substr(done), stage_index + 1);
+    return pass_on(text.substr(done), stage.drops_rest);
   }
 
  private:
@@ -139,17 +144,23 @@ void PreTokenizer::add_stages(const JsonField& settings) {
     const bool singly = settings.boolean_or("individual_digits", false);
     stages_.push_back({compile(singly ? R"(\p{N})" : R"(\p{N}+)", settings)});
   } else if (type == "Split") {
-    if (settings.at("behavior").string() != "Isolated") {
-      settings.at("behavior").reject_as_not("Isolated, the only supported behaviour");
-    }
+    const JsonField behavior = settings.at("behavior");
+    const bool removes = behavior.string() == "Removed";
+    if (!removes && behavior.string() != "Isolated")
+      behavior.reject_as_not("a supported behaviour (Isolated or Removed)");
+    const bool inverts = settings.boolean_or("invert", false);
     const JsonField pattern = settings.at("pattern");
     const bool literal = pattern.find("String").has_value();
     stages_.push_back(
-        {compile(pattern.at(literal ? "String" : "Regex").string(), pattern, literal)});
+        {.pattern = compile(pattern.at(literal ? "String" : "Regex").string(), pattern, literal),
+         .drops_matches = removes && !inverts,
+         .drops_rest = removes && inverts});
   } else {
     settings.at("type").reject_as_not("a supported step (Sequence, ByteLevel, Digits or Split)");
   }
 }
+
+bool PreTokenizer::adds_prefix_space() const { return stages_.back().add_prefix_space; }
 
 void PreTokenizer::split(std::string_view text,
                          const std::function<bool(std::string_view)>& on_word) const {

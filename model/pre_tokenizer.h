@@ -19,6 +19,8 @@ class PreTokenizer {
   // Calls `on_word` for each word of `text`, which is valid UTF-8, until it returns false.
   void split(std::string_view text, const std::function<bool(std::string_view)>& on_word) const;
 
+  bool adds_prefix_space() const;
+
  private:
   struct Stage;
   class Run;

@@ -54,7 +54,17 @@ void scale_yarn(const JsonField& settings, double factor, double original, doubl
   rotary.magnitude = yarn_magnitude(settings, factor);
 }
 
-void apply_scaling(const JsonField& settings, double theta, bool overrides, Rotary& rotary) {
+// As in transformers, the config's top level wins over its own scaling. The user's wins over both.
+double original_positions(const JsonField& config, const JsonField& settings, bool overrides,
+                          double trained) {
+  const auto read = [](const JsonField& place, double fallback) {
+    return place.number_or("original_max_position_embeddings", fallback, 1, kMaxPositions);
+  };
+  return overrides ? read(settings, read(config, trained)) : read(config, read(settings, trained));
+}
+
+void apply_scaling(const JsonField& config, const JsonField& settings, double theta, bool overrides,
+                   Rotary& rotary) {
   std::optional<JsonField> type = settings.find("rope_type");
   if (!type) type = settings.find("type");
   if (!type && (overrides || settings.find("factor"))) type = settings.at("rope_type");
@@ -67,7 +77,7 @@ void apply_scaling(const JsonField& settings, double theta, bool overrides, Rota
   rotary.is_scaled = true;
   const auto trained = static_cast<double>(rotary.max_positions);
   const double original =
-      settings.number_or("original_max_position_embeddings", trained, 1, kMaxPositions);
+      original_positions(scheme == "linear" ? settings : config, settings, overrides, trained);
   const bool implies_factor = scheme == "yarn" && !overrides && !settings.find("factor");
   const double factor = implies_factor ? std::max(trained / original, 1.0)
                                        : settings.at("factor").number(1, kMaxFactor);
@@ -87,9 +97,10 @@ void apply_scaling(const JsonField& settings, double theta, bool overrides, Rota
 
 }  // namespace
 
-Rotary read_rotary(const JsonField& config, int head_dim, int64_t trained_positions,
+Rotary read_rotary(const JsonField& config, const RotaryBasis& basis,
                    const std::optional<JsonField>& scaling) {
-  double theta = 10000;
+  const int head_dim = basis.head_dim;
+  double theta = basis.default_theta;
   std::optional<JsonField> settings;
   // A later place overrides an earlier one.
   const auto read_common = [&](const JsonField& place) {
@@ -102,15 +113,18 @@ Rotary read_rotary(const JsonField& config, int head_dim, int64_t trained_positi
   for (const auto& place : {config.find("rope_parameters"), config.find("rope_scaling"), scaling}) {
     if (!place) continue;
     read_common(*place);
+    if (const auto nested = place->find("full_attention"))
+      nested->reject("is not supported: move its settings up, so that they hold for every layer");
+    if (place->keys().empty() && !scaling) continue;
     settings = place;
   }
 
   Rotary rotary;
-  rotary.max_positions = trained_positions;
+  rotary.max_positions = basis.trained_positions;
   for (int i = 0; i < head_dim; i += 2) {
     rotary.frequencies.push_back(std::pow(theta, -static_cast<double>(i) / head_dim));
   }
-  if (settings) apply_scaling(*settings, theta, scaling.has_value(), rotary);
+  if (settings) apply_scaling(config, *settings, theta, scaling.has_value(), rotary);
   return rotary;
 }
 

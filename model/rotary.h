@@ -19,9 +19,16 @@ struct Rotary {
   int64_t max_positions = 0;  // the context that these settings allow
 };
 
+// What the rest of the config, and its family, say.
+struct RotaryBasis {
+  int head_dim = 0;
+  int64_t trained_positions = 0;
+  double default_theta = 0;
+};
+
 // Reads either spelling of the settings in `config`: `rope_theta` with `rope_scaling`, or
 // `rope_parameters`. `scaling`, if given, replaces the config's scaling.
-Rotary read_rotary(const JsonField& config, int head_dim, int64_t trained_positions,
+Rotary read_rotary(const JsonField& config, const RotaryBasis& basis,
                    const std::optional<JsonField>& scaling);
 
 }  // namespace sfi

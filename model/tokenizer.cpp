@@ -57,37 +57,72 @@ std::vector<ByteRange> ranges_within(std::span<const ByteRange> ranges, ByteRang
 }  // namespace
 
 struct Tokenizer::Parts {
-  explicit Parts(const JsonField& settings)
+  using AddedById = std::map<Token, TokenSettings>;
+
+  Parts(const JsonField& settings, const TokenizerConfig& config, int64_t max_size)
       : bpe(settings.at("model")), pre_tokenizer(settings.at("pre_tokenizer")) {
     if (const auto normalizer = settings.find("normalizer")) nfc = wants_nfc(*normalizer);
-    if (const auto added = settings.find("added_tokens")) {
-      for (const JsonField& token : added->elements()) add_token(token);
+    if (config.add_prefix_space && *config.add_prefix_space != pre_tokenizer.adds_prefix_space()) {
+      settings.at("pre_tokenizer")
+          .reject(
+              "and tokenizer_config.json differ in 'add_prefix_space': give it one value in both "
+              "files");
     }
-    size = static_cast<Token>(std::max(bpe.token_bytes().size(), added_bytes.size()));
+    AddedById added;
+    size = static_cast<Token>(bpe.token_bytes().size());
+    if (const auto tokens = settings.find("added_tokens")) {
+      for (const JsonField& token : tokens->elements()) {
+        note_token(static_cast<Token>(token.at("id").integer(0, kMaxVocabularySize - 1)),
+                   TokenSettings::read(token), added);
+      }
+    }
+    size_in_file = size;
     if (size == 0) settings.reject("holds no tokens");
+    note_config_tokens(config, max_size, added);
+    for (const auto& [id, token] : added) add_token(id, token);
     if (const auto processor = settings.find("post_processor")) read_post_processor(*processor);
   }
 
-  void add_token(const JsonField& settings) {
-    if (settings.boolean_or("single_word", false)) {
-      settings.at("single_word").reject("is not supported");
+  void note_token(Token id, const TokenSettings& token, AddedById& added) {
+    added[id] = token;
+    added_ids[token.content] = id;
+    size = std::max(size, id + 1);
+  }
+
+  // As in transformers, a token keeps the id that its spelling has, and else takes the next one.
+  void note_config_tokens(const TokenizerConfig& config, int64_t max_size, AddedById& added) {
+    boost::unordered_flat_map<std::string_view, Token> plain_ids;
+    for (Token id = 0; id < std::ssize(bpe.token_bytes()); ++id)
+      plain_ids.emplace(bpe.token_bytes()[id], id);
+    const auto note = [&](const TokenSettings& token) {
+      if (token.content.empty()) return;
+      if (const auto known = added_ids.find(token.content); known != added_ids.end()) {
+        added[known->second] = token;
+        return;
+      }
+      const std::optional<std::string> bytes = spelled_bytes(token.content);
+      const auto plain = bytes ? plain_ids.find(*bytes) : plain_ids.end();
+      const bool is_plain = plain != plain_ids.end();
+      if (is_plain || size < max_size) note_token(is_plain ? plain->second : size, token, added);
+    };
+    std::ranges::for_each(config.listed, note);
+    for (const TokenSettings& token : config.named) {
+      if (!added_ids.contains(token.content)) note(token);
     }
-    AddedToken token{.id = static_cast<Token>(settings.at("id").integer(0, kMaxVocabularySize - 1)),
-                     .content = settings.at("content").string(),
-                     .strips_left = settings.boolean_or("lstrip", false),
-                     .strips_right = settings.boolean_or("rstrip", false)};
-    const bool is_special = settings.boolean_or("special", false);
-    token.control = is_special || is_spelled_as_control(token.content);
-    added_ids[token.content] = token.id;
-    if (token.id >= std::ssize(added_bytes)) {
-      added_bytes.resize(token.id + 1);
-      special.resize(token.id + 1);
-    }
-    added_bytes[token.id] = spelled_bytes(token.content).value_or(token.content);
-    special[token.id] = is_special;
-    const bool normalized = settings.boolean_or("normalized", !is_special);
-    if (normalized && nfc) token.content = to_nfc(token.content);
-    (normalized ? added_after_nfc : added_before_nfc).add(std::move(token));
+  }
+
+  // In order of id.
+  void add_token(Token id, const TokenSettings& settings) {
+    added_bytes.resize(id + 1);
+    special.resize(id + 1);
+    added_bytes[id] = spelled_bytes(settings.content).value_or(settings.content);
+    special[id] = settings.special;
+    (settings.normalized ? added_after_nfc : added_before_nfc)
+        .add({.id = id,
+              .content = settings.normalized && nfc ? to_nfc(settings.content) : settings.content,
+              .control = settings.special || is_spelled_as_control(settings.content),
+              .strips_left = settings.strips_left,
+              .strips_right = settings.strips_right});
   }
 
   void read_post_processor(const JsonField& processor) {
@@ -124,13 +159,16 @@ struct Tokenizer::Parts {
   std::vector<bool> special;             // by id
   std::vector<Token> prefix, suffix;
   Token size = 0;
+  Token size_in_file = 0;
 };
 
-Tokenizer::Tokenizer(const JsonField& settings) : parts_(std::make_unique<Parts>(settings)) {}
+Tokenizer::Tokenizer(const JsonField& settings, const TokenizerConfig& config, int64_t max_size)
+    : parts_(std::make_unique<Parts>(settings, config, max_size)) {}
 
-Tokenizer Tokenizer::from_file(const std::filesystem::path& path) {
+Tokenizer Tokenizer::from_file(const std::filesystem::path& path, const TokenizerConfig& config,
+                               int64_t max_size) {
   const Json parsed = read_json_file(path);
-  return Tokenizer({parsed, path.string()});
+  return Tokenizer({parsed, path.string()}, config, max_size);
 }
 
 Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
@@ -182,6 +220,8 @@ std::string Tokenizer::decode(std::span<const Token> tokens) const {
 }
 
 Token Tokenizer::size() const { return parts_->size; }
+
+Token Tokenizer::size_in_file() const { return parts_->size_in_file; }
 
 std::string_view Tokenizer::bytes(Token token) const {
   for (const auto* table : {&parts_->added_bytes, &parts_->bpe.token_bytes()}) {

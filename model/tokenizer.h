@@ -12,6 +12,7 @@
 #include "common/json.h"
 #include "model/quoted_text.h"
 #include "model/token.h"
+#include "model/tokenizer_config.h"
 
 namespace sfi {
 
@@ -31,9 +32,12 @@ struct EncodeOptions {
 // threads.
 class Tokenizer {
  public:
-  // Refuses, by name, any part of a tokenizer.json that it does not implement.
-  explicit Tokenizer(const JsonField& settings);
-  static Tokenizer from_file(const std::filesystem::path& path);
+  // Refuses, by name, any part of a tokenizer.json that it does not implement. Tokens of `config`
+  // are left out if their ids would reach `max_size`, since the model has no rows for those.
+  explicit Tokenizer(const JsonField& settings, const TokenizerConfig& config = {},
+                     int64_t max_size = kMaxVocabularySize);
+  static Tokenizer from_file(const std::filesystem::path& path, const TokenizerConfig& config = {},
+                             int64_t max_size = kMaxVocabularySize);
   Tokenizer(Tokenizer&&) noexcept;
   ~Tokenizer();
 
@@ -45,6 +49,8 @@ class Tokenizer {
 
   // One more than the highest id.
   Token size() const;
+  // The same without the tokens that only the config has.
+  Token size_in_file() const;
   // May be part of a character. Empty for an id that the tokenizer lacks.
   std::string_view bytes(Token token) const;
   bool is_special(Token token) const;

@@ -2,135 +2,116 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
+#include "common/bug.h"
 #include "common/error.h"
+#include "common/files.h"
 
 namespace sfi {
 namespace {
 
-HostProjection find_projection(TensorFiles& files, const std::string& name, int64_t outputs,
-                               int64_t inputs, bool has_bias) {
-  HostProjection found{files.get(name + ".weight", {outputs, inputs})};
-  if (has_bias) found.bias = files.get(name + ".bias", {outputs});
-  return found;
+std::string full_name(const TensorName& name, const TensorSpec& spec) {
+  if (spec.layer == kNoLayer) return std::string(name.pattern);
+  return fmt::format("model.layers.{}.{}", spec.layer,
+                     fmt::format(fmt::runtime(name.pattern), spec.expert.value_or(0)));
 }
 
-HostMlp find_mlp(TensorFiles& files, const std::string& prefix, int64_t hidden, int64_t inner,
-                 bool has_bias) {
-  const auto projection = [&](const char* name, int64_t outputs, int64_t inputs) {
-    return find_projection(files, prefix + name, outputs, inputs, has_bias);
-  };
-  return {projection("gate_proj", inner, hidden), projection("up_proj", inner, hidden),
-          projection("down_proj", hidden, inner)};
+// If the checkpoint has none of its names, the first is the one that is reported missing.
+const TensorName& choose_name(const ModelConfig& config, const TensorFiles& files,
+                              const TensorSpec& spec) {
+  const std::vector<TensorName>& names = config.tensor_names.at(spec.role);
+  const auto held = std::ranges::find_if(
+      names, [&](const TensorName& name) { return files.contains(full_name(name, spec)); });
+  return held == names.end() ? names.front() : *held;
 }
 
-// Published checkpoints have three tensors for each expert. transformers can also save the two that
-// it computes with, which hold all of a layer's experts.
-std::vector<HostMlp> find_experts(const ModelConfig& config, TensorFiles& files,
-                                  const std::string& prefix) {
-  const int64_t count = config.experts.num_experts;
-  const int64_t hidden = config.hidden_size;
-  const int64_t inner = config.experts.intermediate_size;
-  std::vector<HostMlp> experts;
-  experts.reserve(count);
-  if (files.contains(prefix + "gate_up_proj")) {
-    const HostTensor gate_up = files.get(prefix + "gate_up_proj", {count, 2 * inner, hidden});
-    const HostTensor down = files.get(prefix + "down_proj", {count, hidden, inner});
-    for (int64_t i = 0; i < count; ++i) {
-      experts.push_back({{gate_up.slice(2 * i * inner, inner)},
-                         {gate_up.slice((2 * i + 1) * inner, inner)},
-                         {down.slice(i * hidden, hidden)}});
-    }
-  } else {
-    for (int64_t i = 0; i < count; ++i) {
-      experts.push_back(find_mlp(files, fmt::format("{}{}.", prefix, i), hidden, inner, false));
-    }
+HostWeight find_weight(const ModelConfig& config, TensorFiles& files, const TensorSpec& spec) {
+  const TensorName& name = choose_name(config, files, spec);
+  const std::string stored = full_name(name, spec);
+  std::vector<int64_t> shape{name.num_parts * spec.rows, spec.columns};
+  if (spec.is_norm()) shape = {spec.columns};
+  int64_t part = name.part;
+  if (spec.expert && name.pattern.find("{}") == std::string_view::npos) {
+    shape.insert(shape.begin(), config.layers[spec.layer].experts->num_experts);
+    part += int64_t{*spec.expert} * name.num_parts;
   }
-  for (const HostMlp& expert : experts) {
-    for (const HostProjection* projection : {&expert.gate, &expert.up, &expert.down}) {
-      if (projection->matrix.type == experts[0].gate.matrix.type) continue;
-      refuse(
-          "{}: the tensors {}* differ in type, and a layer's experts must all have one: save the "
-          "checkpoint again in one type",
-          files.folder().string(), prefix);
-    }
-  }
-  return experts;
+  HostWeight weight{spec, files.get(stored, shape).slice(part * spec.rows, spec.rows)};
+  if (spec.has_bias)
+    weight.bias = files.get(stored.substr(0, stored.rfind('.')) + ".bias", {spec.rows});
+  return weight;
 }
 
-HostLayer find_layer(const ModelConfig& config, TensorFiles& files, int index) {
-  const std::string prefix = fmt::format("model.layers.{}.", index);
-  const auto norm = [&](const char* name, int64_t size) {
-    return files.get(prefix + name + ".weight", {size});
-  };
-  const auto projection = [&](const char* name, int64_t outputs, int64_t inputs, bool has_bias) {
-    return find_projection(files, prefix + name, outputs, inputs, has_bias);
-  };
-  const int64_t hidden = config.hidden_size;
-  const HeadShape& heads = config.heads;
-  HostLayer layer{
-      .attention_norm = norm("input_layernorm", hidden),
-      .query = projection("self_attn.q_proj", heads.query_size(), hidden, config.qkv_bias),
-      .key = projection("self_attn.k_proj", heads.key_size(), hidden, config.qkv_bias),
-      .value = projection("self_attn.v_proj", heads.key_size(), hidden, config.qkv_bias),
-      .output = projection("self_attn.o_proj", hidden, heads.query_size(), config.output_bias),
-      .mlp_norm = norm("post_attention_layernorm", hidden),
-  };
-  if (config.has_experts(index)) {
-    layer.router = files.get(prefix + "mlp.gate.weight", {config.experts.num_experts, hidden});
-    layer.mlps = find_experts(config, files, prefix + "mlp.experts.");
-  } else {
-    layer.mlps = {
-        find_mlp(files, prefix + "mlp.", hidden, config.intermediate_size, config.mlp_bias)};
-  }
-  if (config.qk_norm) {
-    layer.query_norm = norm("self_attn.q_norm", heads.head_dim);
-    layer.key_norm = norm("self_attn.k_norm", heads.head_dim);
-  }
-  return layer;
+void require_one_type(const ModelConfig& config, const TensorFiles& files, const HostWeight& first,
+                      const HostWeight& other) {
+  if (other.values.type == first.values.type) return;
+  refuse(
+      "{}: the tensors {} and {} differ in type, and a layer's experts must all have one: save the "
+      "checkpoint again in one type",
+      files.folder().string(), full_name(choose_name(config, files, first.spec), first.spec),
+      full_name(choose_name(config, files, other.spec), other.spec));
 }
 
-int64_t bytes_in(const HostTensor& tensor) { return std::ssize(tensor.bytes); }
-
-// With up to `most_experts` of each layer's experts.
-int64_t layer_matrix_bytes(const std::vector<HostLayer>& layers, size_t most_experts) {
-  int64_t sum = 0;
-  for (const HostLayer& layer : layers) {
-    for (const HostProjection* projection :
-         {&layer.query, &layer.key, &layer.value, &layer.output}) {
-      sum += bytes_in(projection->matrix);
-    }
-    if (layer.router) sum += bytes_in(*layer.router);
-    for (const HostMlp& mlp :
-         std::span(layer.mlps).first(std::min(most_experts, layer.mlps.size()))) {
-      sum += bytes_in(mlp.gate.matrix) + bytes_in(mlp.up.matrix) + bytes_in(mlp.down.matrix);
-    }
-  }
-  return sum;
+// A tied pair may be stored under either name, or under both.
+void check_tie(ModelConfig& config, TensorFiles& files) {
+  const TensorName head = config.tensor_names.at(Role::unembedding).front();
+  if (!files.contains(std::string(head.pattern))) return;
+  config.tensor_names.at(Role::embedding).push_back(head);
+  const auto table = [&](Role role) {
+    return find_weight(config, files, {role, kNoLayer, config.vocab_size, config.hidden_size})
+        .values;
+  };
+  const HostTensor embedding = table(Role::embedding);
+  const HostTensor unembedding = table(Role::unembedding);
+  config.tied_embeddings =
+      embedding.type == unembedding.type && as_text(embedding.bytes) == as_text(unembedding.bytes);
 }
 
 }  // namespace
 
+std::span<const HostWeight> HostWeights::of_layer(int layer) const {
+  return std::ranges::equal_range(tensors, layer, {},
+                                  [](const HostWeight& weight) { return weight.spec.layer; });
+}
+
+const HostWeight* HostWeights::find(Role role, int layer) const {
+  for (const HostWeight& weight : of_layer(layer)) {
+    if (weight.spec.role == role) return &weight;
+  }
+  return nullptr;
+}
+
+const HostWeight& HostWeights::at(Role role, int layer) const {
+  const HostWeight* weight = find(role, layer);
+  expect(weight != nullptr, "a tensor that the model has");
+  return *weight;
+}
+
 int64_t HostWeights::bytes_per_step() const {
-  return layer_matrix_bytes(layers, experts_per_row) + bytes_in(unembedding.value_or(embedding));
+  const bool is_tied = find(Role::unembedding) == nullptr;
+  int64_t sum = 0;
+  for (const auto& [spec, values, bias] : tensors) {
+    if (spec.is_norm() || spec.is_unchosen || (spec.role == Role::embedding && !is_tied)) continue;
+    sum += std::ssize(values.bytes);
+  }
+  return sum;
 }
 
 int64_t HostWeights::total_bytes() const {
-  return layer_matrix_bytes(layers, SIZE_MAX) + bytes_in(embedding) +
-         (unembedding ? bytes_in(*unembedding) : 0);
+  int64_t sum = 0;
+  for (const auto& [spec, values, bias] : tensors)
+    sum += spec.is_norm() ? 0 : std::ssize(values.bytes);
+  return sum;
 }
 
-HostWeights find_weights(const ModelConfig& config, TensorFiles& files) {
-  const std::vector<int64_t> table_shape{config.vocab_size, config.hidden_size};
-  HostWeights weights{.experts_per_row = config.experts.routing.num_chosen};
-  // A tied pair is stored once, under either name.
-  const bool stored_as_output = config.tied_embeddings && files.contains("lm_head.weight") &&
-                                !files.contains("model.embed_tokens.weight");
-  weights.embedding =
-      files.get(stored_as_output ? "lm_head.weight" : "model.embed_tokens.weight", table_shape);
-  for (int i = 0; i < config.num_layers; ++i)
-    weights.layers.push_back(find_layer(config, files, i));
-  weights.final_norm = files.get("model.norm.weight", {config.hidden_size});
-  if (!config.tied_embeddings) weights.unembedding = files.get("lm_head.weight", table_shape);
+HostWeights find_weights(ModelConfig& config, TensorFiles& files) {
+  if (config.tied_embeddings) check_tie(config, files);
+  HostWeights weights;
+  for (const TensorSpec& spec : list_tensors(config)) {
+    const HostWeight& added = weights.tensors.emplace_back(find_weight(config, files, spec));
+    if (spec.expert)
+      require_one_type(config, files, weights.at(Role::expert_gate, spec.layer), added);
+  }
   return weights;
 }
 

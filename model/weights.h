@@ -1,41 +1,31 @@
-// Which tensors a model has, under their Hugging Face names.
+// A model's tensors in host memory.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
-#include "model/config.h"
 #include "model/safetensors.h"
+#include "model/tensor_table.h"
 
 namespace sfi {
 
-struct HostProjection {
-  HostTensor matrix;  // [outputs, inputs]
+struct HostWeight {
+  TensorSpec spec;
+  HostTensor values;
   std::optional<HostTensor> bias;
 };
 
-struct HostMlp {
-  HostProjection gate, up, down;
-};
-
-struct HostLayer {
-  HostTensor attention_norm;
-  HostProjection query, key, value, output;
-  std::optional<HostTensor> query_norm, key_norm;
-  HostTensor mlp_norm;
-  // One, unless there is a router. Experts have no biases, and all of a layer's have one type.
-  std::vector<HostMlp> mlps;
-  std::optional<HostTensor> router;  // [experts, hidden]
-};
-
-// Views of tensors that something else owns.
+// Views of tensors that something else owns. All of a layer's experts have one type.
 struct HostWeights {
-  HostTensor embedding;
-  std::vector<HostLayer> layers;
-  HostTensor final_norm;
-  std::optional<HostTensor> unembedding;  // absent if it is the embedding
-  int experts_per_row = 1;
+  std::vector<HostWeight> tensors;  // in the order of list_tensors
+
+  std::span<const HostWeight> of_layer(int layer) const;
+  // Null if the model has none. For an expert's role, it gives the first expert's.
+  const HostWeight* find(Role role, int layer = kNoLayer) const;
+  // For one that the model has.
+  const HostWeight& at(Role role, int layer = kNoLayer) const;
 
   // The least that a step reads: the matrices that a row is multiplied by, with the unembedding.
   // Norms and biases are too small to count.
@@ -43,7 +33,8 @@ struct HostWeights {
   int64_t total_bytes() const;
 };
 
-// Checks every tensor's shape against `config`.
-HostWeights find_weights(const ModelConfig& config, TensorFiles& files);
+// Checks every tensor's shape against `config`. As in transformers, a stored unembedding that
+// differs from the embedding is used even if the config ties them: `config` is then untied.
+HostWeights find_weights(ModelConfig& config, TensorFiles& files);
 
 }  // namespace sfi

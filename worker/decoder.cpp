@@ -11,16 +11,19 @@ Decoder::Decoder(const Admission& admission, const Vocabulary& vocabulary)
       settings_(admission.settings),
       replayed_(admission.replayed),
       vocabulary_(&vocabulary),
-      edits_(settings_.penalties, admission.edits) {}
+      edits_(settings_.penalties, admission.edits) {
+  edits_.ban(vocabulary.banned, admission.prompt_tail);
+}
 
 // For the token `num_ahead` past the next that is to be generated.
 void Decoder::add_sample(int32_t position, size_t num_ahead, const LogitEdits& edits,
                          Forward::Input& input) const {
   const size_t index = num_generated_ + num_ahead;
+  const std::vector<LogitEdit> own = edits.edits();
   input.samples.push_back(
       {settings_.sampling, position, index < replayed_.size() ? replayed_[index] : -1,
-       static_cast<int32_t>(input.edits.size()), static_cast<int32_t>(edits.edits().size())});
-  input.edits.insert(input.edits.end(), edits.edits().begin(), edits.edits().end());
+       static_cast<int32_t>(input.edits.size()), static_cast<int32_t>(own.size())});
+  input.edits.insert(input.edits.end(), own.begin(), own.end());
 }
 
 void Decoder::add_fast_sample(Forward::Input& input) const {

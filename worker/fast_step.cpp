@@ -34,10 +34,11 @@ std::vector<Sampled> FastStep::run(std::span<Sequence* const> sequences) {
 
   device_.run_recorded(num_rows, [&] {
     forward_.embed();
-    for (int layer = 0; layer < forward_.config().num_layers; ++layer) {
+    for (int layer = 0; layer < forward_.config().num_layers(); ++layer) {
       forward_.project(layer);
       forward_.rotate(layer, 0, queries_.span(), pool_.layer(layer), kv_offsets_.span());
       attention.kv = pool_.layer(layer).data;
+      attention.scale = forward_.config().layers[layer].attention.scale;
       device_.attend(attention);
       forward_.finish_layer(layer, attention.partials);
     }

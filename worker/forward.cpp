@@ -9,58 +9,63 @@ Forward::Forward(Device& device, const ModelConfig& config, const HostWeights& w
     : device_(device),
       config_(config),
       num_tokens_(num_tokens),
-      embedding_(device.load(weights.embedding)),
-      final_norm_(load_norm(weights.final_norm)),
-      unembedding_{weights.unembedding ? device.load(*weights.unembedding) : embedding_} {
-  for (const HostLayer& layer : weights.layers) {
-    layers_.push_back(load(layer));
-    if (!layer.router) inner_size_ = config.intermediate_size;
+      embedding_(device.load(weights.at(Role::embedding).values)),
+      final_norm_(load_norm(weights.at(Role::final_norm))),
+      unembedding_{config.tied_embeddings ? embedding_
+                                          : device.load(weights.at(Role::unembedding).values)} {
+  for (int layer = 0; layer < config.num_layers(); ++layer) {
+    layers_.push_back(load_layer(weights, layer));
+    if (const auto& mlp = config.layers[layer].mlp)
+      inner_size_ = std::max(inner_size_, mlp->inner_size);
   }
   frequencies_.assign(config.rotary.frequencies);
   if (config.heads.kv_type == KvType::int8) {
     std::vector<float> factors;
-    for (const HostLayer& layer : weights.layers)
-      std::ranges::copy(key_factors(config.heads, layer), std::back_inserter(factors));
+    for (int layer = 0; layer < config.num_layers(); ++layer)
+      std::ranges::copy(key_factors(config.heads, weights, layer), std::back_inserter(factors));
     key_factors_.assign(factors);
   }
   // Recordings hold its address, and are dropped only when memory is freed: so it starts with some.
   edits_.resize(config.vocab_size);
 }
 
-Norm Forward::load_norm(const HostTensor& scale) {
-  return {device_.load(scale), config_.norm_epsilon};
+Norm Forward::load_norm(const HostWeight& scale) {
+  return {device_.load(scale.values), config_.norm_epsilon};
 }
 
-Projection Forward::load(const HostProjection& projection) {
-  Projection loaded{device_.load(projection.matrix)};
-  if (projection.bias) loaded.bias = device_.load(*projection.bias);
-  return loaded;
-}
-
-Experts Forward::load_experts(const HostLayer& layer) {
-  const auto stack = [&](HostProjection HostMlp::* projection) {
+Experts Forward::load_experts(const HostWeights& weights, int layer) {
+  const auto stack = [&](Role role) {
     std::vector<HostTensor> matrices;
-    matrices.reserve(layer.mlps.size());
-    for (const HostMlp& mlp : layer.mlps) matrices.push_back((mlp.*projection).matrix);
+    for (const HostWeight& weight : weights.of_layer(layer)) {
+      if (weight.spec.role == role) matrices.push_back(weight.values);
+    }
     return device_.load_stack(matrices);
   };
-  return {device_.load(*layer.router), stack(&HostMlp::gate), stack(&HostMlp::up),
-          stack(&HostMlp::down)};
+  return {device_.load(weights.at(Role::router, layer).values), stack(Role::expert_gate),
+          stack(Role::expert_up), stack(Role::expert_down)};
 }
 
-Forward::Layer Forward::load(const HostLayer& layer) {
-  Layer loaded{.attention_norm = load_norm(layer.attention_norm),
-               .query_key_value = {load(layer.query), load(layer.key), load(layer.value)},
-               .output = load(layer.output),
-               .mlp_norm = load_norm(layer.mlp_norm)};
-  if (layer.router) {
-    loaded.mlp = load_experts(layer);
-  } else {
-    const HostMlp& mlp = layer.mlps.front();
-    loaded.mlp = Mlp{{load(mlp.gate), load(mlp.up)}, load(mlp.down)};
+Forward::Layer Forward::load_layer(const HostWeights& weights, int layer) {
+  const auto norm = [&](Role role) { return load_norm(weights.at(role, layer)); };
+  const auto projection = [&](Role role) {
+    const HostWeight& weight = weights.at(role, layer);
+    Projection loaded{device_.load(weight.values)};
+    if (weight.bias) loaded.bias = device_.load(*weight.bias);
+    return loaded;
+  };
+  const LayerSpec& spec = config_.layers[layer];
+  Layer loaded{
+      .attention_norm = norm(Role::attention_norm),
+      .query_key_value = {projection(Role::query), projection(Role::key), projection(Role::value)},
+      .output = projection(Role::output),
+      .mlp_norm = norm(Role::mlp_norm)};
+  if (spec.attention.qk_norm) {
+    loaded.query_norm = norm(Role::query_norm);
+    loaded.key_norm = norm(Role::key_norm);
   }
-  if (layer.query_norm) loaded.query_norm = load_norm(*layer.query_norm);
-  if (layer.key_norm) loaded.key_norm = load_norm(*layer.key_norm);
+  if (spec.mlp)
+    loaded.mlp = Mlp{{projection(Role::gate), projection(Role::up)}, projection(Role::down)};
+  if (spec.experts) loaded.experts = load_experts(weights, layer);
   return loaded;
 }
 
@@ -91,7 +96,7 @@ void Forward::prepare(const Input& input) {
 
 void Forward::embed() {
   if (hidden_.count == 0) return;
-  device_.embed(embedding_, tokens_.span(), hidden_);
+  device_.embed({embedding_, tokens_.span(), hidden_, config_.embedding_scale});
   device_.rotary({positions_.span(), frequencies_.span(), config_.rotary.magnitude, turns_.data});
 }
 
@@ -107,12 +112,13 @@ void Forward::rotate(int layer, int64_t first_row, DeviceSpan<float> queries, co
   const int64_t count = kv_offsets.size();
   if (count == 0) return;
   const Layer& weights = layers_[layer];
-  const int64_t num_factors = key_factors_.span().size() / config_.num_layers;
+  const bool rotates = config_.layers[layer].attention.rotates;
+  const int64_t num_factors = key_factors_.span().size() / config_.num_layers();
   device_.rotate({.heads = config_.heads,
                   .projected = projected_.slice(first_row, count),
                   .query_norm = weights.query_norm ? &*weights.query_norm : nullptr,
                   .key_norm = weights.key_norm ? &*weights.key_norm : nullptr,
-                  .turns = turns_.slice(first_row, count).data,
+                  .turns = turns_.slice(first_row, rotates ? count : 0).data,
                   .queries = queries.subspan(first_row * config_.heads.query_size(),
                                              count * config_.heads.query_size()),
                   .kv = kv,
@@ -124,20 +130,29 @@ void Forward::finish_layer(int layer, DeviceSpan<float> partials) {
   if (hidden_.count == 0) return;
   const Layer& weights = layers_[layer];
   const Rows attended{partials, hidden_.count, partial_size(config_.heads)};
-  device_.linear({attended, nullptr, {&weights.output, 1}, Combine::add, hidden_});
-  if (const auto* experts = std::get_if<Experts>(&weights.mlp)) {
-    device_.mix_experts({hidden_, weights.mlp_norm, *experts, config_.experts.routing});
-    return;
+  const LayerSpec& spec = config_.layers[layer];
+  const float scale = spec.residual_scale;
+  device_.linear({attended, nullptr, {&weights.output, 1}, Combine::add, hidden_, scale});
+  // The MLP reads the rows before the experts add to them.
+  if (weights.mlp)
+    device_.linear({hidden_, &weights.mlp_norm, weights.mlp->gate_up, Combine::gate, inner_});
+  if (weights.experts) {
+    device_.mix_experts(
+        {hidden_, weights.mlp_norm, *weights.experts, spec.experts->routing, scale});
   }
-  const Mlp& mlp = std::get<Mlp>(weights.mlp);
-  device_.linear({hidden_, &weights.mlp_norm, mlp.gate_up, Combine::gate, inner_});
-  device_.linear({inner_, nullptr, {&mlp.down, 1}, Combine::add, hidden_});
+  if (weights.mlp)
+    device_.linear({inner_, nullptr, {&weights.mlp->down, 1}, Combine::add, hidden_, scale});
+}
+
+void Forward::unembed(const Rows& rows, const Rows& logits) {
+  device_.linear(
+      {rows, &final_norm_, {&unembedding_, 1}, Combine::concatenate, logits, config_.logit_scale});
 }
 
 void Forward::sample() {
   if (logits_.count == 0) return;
   const Rows last = hidden_.slice(hidden_.count - logits_.count, logits_.count);
-  device_.linear({last, &final_norm_, {&unembedding_, 1}, Combine::concatenate, logits_});
+  unembed(last, logits_);
   device_.sample({logits_, config_.vocab_size, num_tokens_, sample_rows_.span(), sampled_.span(),
                   edits_.span()});
 }
@@ -152,11 +167,7 @@ std::vector<Sampled> Forward::score(int64_t first_row, std::span<const SampleRow
     const Rows logits{scored_logits_.resize(count * config_.vocab_size), count, config_.vocab_size};
     scored_rows_.assign({rows.begin() + done, rows.begin() + done + count});
     scores_.resize(count);
-    device_.linear({hidden_.slice(first_row + done, count),
-                    &final_norm_,
-                    {&unembedding_, 1},
-                    Combine::concatenate,
-                    logits});
+    unembed(hidden_.slice(first_row + done, count), logits);
     device_.sample({logits, config_.vocab_size, num_tokens_, scored_rows_.span(), scores_.span()});
     std::ranges::copy(download(device_, scores_.span()), std::back_inserter(all));
   }

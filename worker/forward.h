@@ -2,7 +2,6 @@
 
 #include <array>
 #include <optional>
-#include <variant>
 #include <vector>
 
 #include "kernels/device_array.h"
@@ -60,20 +59,21 @@ class Forward {
     std::optional<Norm> query_norm, key_norm;
     Projection output;
     Norm mlp_norm;
-    std::variant<Mlp, Experts> mlp;
+    std::optional<Mlp> mlp;
+    std::optional<Experts> experts;
   };
 
-  Norm load_norm(const HostTensor& scale);
-  Projection load(const HostProjection& projection);
-  Experts load_experts(const HostLayer& layer);
-  Layer load(const HostLayer& layer);
+  Norm load_norm(const HostWeight& scale);
+  Experts load_experts(const HostWeights& weights, int layer);
+  Layer load_layer(const HostWeights& weights, int layer);
+  void unembed(const Rows& rows, const Rows& logits);
 
   Device& device_;
   ModelConfig config_;
   int64_t num_tokens_;
   Weight embedding_;
   std::vector<Layer> layers_;
-  int64_t inner_size_ = 0;  // of the MLPs that are not experts, if there are any
+  int64_t inner_size_ = 0;  // of the widest MLP that is not an expert
   Norm final_norm_;
   Projection unembedding_;
 

@@ -1,5 +1,7 @@
 #include "worker/logit_edits.h"
 
+#include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace sfi {
@@ -20,7 +22,30 @@ void LogitEdits::note_prompt(std::span<const Token> prompt) {
   for (const Token token : prompt) edit_of(token).repetition = penalties_.repetition;
 }
 
+void LogitEdits::ban(const BannedSequences& banned, std::span<const Token> prompt_tail) {
+  if (banned.empty()) return;
+  banned_ = &banned;
+  last_tokens_.assign(prompt_tail.begin(), prompt_tail.end());
+  for (const std::vector<Token>& tokens : banned) entry_of(tokens.back());
+}
+
+std::vector<LogitEdit> LogitEdits::edits() const {
+  std::vector<LogitEdit> edits = edits_;
+  if (banned_ == nullptr) return edits;
+  for (const std::vector<Token>& tokens : *banned_) {
+    if (tokens.size() - 1 <= last_tokens_.size() &&
+        std::equal(tokens.rbegin() + 1, tokens.rend(), last_tokens_.rbegin())) {
+      edits[entries_.at(tokens.back()).index].bias = -std::numeric_limits<float>::infinity();
+    }
+  }
+  return edits;
+}
+
 void LogitEdits::note_generated(Token token) {
+  if (banned_ != nullptr) {
+    if (std::ssize(last_tokens_) >= kMaxBannedLength) last_tokens_.erase(last_tokens_.begin());
+    last_tokens_.push_back(token);
+  }
   if (penalties_ == Penalties{}) return;
   Entry& entry = entry_of(token);
   LogitEdit& edit = edits_[entry.index];

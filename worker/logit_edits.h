@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/sampling_ops.h"
+#include "model/generation_config.h"
 
 namespace sfi {
 
@@ -17,7 +18,7 @@ struct Penalties {
   bool operator==(const Penalties&) const = default;
 };
 
-// What the penalties and biases do to one sequence's logits, kept up to date token by token.
+// What the penalties, biases and bans do to one sequence's logits, kept up to date token by token.
 class LogitEdits {
  public:
   // `initial` names no token twice.
@@ -26,8 +27,11 @@ class LogitEdits {
   void add_bias(Token token, float bias) { edit_of(token).bias += bias; }
   void note_prompt(std::span<const Token> prompt);
   void note_generated(Token token);
+  // `banned` must outlive this. `prompt_tail` is the prompt's last tokens.
+  void ban(const BannedSequences& banned, std::span<const Token> prompt_tail);
 
-  const std::vector<LogitEdit>& edits() const { return edits_; }
+  // For the next token.
+  std::vector<LogitEdit> edits() const;
 
  private:
   struct Entry {
@@ -41,6 +45,8 @@ class LogitEdits {
   Penalties penalties_;
   std::vector<LogitEdit> edits_;
   std::unordered_map<Token, Entry> entries_;
+  const BannedSequences* banned_ = nullptr;
+  std::vector<Token> last_tokens_;  // kept only with `banned_`
 };
 
 }  // namespace sfi

@@ -25,7 +25,7 @@ Mode parse_mode(const std::string& name, const std::string& field);
 inline constexpr int32_t kUsualPromptRows = 32;
 
 struct SfiOptions {
-  Mode mode = Mode::sfi;
+  Mode mode = Mode::exact;
   int32_t sink = 4;
   int32_t recent = 256;
   int32_t budget = 2048;

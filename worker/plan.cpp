@@ -18,7 +18,7 @@ void visit_fields(Archive& archive, T& value) {
             value.streams, value.spans, value.tokens, value.run_seconds, value.traces);
   } else if constexpr (std::is_same_v<Plain, Admission>) {
     archive(value.sequence, value.settings, value.decoding_rank, value.num_working_pages,
-            value.edits, value.replayed);
+            value.edits, value.replayed, value.prompt_tail);
   } else if constexpr (std::is_same_v<Plain, Observation>) {
     archive(value.sequence, value.position, value.values);
   } else if constexpr (std::is_same_v<Plain, SupportShares>) {

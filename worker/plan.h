@@ -39,7 +39,7 @@ struct SequenceSettings {
   // For timing exact mode: each draft is accepted with this chance, right or not.
   std::optional<float> acceptance;
   Observed observed = Observed::nothing;
-  // If it has any, each new selection sends its SupportShares. This changes no step.
+  // If it has any, each new selection sends its SupportShares.
   SupportBins support_bins;
 };
 
@@ -48,8 +48,9 @@ struct Admission {
   SequenceSettings settings;
   int32_t decoding_rank = 0;
   int32_t num_working_pages = 0;
-  std::vector<LogitEdit> edits;  // before the first token
-  std::vector<Token> replayed;   // what it must generate: as before an eviction, or by force
+  std::vector<LogitEdit> edits;    // before the first token
+  std::vector<Token> replayed;     // what it must generate: as before an eviction, or by force
+  std::vector<Token> prompt_tail;  // its last tokens, where a banned sequence may begin
 };
 
 struct NewPage {

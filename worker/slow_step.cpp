@@ -24,7 +24,7 @@ int max_parts(const Plan& plan, const Device& device, const Communicator& ring) 
 int num_attending_layers(const Plan& plan, const ModelConfig& config) {
   const bool has_output = std::ranges::any_of(
       plan.spans, [](const Span& span) { return span.num_tail_rows > 0 || span.scores; });
-  return config.num_layers - (has_output ? 0 : 1);
+  return config.num_layers() - (has_output ? 0 : 1);
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ class SlowStep::Run {
         num_attending_(num_attending_layers(plan, config_)) {
     const int64_t layer_bytes = std::max<int64_t>(layout_.evidence_size * sizeof(float), 1);
     layers_per_pass_ = static_cast<int>(std::clamp<int64_t>(kEvidenceBytesPerPass / layer_bytes, 1,
-                                                            streams_ ? 1 : config_.num_layers));
+                                                            streams_ ? 1 : config_.num_layers()));
     for (size_t i = 0; i < layout_.spans.size(); ++i) {
       const SpanLayout& span = layout_.spans[i];
       traffic_[i].sequence = span.span->sequence;
@@ -71,8 +71,8 @@ class SlowStep::Run {
   void run_layers() {
     step_.forward_.embed();
     Traffic shared;
-    for (int first = 0; first < config_.num_layers; first += layers_per_pass_) {
-      const int count = std::min(layers_per_pass_, config_.num_layers - first);
+    for (int first = 0; first < config_.num_layers(); first += layers_per_pass_) {
+      const int count = std::min(layers_per_pass_, config_.num_layers() - first);
       const Traffic before = step_.communicator_.traffic();
       for (int i = 0; i < count; ++i) run_layer(first + i, i * layout_.evidence_size);
       shared += step_.communicator_.traffic() - before;
@@ -119,7 +119,7 @@ class SlowStep::Run {
   // A step that streams has gathered each layer while it was staged, for all its spans at once.
   void refresh_working_sets() {
     for (int64_t index = 0; index < std::ssize(traffic_) && !streams_; ++index)
-      refresh({index, 1}, {0, config_.num_layers});
+      refresh({index, 1}, {0, config_.num_layers()});
   }
 
   void tell_histograms() {
@@ -169,8 +169,10 @@ class SlowStep::Run {
       store(travelling_kv, pages);
       return;
     }
-    attend_over_ring(travelling_kv, pages, step_.evidence_.span().subspan(evidence_offset));
-    for (SupportProbe& probe : probes_) probe.add_layer(gathered, pages, step_.partials_.span());
+    const float scale = config_.layers[layer].attention.scale;
+    attend_over_ring(travelling_kv, pages, scale, step_.evidence_.span().subspan(evidence_offset));
+    for (SupportProbe& probe : probes_)
+      probe.add_layer(gathered, pages, scale, step_.partials_.span());
     forward.finish_layer(
         layer, layout_.rows.times(partial_size(config_.heads)).of(step_.partials_.span(), rank_));
   }
@@ -187,7 +189,7 @@ class SlowStep::Run {
     return work;
   }
 
-  void attend_over_ring(const KvRows& travelling_kv, const KvRows& pages,
+  void attend_over_ring(const KvRows& travelling_kv, const KvRows& pages, float scale,
                         DeviceSpan<float> evidence) {
     Device& device = step_.device_;
     Communicator& ring = step_.communicator_;
@@ -201,7 +203,7 @@ class SlowStep::Run {
     for (size_t part = 0; part < arrivals.size(); ++part) {
       device.join(arrivals[part]);
       if (part == 0) store(travelling_kv, pages);
-      attend(part, pages, evidence);
+      attend(part, pages, scale, evidence);
       merged = pass_round([&] {
         ring.merge_partials(config_.heads, step_.partials_.span(), layout_.parts[part].rows);
       });
@@ -209,7 +211,7 @@ class SlowStep::Run {
     device.join(merged);
   }
 
-  void attend(size_t part, const KvRows& pages, DeviceSpan<float> evidence) {
+  void attend(size_t part, const KvRows& pages, float scale, DeviceSpan<float> evidence) {
     const auto call = [&](AttentionArgs args, DeviceSpan<const Bf16> kv, bool merges) {
       if (args.groups.empty()) return;
       args.heads = config_.heads;
@@ -218,6 +220,7 @@ class SlowStep::Run {
       args.partials = step_.partials_.span();
       args.merge = merges;
       args.evidence = evidence;
+      args.scale = scale;
       step_.timeline_.run(Phase::attention, [&] { step_.device_.attend(args); });
     };
     const StepTables& own = step_.tables_[part];
@@ -236,7 +239,7 @@ class SlowStep::Run {
   DeviceSpan<RankedCandidate> selected(int64_t index, const Range& layers) const {
     const DeviceSpan<RankedCandidate> all =
         selected_.of(step_.selected_.span(), static_cast<int>(index));
-    const Range part = layers.times(all.size() / config_.num_layers);
+    const Range part = layers.times(all.size() / config_.num_layers());
     return all.subspan(part.first, part.count);
   }
 

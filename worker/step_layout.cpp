@@ -11,7 +11,7 @@ namespace {
 // A smaller part would leave attention bound by reading the pages, which each part does again.
 constexpr int64_t kMinPartRows = 192;
 
-enum class Role : uint8_t { chunk, taken_over, tail, samples };
+enum class RowKind : uint8_t { chunk, taken_over, tail, samples };
 
 struct Row {
   SpanLayout* span;
@@ -19,7 +19,7 @@ struct Row {
   int32_t position;
   size_t page_index;
   int owner;
-  Role role;
+  RowKind kind;
   int32_t index = 0;         // among all ranks' rows
   int64_t query_offset = 0;  // in the gathered buffer, as floats
   int64_t kv_offset = 0;     // in the gathered buffer, as bf16, if it travels
@@ -37,11 +37,11 @@ std::vector<Row> list_rows(const Plan& plan, std::vector<SpanLayout>& spans) {
       const int32_t position = span.first_position + i;
       page = table.find(position, page);
       const Token next = i + 1 < span.num_rows ? plan.tokens.at(rows.size() + 1) : span.next_token;
-      Row row{&layout, plan.tokens.at(rows.size()), next,       position,
-              page,    table.pages()[page].owner,   Role::chunk};
+      Row row{&layout, plan.tokens.at(rows.size()), next,          position,
+              page,    table.pages()[page].owner,   RowKind::chunk};
       if (i >= span.num_chunk_rows()) {
         row.owner = layout.sequence->decoding_rank();
-        row.role = i + 1 + span.num_drafts >= span.num_rows ? Role::samples : Role::tail;
+        row.kind = i + 1 + span.num_drafts >= span.num_rows ? RowKind::samples : RowKind::tail;
       }
       rows.push_back(row);
     }
@@ -57,11 +57,11 @@ void even_out(std::vector<Row>& rows, int num_ranks) {
   for (const Row& row : rows) ++counts[row.owner];
   int taker = 0;
   for (Row& row : rows) {
-    if (row.role != Role::chunk || counts[row.owner] <= share) continue;
+    if (row.kind != RowKind::chunk || counts[row.owner] <= share) continue;
     while (counts[taker] >= share) ++taker;
     --counts[std::exchange(row.owner, taker)];
     ++counts[taker];
-    row.role = Role::taken_over;
+    row.kind = RowKind::taken_over;
   }
 }
 
@@ -71,7 +71,7 @@ std::vector<std::vector<Row*>> place_rows(std::vector<Row>& rows, const HeadShap
   std::vector<std::vector<Row*>> by_rank(num_ranks);
   for (Row& row : rows) by_rank[row.owner].push_back(&row);
   for (std::vector<Row*>& owned : by_rank) {
-    std::ranges::stable_sort(owned, {}, &Row::role);
+    std::ranges::stable_sort(owned, {}, &Row::kind);
     int64_t floats = layout.gathered.total();
     for (size_t i = 0; i < owned.size(); ++i, floats += heads.query_size()) {
       owned[i]->index = static_cast<int32_t>(layout.rows.total() + i);
@@ -79,7 +79,7 @@ std::vector<std::vector<Row*>> place_rows(std::vector<Row>& rows, const HeadShap
     }
     const int64_t queries_end = floats;
     for (Row* row : owned) {
-      if (row->role == Role::chunk) continue;
+      if (row->kind == RowKind::chunk) continue;
       row->kv_offset = 2 * floats;
       floats += heads.num_kv_heads * heads.kv_row_size();  // a key and a value, of 16-bit words
     }
@@ -98,7 +98,7 @@ void cut_parts(const std::vector<std::vector<Row*>>& by_rank, int64_t max_parts,
   layout.parts.resize(num_parts);
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
     const std::vector<Row*>& owned = by_rank[rank];
-    const int64_t num_chunk_rows = std::ranges::count(owned, Role::chunk, &Row::role);
+    const int64_t num_chunk_rows = std::ranges::count(owned, RowKind::chunk, &Row::kind);
     const auto offset = [&](int64_t index) {
       return index < std::ssize(owned) ? owned[index]->query_offset : layout.gathered.ends[rank];
     };
@@ -126,15 +126,15 @@ void add_scored_row(const Row& row, StepLayout& layout) {
 
 void add_own_row(const Row& row, const PageLayout& pages, StepLayout& layout) {
   const Sequence& sequence = *row.span->sequence;
-  if (row.span->span->scores && row.role != Role::samples) add_scored_row(row, layout);
+  if (row.span->span->scores && row.kind != RowKind::samples) add_scored_row(row, layout);
   layout.input.tokens.push_back(row.token);
   layout.input.positions.push_back(row.position);
-  if (row.role == Role::chunk) {
+  if (row.kind == RowKind::chunk) {
     layout.local_kv_offsets.push_back(sequence.page_row(pages, row.page_index, 0, row.position));
     return;
   }
   layout.travelling_kv_offsets.push_back(row.kv_offset);
-  if (row.role != Role::samples ||
+  if (row.kind != RowKind::samples ||
       row.position + 1 + row.span->span->num_drafts != row.span->span->end_position()) {
     return;
   }
@@ -242,7 +242,7 @@ StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig
   for (const Row* row : by_rank[rank]) add_own_row(*row, pages, *this);
   for (const Row& row : all) {
     const bool page_is_here = row.span->sequence->table.pages()[row.page_index].owner == rank;
-    if (row.role != Role::chunk && page_is_here) add_kv_moves(row, pages, *this);
+    if (row.kind != RowKind::chunk && page_is_here) add_kv_moves(row, pages, *this);
   }
 
   const auto sharers = find_sharers(spans);

@@ -18,11 +18,12 @@ SupportProbe::SupportProbe(Device& device, const HeadShape& heads, const SpanLay
   args_.partials = kept_.resize(span.span->num_drafts * partial_size(heads));
 }
 
-void SupportProbe::add_layer(DeviceSpan<const float> queries, const KvRows& pool,
+void SupportProbe::add_layer(DeviceSpan<const float> queries, const KvRows& pool, float scale,
                              DeviceSpan<const float> partials) {
   const int64_t size = partial_size(heads_);
   args_.queries = queries;
   args_.kv = pool.data;
+  args_.scale = scale;
   device_.attend(args_);
   const std::vector<float> kept = download(device_, args_.partials);
   const std::vector<float> whole =

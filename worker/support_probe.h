@@ -12,7 +12,7 @@ class SupportProbe {
   SupportProbe(Device& device, const HeadShape& heads, const SpanLayout& span);
 
   // `partials` has the step's rows' results over the whole context.
-  void add_layer(DeviceSpan<const float> queries, const KvRows& pool,
+  void add_layer(DeviceSpan<const float> queries, const KvRows& pool, float scale,
                  DeviceSpan<const float> partials);
   // The mean over layers and heads, for the first, second and later steps after the refresh.
   Observation result() const;

@@ -25,7 +25,7 @@ Vocabulary Vocabulary::of(const Checkpoint& checkpoint) {
   for (Token token = 0; token < tokenizer.size(); ++token) {
     boundaries[token] = is_boundary(tokenizer.bytes(token));
   }
-  return {std::move(boundaries), checkpoint.end_tokens()};
+  return {std::move(boundaries), checkpoint.end_tokens(), checkpoint.generation().banned};
 }
 
 bool Trigger::advance(bool boundary, const SfiOptions& options) {

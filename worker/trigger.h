@@ -17,6 +17,7 @@ bool is_boundary(std::string_view bytes);
 struct Vocabulary {
   std::vector<bool> boundaries;  // by token
   std::vector<Token> end_tokens;
+  BannedSequences banned;
 
   static Vocabulary of(const Checkpoint& checkpoint);
   int64_t size() const { return std::ssize(boundaries); }

@@ -58,7 +58,7 @@ void add_submit_flags(CLI::App& app, SubmitSettings& submit) {
                  "The template's variables")
       ->type_name("JSON");
   app.option_defaults()->group("Slow-Fast Inference (default: the server's)");
-  app.add_option("--mode", submit.mode, "sfi, exact or dense");
+  app.add_option("--mode", submit.mode, "exact, sfi or dense");
   app.add_option("--selector", submit.question.sfi_options, "Any other options")->type_name("JSON");
   SfiOptions defaults;
   for (const OptionSpec& spec : option_specs(defaults)) {

@@ -22,8 +22,8 @@ void add_option_flags(CLI::App& app, SfiOptions& options, bool with_mode) {
     const auto read_mode = [&options](const std::string& name) {
       options.mode = parse_mode(name, "--mode");
     };
-    app.add_option_function<std::string>("--mode", read_mode, "sfi, exact or dense")
-        ->default_str("sfi");
+    app.add_option_function<std::string>("--mode", read_mode, "exact, sfi or dense")
+        ->default_str(std::string(mode_name(options.mode)));
   }
   for (const OptionSpec& spec : option_specs(options)) {
     if (!spec.has_flag) continue;

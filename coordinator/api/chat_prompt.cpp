@@ -82,7 +82,8 @@ class ConversationReader {
 
   ToolFormat tool_format() const {
     if (template_.mentions("<function=")) return ToolFormat::none;
-    if (template_.mentions(kCallOpening)) return ToolFormat::tagged;
+    if (template_.mentions(kCallOpening) || template_.mentions(kCallListOpening))
+      return ToolFormat::tagged;
     return template_.mentions("ipython") ? ToolFormat::bare : ToolFormat::none;
   }
 
@@ -109,7 +110,8 @@ class ConversationReader {
     output.tools = tool_format();
     if (output.tools == ToolFormat::none) {
       tools->reject(
-          "needs a chat template that calls tools as Qwen's or Llama 3's does, and this model's "
+          "needs a chat template that calls tools as Qwen's, Granite's or Llama 3's does, and this "
+          "model's "
           "does not: leave it out, or start the server with --chat-template");
     }
     return true;
@@ -149,10 +151,37 @@ class ConversationReader {
         calls.push_back(read_call(call, index, calls.size()));
     }
     if (calls.empty()) return Value::dict(std::move(items));
+    if (tool_format() == ToolFormat::tagged && !template_.mentions("tool_calls")) {
+      items.emplace_back("content", with_calls(content ? read_content(*content) : "", calls));
+      return Value::dict(std::move(items));
+    }
     met_null_content_ |= !content;
     if (!content && style_.keeps_null_content) items.emplace_back("content", Value::none());
     items.emplace_back("tool_calls", Value::list(std::move(calls)));
     return Value::dict(std::move(items));
+  }
+
+  // SmolLM3's and Granite 3's templates ask for calls, but leave a message's `tool_calls` out of
+  // the prompt. So the calls join its content, as the model wrote them.
+  Value with_calls(const std::string& content, const std::vector<Value>& calls) const {
+    QuotedText all;
+    const auto quote = [&](const std::string& text) {
+      if (!text.empty()) all.quoted.push_back({all.text.size(), all.text.size() + text.size()});
+      all.text += text;
+    };
+    quote(content);
+    const bool is_list = !template_.mentions(kCallOpening);
+    for (size_t i = 0; i < calls.size(); ++i) {
+      if (is_list) {
+        all.text += i == 0 ? fmt::format("{}[", kCallListOpening) : ", ";
+      } else {
+        all.text += fmt::format("{}{}\n", all.text.empty() ? "" : "\n", kCallOpening);
+      }
+      quote(calls[i].member("function").to_json());
+      if (!is_list) all.text += fmt::format("\n{}", kCallClosing);
+    }
+    if (is_list) all.text += ']';
+    return Value(jinja::Text(std::move(all)));
   }
 
   // Templates take the arguments as an object. Text that is not JSON, which a model may well have
@@ -232,6 +261,14 @@ ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
     prompt.output.reasoning = reasoning_after(prompt.rendered, model);
     return prompt;
   }
+}
+
+std::vector<Token> single_turn_prompt(const ServedModel& model, const std::string& message) {
+  const Json body = {{"messages", Json::array({{{"role", "user"}, {"content", message}}})},
+                     {"chat_template_kwargs", {{"enable_thinking", false}}}};
+  const ChatPrompt prompt =
+      read_chat_prompt({{body, ""}, [&] { return Value::from_json(dump_json(body)); }}, model);
+  return model.encode_prompt(prompt.rendered.text, prompt.encoding());
 }
 
 }  // namespace sfi

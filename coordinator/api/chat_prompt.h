@@ -17,4 +17,7 @@ struct ChatPrompt {
 // Puts a body's messages and tools through the model's template.
 ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model);
 
+// The tokens of a conversation of one message from the user, with reasoning turned off.
+std::vector<Token> single_turn_prompt(const ServedModel& model, const std::string& message);
+
 }  // namespace sfi

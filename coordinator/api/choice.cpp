@@ -20,6 +20,7 @@ std::string_view Choice::shown_bytes(const GeneratedToken& token) const {
   const Token id = token.sampled.chosen.token;
   const std::string_view bytes = tokenizer_.bytes(id);
   const OutputFormat& output = options_.output;
+  if (output.tools == ToolFormat::tagged && bytes == kCallListOpening) return kCallOpening;
   const bool is_tag =
       (output.reasoning != Reasoning::none && (bytes == kThinkOpening || bytes == kThinkClosing)) ||
       (output.tools == ToolFormat::tagged && (bytes == kCallOpening || bytes == kCallClosing));

@@ -11,6 +11,8 @@ namespace sfi {
 
 inline constexpr std::string_view kThinkOpening = "<think>", kThinkClosing = "</think>";
 inline constexpr std::string_view kCallOpening = "<tool_call>", kCallClosing = "</tool_call>";
+// Granite 3's control token before a list of calls. The parser is given kCallOpening in its place.
+inline constexpr std::string_view kCallListOpening = "<|tool_call|>";
 
 // White space next to a tag is dropped. A call's arguments are passed on as they come once its name
 // is known; what turns out to be no call is content. The result does not depend on how the text is

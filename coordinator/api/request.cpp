@@ -128,6 +128,18 @@ std::vector<std::string> read_stops(const JsonField& field, int64_t max_stops) {
   return stops;
 }
 
+// A checkpoint's `max_length` counts the longest prompt. transformers gives no answer to a prompt
+// that reaches it, so such a prompt is not held to it.
+void obey_max_length(const JsonField& body, const GenerationConfig& suggested, Request& request) {
+  if (!suggested.max_length || body.find("max_tokens") || body.find("max_completion_tokens"))
+    return;
+  int64_t room = *suggested.max_length;
+  for (const std::vector<Token>& prompt : request.prompts)
+    room = std::min(room, *suggested.max_length - std::ssize(prompt));
+  int32_t& max_tokens = request.settings.max_tokens;
+  if (room > 0) max_tokens = static_cast<int32_t>(std::min<int64_t>(max_tokens, room));
+}
+
 }  // namespace
 
 const char* path_of(Route route) {
@@ -174,7 +186,7 @@ Request read_settings(Route route, const JsonField& body, const ServedModel& mod
   if (const auto options = body.find("sfi")) {
     read_options(*options, settings.options,
                  std::array<std::string_view, 2>{"trace", "support_bins"});
-    fit_prompt_rows(settings.options, model.checkpoint.config().num_layers);
+    fit_prompt_rows(settings.options, model.checkpoint.config().num_layers());
     reply.trace = options->boolean_or("trace", false);
     reply.support_bins =
         static_cast<int32_t>(options->integer_or("support_bins", 0, 0, kMaxSupportBins));
@@ -187,8 +199,11 @@ Request read_settings(Route route, const JsonField& body, const ServedModel& mod
   read_logprobs(route, body, settings.sampling);
   if (const auto biases = body.find("logit_bias"))
     request.biases = read_biases(*biases, model.tokenizer().size());
+  const GenerationConfig& suggested = model.checkpoint.generation();
   const int64_t max_tokens = body.integer_or(
-      "max_tokens", route == Route::chat ? INT32_MAX : kDefaultMaxTokens, 0, INT64_MAX);
+      "max_tokens",
+      suggested.max_new_tokens.value_or(route == Route::chat ? INT32_MAX : kDefaultMaxTokens), 0,
+      INT64_MAX);
   settings.max_tokens = static_cast<int32_t>(std::min<int64_t>(
       body.integer_or("max_completion_tokens", max_tokens, 0, INT64_MAX), INT32_MAX));
   settings.ignore_eos = body.boolean_or("ignore_eos", false);
@@ -199,8 +214,10 @@ Request read_settings(Route route, const JsonField& body, const ServedModel& mod
   }
   if (body.integer_or("best_of", request.n, 1, INT64_MAX) != request.n)
     body.at("best_of").reject("is not supported: leave it out or set it to 'n'");
-  if (const auto stops = body.find("stop"))
-    reply.stops = read_stops(*stops, model.limits.max_stops);
+  const std::optional<JsonField> stops = body.find("stop");
+  // A stored job holds the checkpoint's stops as its own.
+  const int64_t max_stops = std::max(model.limits.max_stops, std::ssize(suggested.stops));
+  reply.stops = stops ? read_stops(*stops, max_stops) : suggested.stops;
   request.cache_salt = body.string_or("cache_salt", "");
   reply.echo = body.boolean_or("echo", false);
   reply.stream = body.boolean_or("stream", false);
@@ -215,11 +232,12 @@ Request read_request(Route route, const RequestBody& body, const ServedModel& mo
   Request request = read_settings(route, body.fields, model);
   if (route == Route::completions) {
     read_prompts(body.fields, model, request);
-    return request;
+  } else {
+    ChatPrompt prompt = read_chat_prompt(body, model);
+    request.prompts.push_back(model.encode_prompt(prompt.rendered.text, prompt.encoding()));
+    request.reply.output = std::move(prompt.output);
   }
-  ChatPrompt prompt = read_chat_prompt(body, model);
-  request.prompts.push_back(model.encode_prompt(prompt.rendered.text, prompt.encoding()));
-  request.reply.output = std::move(prompt.output);
+  obey_max_length(body.fields, model.checkpoint.generation(), request);
   return request;
 }
 

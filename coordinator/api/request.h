@@ -20,7 +20,7 @@ enum class Reasoning : uint8_t { none, may_open, open };
 
 enum class ToolFormat : uint8_t {
   none,
-  tagged,  // Qwen's: JSON between <tool_call> tags
+  tagged,  // Qwen's, Granite's and SmolLM3's: JSON after a <tool_call> tag
   bare,    // Llama 3's: the whole message is JSON
 };
 

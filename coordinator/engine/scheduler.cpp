@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "model/generation_config.h"
+
 namespace sfi {
 
 Scheduler::Scheduler(const SchedulerSettings& settings)
@@ -114,9 +116,14 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
   state.reservation = reservation;
   state.last_to_pass.reset();
   pages_.admit(state);
-  plan.admitted.push_back({id, request.settings, reservation.decoding_rank,
-                           static_cast<int32_t>(reservation.num_working_pages), request.edits,
-                           request.forced.empty() ? state.generated : request.forced});
+  const auto tail = request.prompt.end() - std::min(std::ssize(request.prompt), kMaxBannedLength);
+  plan.admitted.push_back({id,
+                           request.settings,
+                           reservation.decoding_rank,
+                           static_cast<int32_t>(reservation.num_working_pages),
+                           request.edits,
+                           request.forced.empty() ? state.generated : request.forced,
+                           {tail, request.prompt.end()}});
   pages_.add_pages(id, state, request.synthetic_tokens, plan);
   state.stored = state.length = request.synthetic_tokens;
 }

@@ -9,6 +9,7 @@
 #include "coordinator/engine/page_ledger.h"
 #include "kvstore/prefix_index.h"
 #include "worker/plan.h"
+#include "worker/working_set.h"
 
 namespace sfi {
 
@@ -76,9 +77,16 @@ struct SequenceState : Residence {
   }
   int64_t chunk_rows_left() const { return std::max<int64_t>(rows_left() - num_tail_rows(), 0); }
   bool takes_fast_steps() const { return options().mode == Mode::sfi || drafts_wanted > 0; }
+  // Exact mode may find that drafts never pay, and a request that maps its support still needs one.
+  bool owes_histogram() const {
+    return options().mode == Mode::exact && request.settings.support_bins.count > 0 &&
+           Candidates(options(), static_cast<int32_t>(request.prompt_end()) + num_steps)
+               .need_scores() &&
+           (!selected_at || length - *selected_at >= options().min_gap);
+  }
   // No support is needed after the last token.
   bool refreshes() const {
-    return takes_fast_steps() && num_steps + 1 < request.settings.max_tokens;
+    return (takes_fast_steps() || owes_histogram()) && num_steps + 1 < request.settings.max_tokens;
   }
   // Spans may be a few tokens long, and a support that still drafts well outlasts them.
   bool keeps_selection() const {

@@ -11,19 +11,19 @@ namespace sfi {
 
 ModelCost ModelCost::of(const ModelConfig& config, int64_t step_bytes) {
   const ParameterCounts counts = ParameterCounts::of(config);
-  const double num_experts = std::max(config.experts.num_experts, 1);
+  const ExpertSpec experts = config.experts() != nullptr ? *config.experts() : ExpertSpec{1};
   const double bytes_each =
       static_cast<double>(step_bytes) / static_cast<double>(counts.per_step());
-  return {.weight_bytes = bytes_each * static_cast<double>(counts.per_step() + counts.unchosen),
-          .token_bytes = static_cast<double>(PageLayout(config).token_bytes()),
-          .row_flops = 2 * static_cast<double>(counts.layers),
-          .pair_flops = attention_flops(config),
-          .unchosen_bytes = bytes_each * static_cast<double>(counts.unchosen),
-          .unchosen_share = 1 - config.experts.routing.num_chosen / num_experts,
-          // Two rows' evidence, in about four passes.
-          .refresh_bytes = 4.0 * config.num_layers *
-                           (2 * config.heads.num_heads + config.heads.num_kv_heads) *
-                           sizeof(float)};
+  return {
+      .weight_bytes = bytes_each * static_cast<double>(counts.per_step() + counts.unchosen),
+      .token_bytes = static_cast<double>(PageLayout(config).token_bytes()),
+      .row_flops = 2 * static_cast<double>(counts.layers),
+      .pair_flops = attention_flops(config),
+      .unchosen_bytes = bytes_each * static_cast<double>(counts.unchosen),
+      .unchosen_share = 1 - experts.routing.num_chosen / static_cast<double>(experts.num_experts),
+      // Two rows' evidence, in about four passes.
+      .refresh_bytes = 4.0 * config.num_layers() *
+                       (2 * config.heads.num_heads + config.heads.num_kv_heads) * sizeof(float)};
 }
 
 Work StepCost::without_unchosen(Work work, int64_t num_rows) const {

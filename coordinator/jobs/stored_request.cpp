@@ -111,15 +111,17 @@ Request StoredRequest::restore(const ServedModel& model) const {
 std::string model_fingerprint(const Checkpoint& checkpoint) {
   const ModelConfig& config = checkpoint.config();
   std::string text =
-      fmt::format("{} {} {}", config.model_type, config.num_layers, config.hidden_size);
-  for (Token token = 0; token < checkpoint.tokenizer().size(); ++token) {
+      fmt::format("{} {} {}", config.model_type, config.num_layers(), config.hidden_size);
+  for (Token token = 0; token < checkpoint.tokenizer().size_in_file(); ++token) {
     const std::string_view bytes = checkpoint.tokenizer().bytes(token);
     text.append(fmt::format(" {}:", bytes.size())).append(bytes);
   }
   constexpr size_t kNumSamples = 16, kSampleBytes = 1024;
-  for (const HostLayer& layer : checkpoint.weights().layers) {
-    for (const HostProjection* projection : {&layer.query, &layer.mlps.front().down}) {
-      const std::string_view all = as_text(projection->matrix.bytes);
+  const HostWeights& weights = checkpoint.weights();
+  for (int layer = 0; layer < config.num_layers(); ++layer) {
+    for (const Role role :
+         {Role::query, config.layers[layer].experts ? Role::expert_down : Role::down}) {
+      const std::string_view all = as_text(weights.at(role, layer).values.bytes);
       for (size_t i = 0; i < kNumSamples; ++i)
         text += all.substr(all.size() / kNumSamples * i, kSampleBytes);
     }

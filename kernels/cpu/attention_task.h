@@ -42,7 +42,7 @@ struct AttentionTask {
   const Bf16* values(int64_t page_index) const {
     return keys(page_index) + KvRows::paged({}, row_size()).value_offset;
   }
-  float scale() const { return 1 / std::sqrt(static_cast<float>(head_dim())); }
+  float scale() const { return args->scale; }
 };
 
 // For few queries: streams each page past all of them.

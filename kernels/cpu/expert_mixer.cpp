@@ -54,7 +54,7 @@ void ExpertMixer::mix(const Context& context, const ExpertArgs& args) {
   for_rows([&](float* row, std::span<const Choice> choices) {
     for (const Choice& choice : choices) {
       const float* output = row_of(placed_, choice.place);
-      const float weight = choice.weight;
+      const float weight = choice.weight * args.scale;
       for (int64_t i = 0; i < hidden; ++i) row[i] += weight * output[i];
     }
   });

@@ -48,6 +48,13 @@ struct DotArgs {
   int64_t output_stride;  // between inputs
 };
 
+// Where panel `index` starts, when `count` columns are cut into as few panels as can be. They share
+// the vectors evenly, since a panel of one vector runs at half the speed.
+constexpr int64_t panel_start(int64_t count, int64_t lanes, int64_t index) {
+  const int64_t num_vectors = ceil_div(count, lanes);
+  return std::min(num_vectors * index / ceil_div(num_vectors, kPanelVectors) * lanes, count);
+}
+
 // c[i][:] (+)= the sum over k of a[i][k] * b[k][:]. Elements of `a` and `b` are 32-bit words, each
 // holding `values_per_word` steps of the sum.
 struct PanelArgs {

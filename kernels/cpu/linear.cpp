@@ -17,6 +17,7 @@ constexpr int64_t kDotOutputs = 4096;   // weight rows between stores of results
 constexpr int64_t kPanelOutputs = 48;   // weight rows of one task
 constexpr int64_t kPanelFloats = 4608;  // of a panel at a time: it stays in the L1 cache
 constexpr int64_t kMaxPackedRows = 528;
+constexpr int64_t kFetchedRows = 3 * kBlockRows;  // of weights, between calls of the kernel
 
 // Consecutive outputs of one projection; with Combine::gate, of both.
 struct Block {
@@ -107,6 +108,11 @@ void finish(const VectorKernels& kernels, const LinearArgs& args, std::span<cons
       if (bias) add_bias(*bias, tile, tile.data + operand * size);
     }
   }
+  if (const float scale = args.scale; scale != 1) {
+    const int64_t count = num_operands(args) * size;
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) results[i] *= scale;
+  }
   if (args.combine == Combine::gate) kernels.gate(results, results + size, size);
   for (const Tile& tile : tiles) store(args, tile);
 }
@@ -187,14 +193,24 @@ class PanelProduct {
                               [&](int64_t panel, Scratch& scratch) { pack(panel, scratch); });
     const std::vector<Block> blocks = cut_blocks(args_, kPanelOutputs);
     context_.threads.for_each(std::ssize(blocks), [&](int64_t index, Scratch& scratch) {
-      multiply(blocks[index], scratch);
+      // The threads take the blocks in turn, so this one's next block is likely to be that far on.
+      const int64_t next =
+          std::min<int64_t>(index + context_.threads.count(), std::ssize(blocks) - 1);
+      multiply(blocks[index], blocks[next], scratch);
     });
   }
 
  private:
-  int64_t rows_in(int64_t panel) const {
-    return std::min(panel_rows_, args_.input.count - panel * panel_rows_);
+  // A part of a block's weights, from word `first` of each row on.
+  struct Slab {
+    const Block& block;
+    int64_t operand, first;
+  };
+
+  int64_t first_row(int64_t panel) const {
+    return panel_start(args_.input.count, kernels_.lanes, panel);
   }
+  int64_t rows_in(int64_t panel) const { return first_row(panel + 1) - first_row(panel); }
   int64_t width_of(int64_t panel) const { return round_up(rows_in(panel), kernels_.lanes); }
   float* panel_data(int64_t panel) const { return panels_ + panel * depth_ * panel_rows_; }
 
@@ -202,12 +218,42 @@ class PanelProduct {
     const int64_t width = width_of(panel);
     if (rows_in(panel) < width) std::fill_n(panel_data(panel), depth_ * width, 0.0F);
     for (int64_t i = 0; i < rows_in(panel); ++i) {
-      const float* row = input_row(args_, panel * panel_rows_ + i, scratch.get(size_));
+      const float* row = input_row(args_, first_row(panel) + i, scratch.get(size_));
       pack_column(kernels_, row, size_, 1, panel_data(panel) + i, width);
     }
   }
 
-  void multiply(const Block& block, Scratch& scratch) const {
+  // kFetchedRows of the slab's rows, from `row` on.
+  void prefetch(const Slab& slab, int64_t row) const {
+    const Weight& matrix = slab.block.projection[slab.operand].matrix;
+    const int64_t count = std::min(slab_depth_, depth_ - slab.first) * kernels_.values_per_word;
+    for (int64_t i = row; i < std::min(row + kFetchedRows, slab.block.count); ++i) {
+      prefetch_bytes(
+          element_address(matrix, slab.block.first + i, slab.first * kernels_.values_per_word),
+          count * size_of(matrix.type));
+    }
+  }
+
+  Slab slab_after(const Slab& slab, const Block& next_block) const {
+    if (slab.first + slab_depth_ < depth_)
+      return {slab.block, slab.operand, slab.first + slab_depth_};
+    if (slab.operand + 1 < num_operands(args_)) return {slab.block, slab.operand + 1, 0};
+    return {next_block, 0, 0};
+  }
+
+  // The first panel goes a few rows at a time, so that the next slab is fetched meanwhile.
+  void multiply_fetching(PanelArgs product, const Slab& next) const {
+    const int64_t num_rows = product.num_rows;
+    for (int64_t row = 0; row < num_rows; row += kFetchedRows) {
+      prefetch(next, row);
+      product.num_rows = std::min(kFetchedRows, num_rows - row);
+      kernels_.multiply(product);
+      product.a += kFetchedRows * product.a_row_stride;
+      product.c += kFetchedRows * product.width;
+    }
+  }
+
+  void multiply(const Block& block, const Block& next_block, Scratch& scratch) const {
     const int64_t tile_size = kPanelOutputs * panel_rows_;
     const int64_t tiles_stride = num_operands(args_) * tile_size;
     const int64_t words_stride = slab_depth_ + Scratch::kLineFloats;  // avoids cache conflicts
@@ -224,15 +270,27 @@ class PanelProduct {
               depth * kernels_.values_per_word, words + i * words_stride);
         }
         for (int64_t panel = 0; panel < num_panels_; ++panel) {
-          kernels_.multiply({words, words_stride, 1, panel_data(panel) + first * width_of(panel),
-                             tiles + panel * tiles_stride + operand * tile_size,
-                             round_up(block.count, kBlockRows), depth, width_of(panel), first > 0});
+          const int64_t width = width_of(panel);
+          const PanelArgs product{words,
+                                  words_stride,
+                                  1,
+                                  panel_data(panel) + first * width,
+                                  tiles + panel * tiles_stride + operand * tile_size,
+                                  round_up(block.count, kBlockRows),
+                                  depth,
+                                  width,
+                                  first > 0};
+          if (panel == 0) {
+            multiply_fetching(product, slab_after({block, operand, first}, next_block));
+          } else {
+            kernels_.multiply(product);
+          }
         }
       }
     }
     for (int64_t panel = 0; panel < num_panels_; ++panel) {
       const Tile tile{
-          block,          tiles + panel * tiles_stride, panel * panel_rows_, rows_in(panel), 1,
+          block,          tiles + panel * tiles_stride, first_row(panel), rows_in(panel), 1,
           width_of(panel)};
       finish(context_.kernels.vector, args_, {&tile, 1}, tile.data, tile_size);
     }

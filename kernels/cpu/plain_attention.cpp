@@ -34,7 +34,7 @@ std::vector<SeenToken> see_tokens(const AttentionArgs& args, const AttentionGrou
     for (int64_t token = 0; token < visible_tokens(page, row.position); ++token) {
       const Bf16* key =
           args.kv.address() + page.offset + kv_head * layout.head_stride + token * row_size;
-      const double logit = dot(args.heads, query, key) / std::sqrt(static_cast<double>(size));
+      const double logit = dot(args.heads, query, key) * args.scale;
       seen.push_back({logit, key + layout.value_offset});
       if (row.evidence.offset < 0) continue;
       evidence_line(args, row.evidence, page, kv_head, line)[token] = static_cast<float>(logit);

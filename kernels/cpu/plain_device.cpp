@@ -16,9 +16,10 @@ namespace {
 constexpr int64_t kHugePageBytes = 2 * kMiB;
 constexpr int64_t kRowsPerTask = 16;
 
-// Rotates the pairs (i, i + head_dim / 2) in place.
+// Rotates the pairs (i, i + head_dim / 2) in place, unless `turns` is null.
 void rotate_head(float* head, const Norm* norm, const float* turns, int64_t head_dim) {
   if (norm != nullptr) apply_norm(*norm, head, head);
+  if (turns == nullptr) return;
   const int64_t half = head_dim / 2;
   for (int64_t i = 0; i < half; ++i) {
     const float first = head[i];
@@ -45,7 +46,7 @@ void rotate_row(const RotateArgs& args, int64_t row, float* key) {
   const int64_t size = heads.head_dim;
   const bool mixes = heads.kv_type == KvType::int8;
   const float* projected = row_of(args.projected, row);
-  const float* turns = args.turns.address() + row * size;
+  const float* turns = args.turns.empty() ? nullptr : args.turns.address() + row * size;
   float* queries = args.queries.address() + row * heads.query_size();
   std::copy_n(projected, heads.query_size(), queries);
   for (int64_t head = 0; head < heads.num_heads; ++head) {
@@ -107,14 +108,15 @@ void PlainDevice::download(ConstDeviceBytes from, std::span<std::byte> to) {
   std::copy_n(from.address(), from.size(), to.data());
 }
 
-void PlainDevice::embed(const Weight& table, DeviceSpan<const Token> tokens, Rows output) {
+void PlainDevice::embed(const EmbedArgs& args) {
+  const Weight& table = args.table;
   with_elements(table.type, table.data.get(), [&](const auto* elements) {
-    for (int64_t row = 0; row < output.count; ++row) {
-      const Token token = tokens.address()[row];
+    for (int64_t row = 0; row < args.output.count; ++row) {
+      const Token token = args.tokens.address()[row];
       const auto* from = elements + token * table.columns;
       const float scale = table.type == DType::int8 ? table.scales()[token] : 1;
-      std::transform(from, from + table.columns, row_of(output, row),
-                     [&](auto element) { return to_float(element) * scale; });
+      std::transform(from, from + table.columns, row_of(args.output, row),
+                     [&](auto element) { return to_float(element) * scale * args.scale; });
     }
   });
 }

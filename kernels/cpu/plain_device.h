@@ -29,7 +29,7 @@ class PlainDevice : public Device {
   int64_t batch_bucket(int64_t num_rows) const override { return num_rows; }
   void run_recorded(int64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
-  void embed(const Weight& table, DeviceSpan<const Token> tokens, Rows output) override;
+  void embed(const EmbedArgs& args) override;
   void linear(const LinearArgs& args) override;
   void mix_experts(const ExpertArgs& args) override;
   void rotary(const RotaryArgs& args) override;

@@ -48,7 +48,7 @@ void PlainDevice::mix_experts(const ExpertArgs& args) {
       PlainDevice::linear({as_row(input), nullptr, gate_up, Combine::gate, as_row(inner)});
       PlainDevice::linear(
           {as_row(inner), nullptr, {&down, 1}, Combine::concatenate, as_row(output)});
-      const auto weight = static_cast<float>(odds(expert) / sum);
+      const auto weight = static_cast<float>(args.scale * odds(expert) / sum);
       for (size_t i = 0; i < output.size(); ++i) row[i] += weight * output[i];
     }
   }

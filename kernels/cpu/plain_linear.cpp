@@ -34,8 +34,8 @@ void PlainDevice::linear(const LinearArgs& args) {
     float* output = row_of(args.output, row);
     if (args.combine == Combine::gate) {
       for (int64_t i = 0; i < first.matrix.rows; ++i) {
-        const double gate = project(first, i, input);
-        const double up = project(args.projections[1], i, input);
+        const double gate = args.scale * project(first, i, input);
+        const double up = args.scale * project(args.projections[1], i, input);
         output[i] = static_cast<float>(gate / (1 + std::exp(-gate)) * up);
       }
       return;
@@ -43,7 +43,7 @@ void PlainDevice::linear(const LinearArgs& args) {
     for (const Projection& projection : args.projections) {
       for (int64_t i = 0; i < projection.matrix.rows; ++i, ++output) {
         const double before = args.combine == Combine::add ? *output : 0;
-        *output = static_cast<float>(before + project(projection, i, input));
+        *output = static_cast<float>(before + args.scale * project(projection, i, input));
       }
     }
   });

@@ -84,6 +84,14 @@ inline float total_lse(const SelectorArgs& args, DeviceSpan<const float> all_lse
   return total;
 }
 
+// Into the L2 cache, for memory that is read once some arithmetic has been done.
+inline void prefetch_bytes(const void* from, int64_t count) {
+  constexpr int64_t kCacheLineBytes = 64;
+  for (int64_t at = 0; at < count; at += kCacheLineBytes)
+    __builtin_prefetch(static_cast<const std::byte*>(from) + at, 0, 2);
+  asm volatile("");  // GCC drops calls of a function that only prefetches
+}
+
 // The evidence is too large for the caches, and its lines too short for the processor to foresee.
 inline void prefetch_lines(const float* lines, int64_t count) {
   constexpr int64_t kCacheLineFloats = 16;

@@ -228,7 +228,7 @@ class Block {
   template <int kHalf>
   __device__ void softmax(float (&logits)[S::kPassTokens / 8][4], const TileInfo& info, int tile,
                           int first) {
-    const float scale = 1 / sqrtf(S::kDim);
+    const float scale = p_.args.scale;
     RowState& row = rows_[kHalf];
     const int seen = row.position + 1 - info.first_position;
     const int num_visible = seen < info.num_tokens ? seen : info.num_tokens;

@@ -34,27 +34,28 @@ Blas::Blas(Device& device, cudaStream_t stream) : workspace_(device), widened_(d
 }
 
 // cuBLAS is column-major, so it sees each of our matrices transposed: output' = matrix * input'.
-void Blas::multiply(const Weight& matrix, const void* input, Rows output, bool add) {
-  const float one = 1;
-  const float kept = add ? 1 : 0;
+void Blas::multiply(const Weight& matrix, const void* input, const ProductOutput& output) {
+  const Rows& rows = output.rows;
+  const float kept = output.adds ? 1 : 0;
   const auto depth = static_cast<int>(matrix.columns);
   const cudaDataType type = to_cuda(matrix.type);
   check_blas(cublasGemmEx(handle_.get(), CUBLAS_OP_T, CUBLAS_OP_N, static_cast<int>(matrix.rows),
-                          static_cast<int>(output.count), depth, &one, matrix.data.get(), type,
-                          depth, input, type, depth, &kept, output.data.address(), CUDA_R_32F,
-                          static_cast<int>(output.stride), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+                          static_cast<int>(rows.count), depth, &output.scale, matrix.data.get(),
+                          type, depth, input, type, depth, &kept, rows.data.address(), CUDA_R_32F,
+                          static_cast<int>(rows.stride), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
              "multiply matrices");
 }
 
 void Blas::multiply_widened(const Context& context, const Weight& matrix, const void* input,
-                            Rows output, bool add) {
+                            const ProductOutput& output) {
   const int64_t step = std::max<int64_t>(kWidenedElements / matrix.columns / 64, 1) * 64;
   Bf16* widened = widened_.resize(std::min(step, matrix.rows) * matrix.columns).address();
   for (int64_t first = 0; first < matrix.rows; first += step) {
     const int64_t count = std::min(step, matrix.rows - first);
     widen_int8(context, matrix, first, count, widened);
-    multiply({DType::bf16, count, matrix.columns, {matrix.data, widened}}, input,
-             {output.data.subspan(first), output.count, output.stride}, add);
+    ProductOutput part = output;
+    part.rows.data = part.rows.data.subspan(first);
+    multiply({DType::bf16, count, matrix.columns, {matrix.data, widened}}, input, part);
   }
 }
 
@@ -75,15 +76,15 @@ void Blas::linear(const Context& context, const LinearArgs& args) {
     if (converted != type)
       convert_rows(context, args.input, matrix.columns, args.norm, type, input);
     converted = type;
-    const bool adds = args.combine == Combine::add;
+    const ProductOutput product{output, args.combine == Combine::add, args.scale};
     if (reads_bytes) {
-      multiply_int8(context, matrix, input, output, adds);
+      multiply_int8(context, matrix, input, product);
     } else if (matrix.type == DType::int8) {
-      multiply_widened(context, matrix, input, output, adds);
+      multiply_widened(context, matrix, input, product);
     } else {
-      multiply(matrix, input, output, adds);
+      multiply(matrix, input, product);
     }
-    if (projection.bias) add_bias(context, *projection.bias, output);
+    if (projection.bias) add_bias(context, *projection.bias, args.scale, output);
     if (args.combine == Combine::gate) {
       output = ups;
     } else {

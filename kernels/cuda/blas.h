@@ -16,9 +16,9 @@ class Blas {
   void linear(const Context& context, const LinearArgs& args);
 
  private:
-  void multiply(const Weight& matrix, const void* input, Rows output, bool add);
+  void multiply(const Weight& matrix, const void* input, const ProductOutput& output);
   void multiply_widened(const Context& context, const Weight& matrix, const void* input,
-                        Rows output, bool add);
+                        const ProductOutput& output);
 
   DeviceArray<std::byte> workspace_;
   DeviceArray<Bf16> widened_;

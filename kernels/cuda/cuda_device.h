@@ -45,9 +45,7 @@ class CudaDevice : public Device {
   int64_t batch_bucket(int64_t num_rows) const override;
   void run_recorded(int64_t key, const std::function<void()>& enqueue) override;
 
-  void embed(const Weight& table, DeviceSpan<const Token> tokens, Rows output) override {
-    cuda::embed(context(), table, tokens, output);
-  }
+  void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void linear(const LinearArgs& args) override { blas_.linear(context(), args); }
   void mix_experts(const ExpertArgs& args) override { cuda::mix_experts(context(), args); }
   void rotary(const RotaryArgs& args) override { cuda::rotary(context(), args); }

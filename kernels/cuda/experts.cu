@@ -131,6 +131,7 @@ struct SumLaunch {
   int size, num_chosen;
   const float* outputs;  // [choice][size]
   const float* weights;
+  float scale;
 };
 
 // A thread for each element, which adds a row's experts from the best on.
@@ -140,7 +141,7 @@ __global__ void expert_sum_kernel(SumLaunch p) {
   if (row >= p.rows.count) return;
   float value = row_of(p.rows, row)[column];
   for (int64_t choice = row * p.num_chosen; choice < (row + 1) * p.num_chosen; ++choice) {
-    value += p.weights[choice] * p.outputs[choice * p.size + column];
+    value += p.scale * p.weights[choice] * p.outputs[choice * p.size + column];
   }
   row_of(p.rows, row)[column] = value;
 }
@@ -221,7 +222,7 @@ void mix_experts(const Context& context, const ExpertArgs& args) {
     multiply_choices(context, down, chosen_experts, num_choices);
   }
   launch(context, expert_sum_kernel, {ceil_div(rows * hidden, kExpertThreads)}, kExpertThreads, 0,
-         {args.rows, hidden, args.routing.num_chosen, outputs, weights});
+         {args.rows, hidden, args.routing.num_chosen, outputs, weights, args.scale});
 }
 
 }  // namespace sfi::cuda

@@ -16,12 +16,13 @@ struct Int8ProductLaunch {
   const float* inputs;  // [row][size]
   Rows output;
   bool adds;
+  float scale;
 };
 
 // Blocks that follow each other take other rows of input against the same weights, which are then
 // in the L2 cache. Past the last row or output, a warp repeats it and writes nothing.
 template <int kInputs>
-__global__ void __launch_bounds__(kInt8Threads) int8_product_kernel(Int8ProductLaunch p) {
+__global__ void __launch_bounds__(kInt8Threads, 4) int8_product_kernel(Int8ProductLaunch p) {
   const auto num_rows = static_cast<int>(p.output.count);
   const int num_parts = (num_rows + kInputs - 1) / kInputs;
   const int block = static_cast<int>(blockIdx.x);
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(kInt8Threads) int8_product_kernel(Int8ProductL
     for (int line = 0; line < kWarpLines; ++line) {
       if (lane_index() != 0 || first_row + i >= num_rows || first + line >= p.num_outputs) continue;
       float& value = row_of(p.output, first_row + i)[first + line];
-      value = (p.adds ? value : 0) + sums[i][line] * p.scales[first + line];
+      value = (p.adds ? value : 0) + sums[i][line] * (p.scales[first + line] * p.scale);
     }
   }
 }
@@ -72,14 +73,15 @@ __global__ void widen_kernel(WidenLaunch p) {
 
 }  // namespace
 
-void multiply_int8(const Context& context, const Weight& matrix, const float* inputs, Rows output,
-                   bool adds) {
-  const bool is_one = output.count == 1;
-  const int64_t num_parts = is_one ? 1 : ceil_div(output.count, kInt8Inputs);
-  launch(context, is_one ? int8_product_kernel<1> : int8_product_kernel<kInt8Inputs>,
-         {num_parts * ceil_div(matrix.rows, int64_t{kInt8Warps} * kWarpLines)}, kInt8Threads, 0,
-         {static_cast<const Int8*>(matrix.data.get()), matrix.scales(),
-          static_cast<int>(matrix.rows), static_cast<int>(matrix.columns), inputs, output, adds});
+void multiply_int8(const Context& context, const Weight& matrix, const float* inputs,
+                   const ProductOutput& output) {
+  const bool is_one = output.rows.count == 1;
+  const int64_t num_parts = is_one ? 1 : ceil_div(output.rows.count, kInt8Inputs);
+  launch(
+      context, is_one ? int8_product_kernel<1> : int8_product_kernel<kInt8Inputs>,
+      {num_parts * ceil_div(matrix.rows, int64_t{kInt8Warps} * kWarpLines)}, kInt8Threads, 0,
+      {static_cast<const Int8*>(matrix.data.get()), matrix.scales(), static_cast<int>(matrix.rows),
+       static_cast<int>(matrix.columns), inputs, output.rows, output.adds, output.scale});
 }
 
 void widen_int8(const Context& context, const Weight& matrix, int64_t first_row, int64_t num_rows,

@@ -18,20 +18,25 @@ struct Context {
   }
 };
 
-void embed(const Context& context, const Weight& table, DeviceSpan<const Token> tokens,
-           Rows output);
+void embed(const Context& context, const EmbedArgs& args);
 // Writes the rows, normalised if `norm` is given, as a dense matrix of `type`.
 void convert_rows(const Context& context, Rows input, int64_t size, const Norm* norm, DType type,
                   void* output);
 // What tensor cores multiply a matrix of `type` in.
 constexpr DType operand_type(DType type) { return type == DType::int8 ? DType::bf16 : type; }
+// Where a product goes: rows = scale * product, or with `adds`, rows += scale * product.
+struct ProductOutput {
+  Rows rows;
+  bool adds;
+  float scale;
+};
 // For a few rows of `inputs`, which lie end to end.
-void multiply_int8(const Context& context, const Weight& matrix, const float* inputs, Rows output,
-                   bool adds);
+void multiply_int8(const Context& context, const Weight& matrix, const float* inputs,
+                   const ProductOutput& output);
 // Writes some of the matrix's rows, scaled.
 void widen_int8(const Context& context, const Weight& matrix, int64_t first_row, int64_t num_rows,
                 Bf16* output);
-void add_bias(const Context& context, const Weight& bias, Rows output);
+void add_bias(const Context& context, const Weight& bias, float scale, Rows output);
 // output = silu(output) * ups, over `size` columns.
 void gate(const Context& context, Rows ups, int64_t size, Rows output);
 void mix_experts(const Context& context, const ExpertArgs& args);

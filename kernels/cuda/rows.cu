@@ -33,6 +33,7 @@ struct EmbedLaunch {
   int64_t size;
   const Token* tokens;
   Rows output;
+  float scale;
 };
 
 __global__ void embed_kernel(EmbedLaunch p) {
@@ -40,7 +41,7 @@ __global__ void embed_kernel(EmbedLaunch p) {
   if (column >= p.size) return;
   const Token token = p.tokens[blockIdx.x];
   row_of(p.output, blockIdx.x)[column] =
-      p.table[token * p.size + column] * (p.scales == nullptr ? 1 : p.scales[token]);
+      p.table[token * p.size + column] * (p.scales == nullptr ? 1 : p.scales[token]) * p.scale;
 }
 
 struct ConvertLaunch {
@@ -74,13 +75,14 @@ __global__ void __launch_bounds__(kMaxRowThreads) convert_kernel(ConvertLaunch p
 
 struct BiasLaunch {
   Elements bias;
+  float scale;
   int64_t size;
   Rows output;
 };
 
 __global__ void bias_kernel(BiasLaunch p) {
   const int64_t column = own_column();
-  if (column < p.size) row_of(p.output, blockIdx.x)[column] += p.bias[column];
+  if (column < p.size) row_of(p.output, blockIdx.x)[column] += p.bias[column] * p.scale;
 }
 
 struct GateLaunch {
@@ -118,7 +120,7 @@ struct RotateLaunch {
   NormView query_norm, key_norm;
 };
 
-// The pairs (i, i + head_dim / 2).
+// Turns the pairs (i, i + head_dim / 2), unless `turns` is null.
 template <int kCount>
 __device__ void norm_and_turn(WarpRow<kCount>& x, const NormView& norm, const float* turns) {
   if (norm.applies()) {
@@ -126,6 +128,7 @@ __device__ void norm_and_turn(WarpRow<kCount>& x, const NormView& norm, const fl
     SFI_UNROLL
     for (int j = 0; j < kCount; ++j) x[j] = x[j] * factor * norm.scale[channel_of(j)];
   }
+  if (turns == nullptr) return;
   SFI_UNROLL
   for (int j = 0; j < kCount / 2; ++j) {
     const float cosine = turns[channel_of(j)];
@@ -158,7 +161,8 @@ __global__ void rotate_kernel(RotateLaunch p) {
   float squared_norm = 0;
   if (!is_value) {
     const NormView norm = is_query ? p.query_norm : p.key_norm;
-    norm_and_turn(x, norm, p.args.turns.address() + row * kDim);
+    norm_and_turn(x, norm,
+                  p.args.turns.size() == 0 ? nullptr : p.args.turns.address() + row * kDim);
     if (is_int8 && !is_query) squared_norm = sum_of_squares(x);
     if (is_int8) mix_channels(x, p.args.key_factors.address() + kv_head * (kDim / 2), !is_query);
   }
@@ -206,10 +210,10 @@ void copy_kv_by(const Context& context, const CopyKvArgs& args) {
 
 }  // namespace
 
-void embed(const Context& context, const Weight& table, DeviceSpan<const Token> tokens,
-           Rows output) {
+void embed(const Context& context, const EmbedArgs& args) {
+  const auto& [table, tokens, output, scale] = args;
   launch(context, embed_kernel, element_grid(output.count, table.columns), kThreads, 0,
-         {Elements(table), table.scales(), table.columns, tokens.address(), output});
+         {Elements(table), table.scales(), table.columns, tokens.address(), output, scale});
 }
 
 void convert_rows(const Context& context, Rows input, int64_t size, const Norm* norm, DType type,
@@ -219,9 +223,9 @@ void convert_rows(const Context& context, Rows input, int64_t size, const Norm* 
          {input, size, NormView(norm), type, output});
 }
 
-void add_bias(const Context& context, const Weight& bias, Rows output) {
+void add_bias(const Context& context, const Weight& bias, float scale, Rows output) {
   launch(context, bias_kernel, element_grid(output.count, bias.columns), kThreads, 0,
-         {Elements(bias), bias.columns, output});
+         {Elements(bias), scale, bias.columns, output});
 }
 
 void gate(const Context& context, Rows ups, int64_t size, Rows output) {

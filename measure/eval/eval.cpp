@@ -11,7 +11,9 @@ std::vector<Variant> list_variants(const SfiOptions& options, const Storage& sto
                                    const EvalSettings& settings) {
   std::vector<Variant> variants;
   const auto add = [&](const std::string& name) -> SfiOptions& {
-    return variants.emplace_back(Variant{name, options}).options;
+    SfiOptions& added = variants.emplace_back(Variant{name, options}).options;
+    added.mode = Mode::sfi;
+    return added;
   };
   add("dense").mode = Mode::dense;
   if (storage.is_rounded()) {

@@ -2,10 +2,8 @@
 
 #include <fmt/ranges.h>
 
-#include <nlohmann/json.hpp>
-
 #include "common/log.h"
-#include "coordinator/api/request.h"
+#include "coordinator/api/chat_prompt.h"
 
 namespace sfi {
 namespace {
@@ -39,11 +37,7 @@ class Reply : public WaitingListener {
 
 std::vector<Token> chat_prompt_for(const ServedModel& model, const std::string& document,
                                    const std::string& question) {
-  const Json body = {
-      {"messages", Json::array({{{"role", "user"}, {"content", document + "\n\n" + question}}})},
-      {"chat_template_kwargs", {{"enable_thinking", false}}}};
-  const RequestBody given{{body, ""}, [&] { return jinja::Value::from_json(dump_json(body)); }};
-  return read_request(Route::chat, given, model).prompts.front();
+  return single_turn_prompt(model, document + "\n\n" + question);
 }
 
 // It leaves a page for the question and its answer, and ends just past another, so that the
@@ -112,7 +106,6 @@ void ask_about(const EvalParts& parts, const std::string& document,
   std::vector<Asked> all;
   all.reserve(questions.size());
   for (const TaskQuestion& question : questions)
-
     all.push_back({&question, request_about(parts, document, question)});
   std::vector<bool> is_right;
   parts.with_reference([&](Engine& engine) {

@@ -57,7 +57,8 @@ class Problem {
             .pages = bench.put(pages),
             .bounds = bounds_,
             .partials = bench.put(std::vector<float>(rows_.size() * partial_size(heads_), kNan)),
-            .evidence = bench.put(std::vector<float>(evidence_size_, kNan))};
+            .evidence = bench.put(std::vector<float>(evidence_size_, kNan)),
+            .scale = 1.125F * heads_.usual_scale()};
   }
 
   // The partials without their padding, then the evidence that is defined. Norms are scaled to 1.

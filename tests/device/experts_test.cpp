@@ -9,6 +9,7 @@ struct Mix {
   Routing routing{2, true};
   DType type = DType::bf16;
   DType router_type = DType::bf16;
+  float scale = 1;
 };
 
 // Rows are padded, and the padding must come back untouched.
@@ -32,7 +33,7 @@ class MixedLayer {
 
   std::vector<float> run() {
     const Rows rows{bench_.put(values), mix_.rows, stride()};
-    bench_->mix_experts({rows, norm_, experts, mix_.routing});
+    bench_->mix_experts({rows, norm_, experts, mix_.routing, mix_.scale});
     return bench_.get(rows.data);
   }
 
@@ -78,8 +79,9 @@ TEST(PlainExperts, GiveAMixWorkedByHand) {
   const Norm norm{bench.weight(DType::f32, 1, {1}), 0};
   for (const bool normalize : {false, true}) {
     const Rows row{bench.put<float>({5}), 1, 1};
-    bench->mix_experts({row, norm, experts, {2, normalize}});
-    EXPECT_NEAR(bench.get(row.data)[0], 5 + (4.0 * 32 - 3.0 * 24) / (normalize ? 7 : 8), 1e-5);
+    bench->mix_experts({row, norm, experts, {2, normalize}, 0.5F});
+    EXPECT_NEAR(bench.get(row.data)[0], 5 + 0.5 * (4.0 * 32 - 3.0 * 24) / (normalize ? 7 : 8),
+                1e-5);
   }
 }
 
@@ -95,6 +97,12 @@ TEST_P(MixExperts, EveryTypeWithAndWithoutNormalizing) {
       EXPECT_TRUE(agrees({rows, 64, 96, 5, {2, false}, type, type}));
       EXPECT_TRUE(agrees({rows, 64, 96, 5, {2, true}, type, DType::f32}));
     }
+  }
+}
+
+TEST_P(MixExperts, TheScaleMultipliesOnlyTheirSum) {
+  for (const int64_t rows : {3, 29}) {
+    EXPECT_TRUE(agrees({.rows = rows, .hidden = 64, .inner = 32, .num_experts = 5, .scale = 0.3F}));
   }
 }
 

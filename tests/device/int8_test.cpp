@@ -130,20 +130,23 @@ TEST(KeyFactors, BalanceKeysAgainstQueries) {
     return HostTensor{DType::f32, std::ssize(values), 1,
                       std::as_bytes(std::span(memory.emplace_back(values)))};
   };
-  HostLayer layer{.attention_norm = column({2}),
-                  .query = {column({1, 16, 1, 1, 16, 1, 1, 16, 1, 1, 16, 1})},
-                  .key = {column({16, 1, 1, 16, 1, 1})}};
-  EXPECT_THAT(key_factors(heads, layer), testing::ElementsAre(4, 0.25, 1));
-  layer.key.bias = column({0, 0, 0, 0, 0, 180});
-  EXPECT_THAT(key_factors(heads, layer), testing::ElementsAre(4, 0.25, 8));
+  const auto weight = [&](Role role, const std::vector<float>& values) {
+    return HostWeight{{role, 0}, column(values)};
+  };
+  HostWeights plain{{weight(Role::attention_norm, {2}),
+                     weight(Role::query, {1, 16, 1, 1, 16, 1, 1, 16, 1, 1, 16, 1}),
+                     weight(Role::key, {16, 1, 1, 16, 1, 1})}};
+  EXPECT_THAT(key_factors(heads, plain, 0), testing::ElementsAre(4, 0.25, 1));
+  plain.tensors.back().bias = column({0, 0, 0, 0, 0, 180});
+  EXPECT_THAT(key_factors(heads, plain, 0), testing::ElementsAre(4, 0.25, 8));
 
-  layer.key = {column({5, 5, 5, 5, 5, 5})};
-  layer.query = {column(std::vector<float>(12, 100))};
-  layer.key_norm = column({1, 64, 1, 1, 64, 1});
-  layer.query_norm = column({1, 1, 4, 1, 1, 4});
-  EXPECT_THAT(key_factors(heads, layer), testing::ElementsAre(1, 8, 0.5));
-  layer.query = {column(std::vector<float>(12, 0))};
-  EXPECT_THAT(key_factors(heads, layer), testing::Each(1));
+  HostWeights normed{{weight(Role::attention_norm, {2}), weight(Role::key, {5, 5, 5, 5, 5, 5}),
+                      weight(Role::key_norm, {1, 64, 1, 1, 64, 1}),
+                      weight(Role::query_norm, {1, 1, 4, 1, 1, 4}),
+                      weight(Role::query, std::vector<float>(12, 100))}};
+  EXPECT_THAT(key_factors(heads, normed, 0), testing::ElementsAre(1, 8, 0.5));
+  normed.tensors.back().values = column(std::vector<float>(12, 0));
+  EXPECT_THAT(key_factors(heads, normed, 0), testing::Each(1));
 }
 
 }  // namespace

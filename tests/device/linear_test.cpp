@@ -9,6 +9,7 @@ struct Case {
   Combine combine;
   std::vector<DType> types{DType::bf16};  // used in turn
   bool norm_and_bias = false;
+  float scale = 1;
 };
 
 // Rows are padded, and the padding must come back untouched.
@@ -30,7 +31,8 @@ std::vector<float> multiply(Bench& bench, const Case& c) {
                   1e-5F};
   const Rows input{bench.put(random.floats(c.rows * (c.inputs + 4), 0.7)), c.rows, c.inputs + 4};
   const Rows output{bench.put(random.floats(c.rows * (width + 3))), c.rows, width + 3};
-  bench->linear({input, c.norm_and_bias ? &norm : nullptr, projections, c.combine, output});
+  bench->linear(
+      {input, c.norm_and_bias ? &norm : nullptr, projections, c.combine, output, c.scale});
   return bench.get(output.data);
 }
 
@@ -49,6 +51,9 @@ TEST(PlainLinear, GivesAProductWorkedByHand) {
   bench->linear(
       {{bench.put<float>({2, 4}), 1, 2}, nullptr, {&projection, 1}, Combine::add, output});
   EXPECT_THAT(bench.get(output.data), testing::ElementsAre(120, 216));
+  bench->linear(
+      {{bench.put<float>({2, 4}), 1, 2}, nullptr, {&projection, 1}, Combine::add, output, 0.25F});
+  EXPECT_THAT(bench.get(output.data), testing::ElementsAre(125, 220));
 }
 
 TEST(PlainLinear, ScalesEachRowOfInt8) {
@@ -102,6 +107,16 @@ TEST_P(Linear, EveryTypeWithNormAndBias) {
     for (const int64_t rows : {2, 29}) {
       EXPECT_TRUE(agrees({rows, 128, {33, 7, 7}, Combine::concatenate, types, true}));
       EXPECT_TRUE(agrees({rows, 128, {70, 70}, Combine::gate, types, true}));
+    }
+  }
+}
+
+TEST_P(Linear, TheScaleCoversTheBiasAndNotWhatIsAddedTo) {
+  for (const DType type : {DType::bf16, DType::int8}) {
+    for (const int64_t rows : {2, 29}) {
+      EXPECT_TRUE(agrees({rows, 128, {33}, Combine::add, {type}, true, 0.3F}));
+      EXPECT_TRUE(agrees({rows, 128, {33, 7}, Combine::concatenate, {type}, true, 0.3F}));
+      EXPECT_TRUE(agrees({rows, 128, {70, 70}, Combine::gate, {type}, true, 0.3F}));
     }
   }
 }

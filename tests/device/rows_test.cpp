@@ -17,16 +17,16 @@ TEST_P(RowOps, EmbedsFromEveryType) {
     Bench bench(GetParam());
     const Rows output{bench.room<float>(4), 2, 2};
     const Weight table = bench.weight(type, 3, {1, 2, 3, 4, -5, 0.25});
-    bench->embed(table, bench.put<Token>({2, 0}), output);
-    EXPECT_THAT(bench.get(output.data), testing::ElementsAre(-5, 0.25, 1, 2));
+    bench->embed({table, bench.put<Token>({2, 0}), output, 12});
+    EXPECT_THAT(bench.get(output.data), testing::ElementsAre(-60, 3, 12, 24));
   }
 }
 
 TEST_P(RowOps, EmbedsFromInt8) {
   Bench bench(GetParam());
   const Rows output{bench.room<float>(4), 2, 2};
-  bench->embed(bench.weight(DType::int8, 3, {254, 2, 3, 4, -63.5, 1}), bench.put<Token>({2, 0}),
-               output);
+  bench->embed(
+      {bench.weight(DType::int8, 3, {254, 2, 3, 4, -63.5, 1}), bench.put<Token>({2, 0}), output});
   EXPECT_THAT(bench.get(output.data), testing::ElementsAre(-63.5, 1, 254, 2));
 }
 
@@ -80,6 +80,23 @@ TEST_P(RowOps, RotatesHalvesAndStoresKeysAndValues) {
   }
   EXPECT_TRUE(all_near(bench.get(queries), expected_queries, 0));
   EXPECT_TRUE(all_near(as_floats(bench.get(kv)), expected_kv, 0));
+}
+
+TEST_P(RowOps, StoresRowsAsTheyAreWithoutTurns) {
+  constexpr int64_t kDim = 64;
+  Random random(3);
+  const std::vector<float> projected = exact_values(random, 3 * kDim, 1);
+  Bench bench(GetParam());
+  const DeviceSpan<float> queries = bench.room<float>(kDim);
+  const DeviceSpan<Bf16> kv = bench.room<Bf16>(2 * kDim);
+  bench->rotate({.heads = {1, 1, kDim},
+                 .projected = {bench.put(projected), 1, 3 * kDim},
+                 .queries = queries,
+                 .kv = KvRows::packed(kv, kDim),
+                 .kv_offsets = bench.put<int64_t>({0})});
+  std::vector<float> stored = bench.get(queries);
+  std::ranges::copy(as_floats(bench.get(kv)), std::back_inserter(stored));
+  EXPECT_TRUE(all_near(stored, projected, 0));
 }
 
 TEST_P(RowOps, CopiesRowsOutOfAPageAndNothingElse) {

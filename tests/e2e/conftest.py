@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "real_model" in item.fixturenames:
             item.add_marker(pytest.mark.heavy)
+        if item.path.name.startswith("long_"):
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,7 @@ CASE = make_case(1_048_576, seed=0)
 
 
 def starter(model, state):
-    flags = ["--kv-device", "32MiB", "--kv-host", "32MiB", "--state-dir", state]
+    flags = ["--mode", "sfi", "--kv-device", "32MiB", "--kv-host", "32MiB", "--state-dir", state]
     return lambda: Server(model, *flags, ranks=2)
 
 

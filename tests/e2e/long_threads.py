@@ -21,7 +21,7 @@ def test_the_server_has_no_data_race(tmp_path):
         "OMP_THREAD_LIMIT": "1",
         "UCX_MEM_EVENTS": "no",
     }
-    tests = [sys.executable, "-m", "pytest", "-q", "-k", "not real_model", *FILES]
+    tests = [sys.executable, "-m", "pytest", "-q", "-k", "not real_model", "-m", "not long", *FILES]
     result = subprocess.run(tests, cwd=ROOT / "tests/e2e", env=os.environ | env)
     assert [path.read_text() for path in tmp_path.glob("race.*")] == []
     assert result.returncode == 0

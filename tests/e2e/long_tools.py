@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.models import download
+from support.models import GRANITE_128K, GRANITE_350M, SMOLLM3, download
 from support.processes import Server
 
 # SmolLM2 was trained to call tools from a system message, which its own template does not write.
@@ -22,6 +22,9 @@ Once you have its result, tell the user in plain words.<|im_end|>
 """  # noqa: E501
 
 MODELS = {
+    GRANITE_350M: [],
+    GRANITE_128K: [],
+    SMOLLM3: ["--chat-template-kwargs", '{"enable_thinking": false}', "--latency-target", 10],
     "Qwen/Qwen3-0.6B": [],
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": ["--chat-template", SMOLLM2_TEMPLATE + "\n"],
 }

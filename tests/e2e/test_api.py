@@ -37,8 +37,14 @@ def test_models_and_health(server):
     assert server.client.head("/health").status_code == 200
 
 
+def test_the_default_mode_is_exact(create):
+    reply = create()
+    assert (reply.choices[0].text, reply.sfi["mode"]) == (ANSWER, "exact")
+    assert reply.sfi["approximated_tokens"] == 0
+
+
 def test_a_completion_with_its_steps(create):
-    reply = create(extra_body={"sfi": {"trace": True}, "cache_salt": "new"})
+    reply = create(model="probe:sfi", extra_body={"sfi": {"trace": True}, "cache_salt": "new"})
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (ANSWER, "stop")
     assert reply.choices[0].logprobs is None
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3000, len(ANSWER) + 1)

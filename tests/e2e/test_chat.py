@@ -44,6 +44,7 @@ CALLS = [
     "</tool_call>",
 ]
 BARE_CALL = ['{"name": "weather", "parameters": ', '{"city": "Rome"}}']
+CALL_LIST = ['[{"name": "weather", "arguments": {"city": "Oslo"}}, ', '{"name": "time"}]']
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", "time")]
 HELLO = [{"role": "user", "content": "hi"}]
 END = "<|endoftext|>"
@@ -53,8 +54,8 @@ END = "<|endoftext|>"
 def model(tmp_path_factory):
     """All its logits are 0, and its tokenizer adds a BOS."""
     tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens(["<|turn|>", "<|bos|>"])
-    tokenizer.add_tokens(STOPS + THOUGHT + CALLS + BARE_CALL)
+    tokenizer.add_special_tokens(["<|turn|>", "<|bos|>", "<|tool_call|>"])
+    tokenizer.add_tokens(STOPS + THOUGHT + CALLS + BARE_CALL + CALL_LIST)
     bos = {"single": "<|bos|> $A", "special_tokens": [("<|bos|>", 258)]}
     tokenizer.post_processor = TemplateProcessing(**bos)
     folder = write_random_model(
@@ -147,6 +148,7 @@ def test_a_character_cut_by_max_tokens(server, script):
 def test_the_chunk_without_choices_comes_on_request_once_and_last(server, script, include_usage):
     fields = script(*STOPS) | {
         "n": 2,
+        "sfi": {"mode": "sfi"},
         "stream": True,
         "stream_options": {"include_usage": include_usage},
     }
@@ -198,6 +200,35 @@ def test_llama_3_calls_with_a_template_from_a_windows_file(model, script, tmp_pa
         assert server.post("/tokenize", messages=HELLO)["tokens"] == list(b"1hi")
     assert choice["message"]["content"] is None
     assert calls_in(choice) == [("weather", '{"city": "Rome"}')]
+
+
+@pytest.mark.parametrize(
+    ("tag", "pieces", "written"),
+    [
+        ("<|tool_call|>", ["<|tool_call|>", *CALL_LIST], "<|tool_call|>[{}, {}]"),
+        (
+            "<tool_call>",
+            CALLS,
+            "Looking.\n<tool_call>\n{}\n</tool_call>\n<tool_call>\n{}\n</tool_call>",
+        ),
+    ],
+)
+def test_calls_stay_in_the_history_though_the_template_ignores_them(
+    model, script, tokenizer, tag, pieces, written
+):
+    source = f"{{# {tag} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"
+    with Server(model, "--served-model-name", "m", "--chat-template", source) as server:
+        choice = answer(server, script(*pieces) | {"tools": TOOLS})
+        assert calls_in(choice) == [("weather", '{"city": "Oslo"}'), ("time", "{}")]
+        history = server.post("/tokenize", messages=[choice["message"]])["tokens"]
+        choice["message"]["tool_calls"][0]["function"]["arguments"] = '{"city": "<|turn|>"}'
+        quoted = server.post("/tokenize", messages=[choice["message"]])["tokens"]
+    calls = [
+        '{"name": "weather", "arguments": {"city": "Oslo"}}',
+        '{"name": "time", "arguments": {}}',
+    ]
+    assert history == tokenizer.encode(written.format(*calls), add_special_tokens=False)
+    assert tokenizer.convert_tokens_to_ids("<|turn|>") not in quoted
 
 
 def test_a_history_reaches_the_template_as_transformers_would_give_it(server, tokenizer):
@@ -341,7 +372,7 @@ def test_a_real_model_holds_a_conversation_about_a_long_document(real_model):
     print(*(reply.choices[0].message.content for reply in replies), sep="\n")
     assert "Mozilla Public License" in replies[0].choices[0].message.content
     assert "2.0" in replies[1].choices[0].message.content
-    assert replies[1].sfi["approximated_tokens"] > 0
+    assert (replies[1].sfi["mode"], replies[1].sfi["approximated_tokens"]) == ("exact", 0)
     # AutoTokenizer replaces SmolLM2's pre-tokenizer with GPT-2's, so it only renders here.
     options = {"add_generation_prompt": True, "enable_thinking": False, "tokenize": False}
     text = AutoTokenizer.from_pretrained(real_model).apply_chat_template(messages[:1], **options)

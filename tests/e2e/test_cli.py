@@ -15,7 +15,16 @@ GREEDY = ["--temperature", 0]
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_standard_input_alone_is_the_whole_prompt(probe_model, ranks):
-    result = run("run", "--model", probe_model, *GREEDY, ranks=ranks, stdin=CASE["prompt"].encode())
+    result = run(
+        "run",
+        "--model",
+        probe_model,
+        *GREEDY,
+        "--mode",
+        "sfi",
+        ranks=ranks,
+        stdin=CASE["prompt"].encode(),
+    )
     assert (result.returncode, result.stdout) == (0, CASE["answer"] + "\n")
     assert "the prompt has 3000 tokens" in result.stderr
     assert "3 slow and" in result.stderr
@@ -29,6 +38,7 @@ def test_a_file_and_a_question(probe_model, tmp_path, encoding):
     result = run("run", *flags, CASE["prompt"][-2:], cwd=tmp_path)
     assert result.stdout == CASE["answer"] + "\n"
     assert "the prompt has 3022 tokens" in result.stderr
+    assert "drafts: " in result.stderr  # exact mode is the default
 
 
 def test_piped_text_goes_before_a_question(probe_model):
@@ -54,7 +64,7 @@ def test_sampling_flags(probe_model):
     assert answer(*hot, 1) == answer(*hot, 1) != answer(*hot, 2)
 
 
-def test_the_real_default_model_answers(real_model):
+def test_a_real_model_answers(real_model):
     result = run(
         "run",
         "--model",

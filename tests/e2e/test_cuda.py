@@ -21,7 +21,7 @@ pytestmark = needs_cuda
 def test_three_ranks_answer_a_probe_case_but_not_without_refresh(probe_model):
     case = make_case(8192, seed=0)
     no_refresh = {"min_gap": 1000, "max_gap": 1000, "budget": 64}
-    with Server(probe_model, "--device", "cuda", ranks=3, env=EMULATED) as server:
+    with Server(probe_model, "--device", "cuda", "--mode", "sfi", ranks=3, env=EMULATED) as server:
         assert "emulated GPU 0" in server.log()
         whole = server.complete(case["prompt"], max_tokens=100)
         stale = server.complete(case["prompt"], max_tokens=60, sfi=no_refresh)
@@ -34,7 +34,9 @@ def test_three_ranks_answer_a_probe_case_but_not_without_refresh(probe_model):
 @pytest.mark.heavy
 def test_choices_share_their_prompts_pages(probe_model):
     case = make_case(1500, seed=1)
-    with Server(probe_model, "--device", "cuda", "--budget", 64, ranks=2, env=EMULATED) as server:
+    with Server(
+        probe_model, "--device", "cuda", "--mode", "sfi", "--budget", 64, ranks=2, env=EMULATED
+    ) as server:
         reply = server.complete(case["prompt"], max_tokens=100, n=3)
     assert [choice["text"] for choice in reply["choices"]] == [case["answer"]] * 3
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from support.models import edit_config, write_random_model
+from support.models import GRANITE_350M, REAL_MODELS, edit_config, write_random_model
 from support.oracle import Yardstick, transformers_logprobs
 from support.processes import ROOT, Server
 from support.replay import DEVICES, replay
@@ -65,6 +65,7 @@ def test_the_check_catches_a_slightly_wrong_rotation(random_model, tmp_path):
     assert not yardstick.accepts(replay(wrong, PROMPT, FORCED, DENSE).logprobs)
 
 
+@pytest.mark.parametrize("real_model", [*REAL_MODELS, GRANITE_350M], indirect=True)
 def test_real_checkpoint(real_model):
     text = (ROOT / "docs/algorithm.md").read_text()
     tokens = Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(text).ids

@@ -17,7 +17,7 @@ from support.processes import ROOT, Server, only_error, run
 
 README = ROOT / "README.md"
 COMMANDS_PAGE = ROOT / "docs/commands.md"
-PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SHARED_SECTION = "flags-of-the-commands-that-load-a-model"
 # Our other programs, and the page of each.
 TOOLS = {

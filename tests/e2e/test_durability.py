@@ -58,12 +58,12 @@ def test_after_twenty_kills_every_acknowledged_job_is_completed_once(probe_model
 
 @pytest.mark.heavy
 def test_a_stream_restarts_after_a_crash_and_the_stored_seed_holds(probe_model, tmp_path):
-    with Server(probe_model, "--state-dir", tmp_path) as server:
+    with Server(probe_model, "--state-dir", tmp_path, "--mode", "sfi") as server:
         job_id = submit(server, LONG)
         texts = (event for event in events(server, job_id) if event[0] == "text")
         before = list(itertools.islice(texts, 20))
         server.kill()
-    with Server(probe_model, "--state-dir", tmp_path, "--mode", "dense") as server:
+    with Server(probe_model, "--state-dir", tmp_path) as server:
         after = [e for e in events(server, job_id, before[-1][1]) if e[0] != "progress"]
     restart, *middle, done = after
     assert (restart[0], done[2]["result"]["sfi"]["mode"]) == ("restart", "sfi")

@@ -9,10 +9,10 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from support.models import edit_config, write_random_model
+from support.models import edit_config, space_out_routers, write_random_model
 from support.oracle import Yardstick, errors
 from support.processes import EMULATED, Server, only_error, run
 from support.replay import DEVICES, replay
@@ -40,23 +40,9 @@ GPUS = [name for name in DEVICES if "Cuda" in name]
 
 
 def write_experts(folder, **changes):
-    """Routers read channels in which each token spaces the experts out, and no layer writes."""
     settings = EXPERTS | changes
     write_random_model(folder, "qwen3_moe", **settings)
-    count = settings["num_experts"]
-    for file in sorted(folder.glob("*.safetensors")):
-        weights = load_file(file)
-        for name, tensor in weights.items():
-            if "embed_tokens" in name:
-                tensor[:, :count] = (torch.rand(len(tensor), count).argsort() - count / 2) / 16
-            elif "o_proj" in name or "down_proj" in name:
-                tensor[:count] = 0
-            elif "post_attention_layernorm" in name:
-                tensor[:count] = 1
-            elif "mlp.gate.weight" in name:
-                tensor.copy_(3 * torch.eye(*tensor.shape)[torch.randperm(count)])
-        save_file(weights, file, {"format": "pt"})
-    return folder
+    return space_out_routers(folder, settings["num_experts"])
 
 
 @pytest.fixture(scope="module")

@@ -2,13 +2,11 @@
 
 import json
 import random
-import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from support.counts import cached
-from support.models import write_random_model
+from support.models import rounded_copy, write_random_model
 from support.oracle import Yardstick
 from support.probe import make_case
 from support.processes import Server, run
@@ -16,19 +14,6 @@ from support.replay import DEVICES, replay
 
 TOKENS = random.Random(0).choices(range(256), k=48)
 PROMPT, FORCED = TOKENS[:40], TOKENS[40:]
-
-
-def rounded_copy(model, folder):
-    shutil.copytree(model, folder)
-    weights = load_file(folder / "model.safetensors")
-    for name, tensor in weights.items():
-        if tensor.dim() < 2 or name.endswith("mlp.gate.weight"):
-            continue
-        scales = tensor.float().abs().amax(-1, keepdim=True) / 127
-        steps = tensor.float() / scales
-        weights[name] = (steps + steps.sign() / 2).trunc() * scales
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return folder
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -68,7 +68,9 @@ def events_in(path):
 
 def test_a_trace_nests_agrees_with_the_reply_and_outlives_a_kill(random_model, tmp_path):
     path = tmp_path / "a trace.json"
-    with Server(random_model, "--trace", path, "--budget", 64, "--max-gap", 5, ranks=2) as server:
+    with Server(
+        random_model, "--trace", path, "--mode", "sfi", "--budget", 64, "--max-gap", 5, ranks=2
+    ) as server:
         steps = server.complete([7] * 1000, max_tokens=12, ignore_eos=True)["sfi"]
         server.kill()
     events = events_in(path)

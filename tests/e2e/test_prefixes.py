@@ -30,7 +30,9 @@ def test_eight_questions_on_one_document_cost_one_prefill_and_one_copy(server):
     document, first = case["prompt"][:-2], case["prompt"][-2:] + case["answer"]
 
     def ask(number):
-        reply = server.complete(document + first[: 2 + number], max_tokens=100, sfi={"min_gap": 4})
+        reply = server.complete(
+            document + first[: 2 + number], max_tokens=100, sfi={"mode": "sfi", "min_gap": 4}
+        )
         assert reply["choices"][0]["text"] == case["answer"][number:]
 
     before = metrics(server)["sfi_prefilled_tokens_total",]

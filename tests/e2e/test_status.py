@@ -19,7 +19,7 @@ def server(probe_model):
 
 def test_metrics_count_what_a_reply_reports(server):
     before = metrics(server)
-    reply = server.complete(make_case(3000, 0)["prompt"], max_tokens=100)
+    reply = server.complete(make_case(3000, 0)["prompt"], max_tokens=100, sfi={"mode": "sfi"})
     wait_until(lambda: metrics(server)["sfi_idle_pages",] == 3000 // 256)
     grown = {key: value - before[key] for key, value in metrics(server).items()}
     assert grown["sfi_steps_total", "slow"] == reply["sfi"]["slow_steps"] == 3

@@ -41,6 +41,7 @@ def view(browser, server):
 
 
 def test_an_answer_its_slow_steps_its_map_and_a_follow_up(view, server):
+    view.set_options(mode="sfi")
     view.choose("notes", document_of(CASE))
     expect(view.documents).to_contain_text("6,007 tokens")
     answer = view.ask(question_of(CASE))

@@ -16,7 +16,7 @@ from support.processes import EMULATED, Server
 from support.schemas import check_own
 
 CASE = make_case(5000, seed=2)  # none of its sentences is in the recent window
-MAPPED = {"support_bins": 50, "trace": True, "budget": 64}
+MAPPED = {"mode": "sfi", "support_bins": 50, "trace": True, "budget": 64}
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +101,13 @@ def test_a_real_models_highest_peak_is_the_passage_that_it_quotes(real_model):
             assert support["edges"][peak] - 16 <= place < support["edges"][peak + 1] + 16
 
 
-def test_exact_mode_has_one_for_some_slow_steps(server):
-    steps = support_of(server, mode="exact")
-    assert {selection["at"] for selection in steps["support"]["selections"]} <= {*steps["slow_at"]}
+@pytest.mark.parametrize("max_gap", [64, 1])  # with 1, it cannot draft
+def test_exact_mode_has_one_for_some_slow_steps(server, max_gap):
+    steps = support_of(server, mode="exact", max_gap=max_gap)
+    selected_at = [selection["at"] for selection in steps["support"]["selections"]]
+    assert selected_at[0] == 0
+    assert {*selected_at} <= {*steps["slow_at"]}
+    assert max_gap > 1 or len(selected_at) == 4
 
 
 def test_there_is_none_unless_asked_for_and_selected(server):
@@ -126,7 +130,7 @@ def test_a_job_keeps_it_and_its_events_mark_the_slow_steps(server):
 
 
 def test_a_long_answers_histograms_stop_at_the_limit(probe_model):
-    options = {"support_bins": 256, "budget": 8, "recent": 8, "max_gap": 1}
+    options = {"mode": "sfi", "support_bins": 256, "budget": 8, "recent": 8, "max_gap": 1}
     with Server(probe_model) as server:
         reply = server.complete("x" * 300, max_tokens=4100, ignore_eos=True, sfi=options)
     support = reply["sfi"]["support"]

@@ -16,6 +16,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from support.models import GRANITE_128K, GRANITE_350M, SMOLLM3, download
 from support.processes import BUILD, ROOT
 
 FIXTURES = sorted((ROOT / "tests/jinja/templates").glob("*.jinja"))
@@ -218,9 +219,8 @@ def conversations():
         yield {"messages": messages, "tools": tools, "variables": {"enable_thinking": False}}
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_whole_templates(ours, theirs, path):
-    source, rendered = path.read_text(), 0
+def check_whole_template(ours, theirs, source):
+    rendered = 0
     for case in conversations():
         result, expected = ours(source, threads=True, **case), theirs(source, **case)
         if expected is not None:
@@ -229,6 +229,18 @@ def test_whole_templates(ours, theirs, path):
         elif all(message["content"] is not None for message in case["messages"]):
             assert result.get("field") == "messages", case
     assert rendered >= 3
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_whole_templates(ours, theirs, path):
+    check_whole_template(ours, theirs, path.read_text())
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", [GRANITE_350M, GRANITE_128K, SMOLLM3])
+def test_published_templates(ours, theirs, name):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(download(name, weights=False))
+    check_whole_template(ours, theirs, tokenizer.chat_template)
 
 
 def test_a_null_content_is_kept_for_a_template_that_fails_without_it(ours):

@@ -8,6 +8,7 @@ import pytest
 
 from support.counts import cached, metrics
 from support.jobs import ended, job_when, probe_body, submit, text_of
+from support.models import write_random_model
 from support.probe import make_case, write_model
 from support.processes import ROOT, Server, only_error, run, small_disk
 from support.tiers import kill_halfway_and_resume, pipe_to_submit, seconds_to_first_token
@@ -30,7 +31,8 @@ def test_65536_tokens_come_back_whole_from_all_three_tiers(probe_model):
     case = make_case(65_536, seed=5)
     with Server(probe_model, *SMALL_TIERS, ranks=2) as server:
         assert pipe_to_submit(server, case) == case["answer"]
-        assert ask(server, case, sfi={"mode": "dense"}) == 65_280
+        for mode in ("dense", "sfi"):
+            assert ask(server, case, sfi={"mode": mode}) == 65_280
         counts = metrics(server)
         tiers = server.get("/v1/cluster")["ranks"][1]["tiers"]
         assert "device 4.0 MiB (32 pages), host 4.0 MiB (32 pages), disk" in server.log()
@@ -166,3 +168,25 @@ def test_pages_of_format_1_open_whole(probe_model, tmp_path, kv_type):
     shutil.unpack_archive(ROOT / "tests/e2e/data/pages_format_1.tar.xz", tmp_path)
     with Server(probe_model, "--kv-dir", tmp_path, "--kv-dtype", kv_type, ranks=2) as server:
         assert ask(server, make_case(600, seed=0)) == 512
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "flags", "identity"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, [], "026797e27e55705c"),
+        ("qwen2", {"tie_word_embeddings": True}, ["--kv-dtype", "int8"], "d708c39b12736509"),
+        ("qwen3", {}, ["--weight-dtype", "int8"], "6942a14d777303cb"),
+        ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1]}, [], "d5b5ad13c1834e3e"),
+    ],
+)
+def test_released_families_keep_the_names_of_their_page_files(
+    tmp_path, family, changes, flags, identity
+):
+    """The names are those that ea2c6be gave."""
+    model = write_random_model(tmp_path, family, **changes)
+    run("run", "--model", model, "--kv-dir", tmp_path / "kv", "--max-tokens", 1, *flags, "x" * 300)
+    (file,) = (tmp_path / "kv").rglob("*.sfi-kv")
+    assert file.name.startswith(f"v1-{identity}")

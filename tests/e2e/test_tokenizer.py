@@ -21,7 +21,8 @@ from tokenizers import (
     trainers,
 )
 
-from support.models import write_random_model
+from support.models import GRANITE_128K, GRANITE_350M, SMOLLM3, download, write_random_model
+from support.probe import byte_tokenizer
 from support.processes import ROOT, Server
 
 # The patterns of Qwen's and Llama 3's tokenizers differ only in how many digits they join.
@@ -144,3 +145,19 @@ def test_trained_tokenizer(tmp_path, style):
 
 def test_real_tokenizer(real_model):
     compare(real_model)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [GRANITE_350M, GRANITE_128K, SMOLLM3])
+def test_the_tokenizers_of_larger_models(name):
+    compare(download(name))
+
+
+@pytest.mark.parametrize("invert", [False, True])
+def test_a_split_that_removes(tmp_path, invert):
+    tokenizer = byte_tokenizer()
+    split = pre_tokenizers.Split(Regex("[a-z]+"), "removed", invert=invert)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, tokenizer.pre_tokenizer])
+    with Server(write_random_model(tmp_path, tokenizer=tokenizer)) as server:
+        for text in ("one, two", "1 a 2", "abc", "123"):
+            assert server.post("/tokenize", prompt=text)["tokens"] == tokenizer.encode(text).ids

@@ -51,11 +51,11 @@ void fuzz(std::string_view input) try {
   folder.write(index.empty() ? kWeightsFile : "shard.safetensors", safetensors_file(header, input));
   if (!index.empty()) folder.write(kWeightsIndexFile, index);
   TensorFiles files(folder.path());
-  const ModelConfig config = load_model_config(folder.path());
+  ModelConfig config = load_model_config(folder.path());
   const Json parsed = parse_json(config_text, "generation_config.json");
   read_generation_config({parsed, "generation_config.json"});
   const HostWeights weights = find_weights(config, files);
-  expect(weights.embedding.bytes.size() <= input.size() + header.size(),
+  expect(weights.at(Role::embedding).values.bytes.size() <= input.size() + header.size(),
          "a tensor lies within its file");
   expect(weights.total_bytes() > 0, "a model has weights");
 } catch (const fs::filesystem_error& error) {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/utf8.h"
+#include "model/families/families.h"
 #include "tests/support/random_values.h"
 
 namespace sfi::test {
@@ -58,25 +59,26 @@ TinyCheckpoint::TinyCheckpoint(const Json& changes)
   add("model.embed_tokens", {shape.vocab_size, hidden});
   add("lm_head", {shape.vocab_size, hidden}, 3);
   add("model.norm", {hidden});
-  for (int layer = 0; layer < shape.num_layers; ++layer) {
+  for (int layer = 0; layer < shape.num_layers(); ++layer) {
     const std::string prefix = fmt::format("model.layers.{}.", layer);
+    const LayerSpec& spec = shape.layers[layer];
     add(prefix + "input_layernorm", {hidden});
     add(prefix + "post_attention_layernorm", {hidden});
     add(prefix + "self_attn.q_proj", {shape.heads.query_size(), hidden}, 3);  // sharp attention
     add(prefix + "self_attn.k_proj", {shape.heads.key_size(), hidden});
     add(prefix + "self_attn.v_proj", {shape.heads.key_size(), hidden});
     add(prefix + "self_attn.o_proj", {hidden, shape.heads.query_size()});
-    if (shape.qk_norm) {
+    if (spec.attention.qk_norm) {
       add(prefix + "self_attn.q_norm", {shape.heads.head_dim});
       add(prefix + "self_attn.k_norm", {shape.heads.head_dim});
     }
-    if (!shape.has_experts(layer)) {
-      add_mlp(prefix + "mlp.", shape.intermediate_size);
+    if (spec.mlp) {
+      add_mlp(prefix + "mlp.", spec.mlp->inner_size);
       continue;
     }
-    add(prefix + "mlp.gate", {shape.experts.num_experts, hidden});
-    for (int i = 0; i < shape.experts.num_experts; ++i) {
-      add_mlp(fmt::format("{}mlp.experts.{}.", prefix, i), shape.experts.intermediate_size);
+    add(prefix + "mlp.gate", {spec.experts->num_experts, hidden});
+    for (int i = 0; i < spec.experts->num_experts; ++i) {
+      add_mlp(fmt::format("{}mlp.experts.{}.", prefix, i), spec.experts->inner_size);
     }
   }
   folder.write("tokenizer.json", byte_tokenizer().dump());

@@ -93,11 +93,11 @@ TEST(Checkpoint, ATokenizerLargerThanTheModelIsRefused) {
 TEST(Checkpoint, AConfigWithAByteOrderMarkIsRead) {
   const TinyCheckpoint tiny;
   tiny.folder.write("config.json", "\xEF\xBB\xBF" + tiny.config.dump(2) + "\r\n");
-  EXPECT_EQ(tiny.load().config().num_layers, 2);
+  EXPECT_EQ(tiny.load().config().num_layers(), 2);
 }
 
 void expect_same_embedding(const Checkpoint& checkpoint, const TinyCheckpoint& tiny) {
-  const std::span<const std::byte> bytes = checkpoint.weights().embedding.bytes;
+  const std::span<const std::byte> bytes = checkpoint.weights().at(Role::embedding).values.bytes;
   EXPECT_EQ(reinterpret_cast<uintptr_t>(bytes.data()) % sizeof(Bf16), 0);
   EXPECT_EQ(std::memcmp(bytes.data(), tiny.data.data(), bytes.size()), 0);
 }

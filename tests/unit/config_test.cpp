@@ -1,7 +1,11 @@
 #include "model/config.h"
 
+#include <fmt/format.h>
+
+#include <map>
 #include <nlohmann/json.hpp>
 
+#include "model/families/families.h"
 #include "tests/support/checks.h"
 
 namespace sfi::test {
@@ -61,6 +65,41 @@ TEST(Config, Llama3ScalingDoesNotRaiseTheStatedLimit) {
                  "high_freq_factor": 4, "original_max_position_embeddings": 8192})")
                 .max_context(),
             32768);
+}
+
+TEST(Config, TheOriginalLengthMayStandAtTheTopLevel) {
+  const std::string lengths =
+      R"("max_position_embeddings": 4096, "original_max_position_embeddings": 1024)";
+  const std::string yarn = R"({"rope_type": "yarn", "factor": 8})";
+  const Rotary expected =
+      read(R"("max_position_embeddings": 4096)",
+           R"({"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 1024})")
+          .rotary;
+  for (const ModelConfig& config :
+       {read(lengths, yarn), read(fmt::format(R"({}, "rope_scaling": {})", lengths, yarn))}) {
+    EXPECT_EQ(config.max_context(), 8192);
+    EXPECT_EQ(config.rotary.frequencies, expected.frequencies);
+  }
+}
+
+TEST(Config, AnEmptyScalingLeavesTheParametersInForce) {
+  EXPECT_EQ(read(R"("rope_scaling": {}, "rope_parameters": {"rope_type": "linear", "factor": 2})")
+                .max_context(),
+            65536);
+}
+
+TEST(Config, KeysThatTransformersReadsOfAnyModelAreRefusedByName) {
+  for (const auto& [key, value] : std::map<std::string, std::string>{
+           {"is_causal", "false"},
+           {"per_layer_config", R"({"1": {"intermediate_size": 64}})"},
+           {"transformers_weights", R"("other.safetensors")"},
+           {"sliding_window", "4096"},
+           {"attention_chunk_size", "4096"},
+           {"rope_parameters", R"({"full_attention": {"rope_theta": 1e6}})"}}) {
+    EXPECT_THAT(refusal_of(fmt::format(R"("model_type": "llama", "{}": {})", key, value)),
+                HasSubstr(key));
+  }
+  EXPECT_EQ(read(R"("model_type": "llama", "sliding_window": 32768)").max_context(), 32768);
 }
 
 TEST(Config, DualChunkAttentionCapsTheContextAndSaysWhy) {

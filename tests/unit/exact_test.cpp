@@ -118,10 +118,45 @@ TEST(Exact, SelectsOnceInMinGapTokensWhileItsDraftsAreRight) {
     request.fixed_drafts = 3;
     Observations seen;
     generate(tiny_model(), {.observations = &seen}, request);
-    return std::ssize(seen.evidence) / tiny_model().config().num_layers;
+    return std::ssize(seen.evidence) / tiny_model().config().num_layers();
   };
   EXPECT_EQ(num_selections(1), 3);
   EXPECT_EQ(num_selections(0), 48);
+}
+
+TEST(Exact, SelectsForAHistogramEvenIfItNeverDrafts) {
+  const auto num_selections = [](int32_t num_bins) {
+    SequenceRequest request = tiny_request(Mode::exact, 600, 50);
+    request.settings.options.min_gap = 16;
+    request.settings.support_bins = {num_bins, 600};
+    request.fixed_drafts = 0;
+    Observations seen;
+    EXPECT_EQ(generate(tiny_model(), {.observations = &seen}, request)->ids(),
+              generate(tiny_model(), {}, as_dense(request))->ids());
+    return std::ssize(seen.evidence) / tiny_model().config().num_layers();
+  };
+  EXPECT_EQ(num_selections(0), 0);
+  EXPECT_EQ(num_selections(8), 3);
+}
+
+// Each round bans a pair from the last answer. The first starts in the prompt.
+TEST(Exact, DraftsAndTheirChecksObeyBannedSequences) {
+  const TinyCheckpoint tiny;
+  SequenceRequest request = tiny_request(Mode::exact, 40, 30);
+  request.settings.options.budget = 100;  // all of it, so that every draft is right
+  request.fixed_drafts = 5;
+  Json banned = Json::array();
+  std::vector<Token> answer = generate(tiny.load(), {}, request)->ids();
+  for (const size_t at : {0, 3, 9}) {
+    banned.push_back({at == 0 ? request.prompt.back() : answer[at - 1], answer[at]});
+    tiny.folder.write("generation_config.json", Json{{"bad_words_ids", banned}}.dump());
+    const Checkpoint model = tiny.load();
+    const auto exact = generate(model, {.num_ranks = 2}, request);
+    EXPECT_NE(exact->ids(), answer);
+    answer = exact->ids();
+    EXPECT_EQ(answer, generate(model, {}, as_dense(request))->ids());
+    EXPECT_EQ(exact->outcome.drafted, exact->outcome.fast_steps);
+  }
 }
 
 TEST(Exact, RunsInOneBatchWithTheOtherModesAndOutlivesAnEviction) {

@@ -5,6 +5,7 @@
 #include "coordinator/jobs/stored_request.h"
 #include "kvstore/kv_identity.h"
 #include "measure/bounds.h"
+#include "model/families/families.h"
 #include "tests/support/checks.h"
 #include "tests/support/tiny_checkpoint.h"
 
@@ -28,21 +29,30 @@ ModelConfig expert_config(const std::string& changes) {
   return read_model_config({config, "config.json"});
 }
 
+std::vector<bool> layers_with_experts(const std::string& changes) {
+  std::vector<bool> found;
+  for (const LayerSpec& layer : expert_config(changes).layers) {
+    EXPECT_NE(layer.mlp.has_value(), layer.experts.has_value());
+    found.push_back(layer.experts.has_value());
+  }
+  return found;
+}
+
 Digest identity_of(const Checkpoint& model) {
   return kv_identity(model.config(), model.weights(), 1);
 }
 
 TEST(ExpertModel, EitherNameGivesTheNumberOfExperts) {
-  EXPECT_EQ(expert_config("").experts.num_experts, 5);
-  EXPECT_EQ(expert_config(R"("num_experts": null, "num_local_experts": 7)").experts.num_experts, 7);
+  EXPECT_EQ(expert_config("").experts()->num_experts, 5);
+  EXPECT_EQ(expert_config(R"("num_experts": null, "num_local_experts": 7)").experts()->num_experts,
+            7);
 }
 
 TEST(ExpertModel, TheStepAndTheListSayWhichLayersHaveExperts) {
-  EXPECT_THAT(expert_config("").experts.in_layer, ElementsAre(true, true));
-  EXPECT_THAT(
-      expert_config(R"("num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3])")
-          .experts.in_layer,
-      ElementsAre(false, true, false, false, false, true));
+  EXPECT_THAT(layers_with_experts(""), ElementsAre(true, true));
+  EXPECT_THAT(layers_with_experts(
+                  R"("num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3])"),
+              ElementsAre(false, true, false, false, false, true));
 }
 
 TEST(ExpertModel, AnImpliedHeadSizeIsNotQwen3s) {
@@ -78,7 +88,7 @@ TEST(ExpertModel, ABadTensorIsRefusedByName) {
   EXPECT_THAT(refusal_after([&](TinyCheckpoint& files) { files.header.erase(name); }),
               AllOf(HasSubstr(name), HasSubstr("missing")));
   EXPECT_THAT(refusal_after([&](TinyCheckpoint& files) { files.header[name]["dtype"] = "F16"; }),
-              HasSubstr("model.layers.1.mlp.experts.* differ in type"));
+              HasSubstr(name + " differ in type"));
   EXPECT_THAT(refusal_after([](TinyCheckpoint& files) { files.config["num_experts"] = 4; }),
               HasSubstr("mlp.gate.weight has shape [5, 64]"));
 }

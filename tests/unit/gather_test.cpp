@@ -19,9 +19,10 @@ class GatherRig {
       : control_(job, Seconds(60)),
         communicator_(*device_, control_, job.open_tensors(*device_, control_)),
         gather_(*device_, communicator_, pool_, stream_, staging_bytes),
-        sequence_({.settings = {.options = {.sink = 3, .recent = 20, .budget = 250}},
-                   .decoding_rank = job.size() - 1},
-                  layout_) {
+        sequence_(
+            {.settings = {.options = {.mode = Mode::sfi, .sink = 3, .recent = 20, .budget = 250}},
+             .decoding_rank = job.size() - 1},
+            layout_) {
     for (int32_t i = 0; i < kPages + 2; ++i) {
       (i < kPages ? sequence_.page_offsets : sequence_.working_page_offsets)
           .push_back(store_.take_working_page());
@@ -115,7 +116,7 @@ class GatherRig {
     }
   }
 
-  const PageLayout layout_{ModelConfig{.num_layers = 2, .heads = {2, 2, kDim}}};
+  const PageLayout layout_{ModelConfig{.heads = {2, 2, kDim}, .layers = std::vector<LayerSpec>(2)}};
   ControlChannel control_;
   std::unique_ptr<Device> device_ = device_kinds().front().make(1);
   Communicator communicator_;

@@ -94,8 +94,8 @@ TEST(StoredRequest, KeepsEverySettingWhateverTheLaterDefaults) {
   const Json body = Json::parse(
       R"({"prompt": ["ab", "c"], "temperature": 0.7, "n": 2, "echo": true, "logprobs": 0,
       "repetition_penalty": 0.01, "logit_bias": {"5": -3.3}, "stop": "é", "sfi": {"exclusivity_temperature": 0.01}})");
-  const Request request =
-      read_request(Route::completions, {{body, ""}}, {"m", tiny_model(), {.budget = 7}, 100});
+  const Request request = read_request(Route::completions, {{body, ""}},
+                                       {"m", tiny_model(), {.mode = Mode::sfi, .budget = 7}, 100});
   const StoredRequest stored = StoredRequest::of(request);
   const Request restored = stored.restore({"renamed", tiny_model(), {.mode = Mode::dense}, 100});
   EXPECT_EQ(StoredRequest::of(restored).settings, stored.settings);

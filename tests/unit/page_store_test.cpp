@@ -11,9 +11,10 @@
 namespace sfi::test {
 namespace {
 
-const PageLayout kStoreLayout{ModelConfig{.num_layers = 3, .heads = {1, 1, 8}}};
+const PageLayout kStoreLayout{ModelConfig{.heads = {1, 1, 8}, .layers = std::vector<LayerSpec>(3)}};
 // Its blocks end in padding.
-const PageLayout kPaddedLayout{ModelConfig{.num_layers = 3, .heads = {1, 1, 6}}};
+const PageLayout kPaddedLayout{
+    ModelConfig{.heads = {1, 1, 6}, .layers = std::vector<LayerSpec>(3)}};
 
 struct StoreCase {
   ByTier pages;

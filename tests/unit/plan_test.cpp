@@ -16,11 +16,10 @@ constexpr double kTokenBytes = 32 * 2 * 1024 * 2;
 constexpr int64_t kPlanPageBytes = 32 * kMiB;
 
 SizingQuestion eight_billion(int num_ranks, int64_t context) {
-  return {.model = {{.num_layers = 32,
-                     .hidden_size = 4096,
-                     .intermediate_size = 14336,
+  return {.model = {{.hidden_size = 4096,
                      .vocab_size = 128256,
-                     .heads = {32, 8, 128}}},
+                     .heads = {32, 8, 128},
+                     .layers = std::vector(32, LayerSpec{.mlp = MlpSpec{14336}})}},
           .hardware = HardwareChoice().resolve(),
           .work = {.context = context, .gap = 24},
           .num_ranks = num_ranks};
@@ -38,7 +37,8 @@ TEST(Plan, CountsTheMatricesThatACheckpointHolds) {
     const Checkpoint checkpoint = files.load();
     const ParameterCounts counts = ParameterCounts::of(checkpoint.config());
     const HostWeights& weights = checkpoint.weights();
-    EXPECT_EQ(counts.per_step() * size_of(weights.embedding.type), weights.bytes_per_step());
+    EXPECT_EQ(counts.per_step() * size_of(weights.at(Role::embedding).values.type),
+              weights.bytes_per_step());
   }
 }
 

@@ -66,10 +66,11 @@ class RowCounter : public ForwardingDevice {
   RowCounter(std::unique_ptr<Device> inner, std::atomic<int64_t>& most)
       : ForwardingDevice(*inner), owned_(std::move(inner)), most_(most) {}
 
-  void embed(const Weight& table, DeviceSpan<const Token> tokens, Rows out) override {
-    for (int64_t seen = most_; seen < out.count && !most_.compare_exchange_weak(seen, out.count);) {
+  void embed(const EmbedArgs& args) override {
+    const int64_t count = args.output.count;
+    for (int64_t seen = most_; seen < count && !most_.compare_exchange_weak(seen, count);) {
     }
-    ForwardingDevice::embed(table, tokens, out);
+    ForwardingDevice::embed(args);
   }
 
  private:
@@ -121,7 +122,7 @@ TEST(Ranks, TheTunedEngineAgreesWithThePlainOne) {
 
 TEST(Ranks, SfiThatDropsNothingIsDenseEvenAsFastStepsCrossPages) {
   SequenceRequest request = tiny_request(Mode::sfi, 240, 300);
-  request.settings.options = {.budget = 1000, .min_gap = 5, .max_gap = 40};
+  request.settings.options = {.mode = Mode::sfi, .budget = 1000, .min_gap = 5, .max_gap = 40};
   const Replay sfi = replay(request, 3);
   EXPECT_GT(sfi.outcome.fast_steps, 250);
   EXPECT_EQ(sfi.outcome.approximated_tokens, 0);

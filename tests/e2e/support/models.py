@@ -2,24 +2,28 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
-import httpx2
 import pytest
 import torch
 from huggingface_hub import hf_hub_download, model_info
+from huggingface_hub.errors import HfHubHTTPError
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.probe import byte_tokenizer
 
-REAL_MODELS = [
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "Qwen/Qwen3-0.6B",
-    "Qwen/Qwen2.5-0.5B-Instruct",
-]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE_350M = "ibm-granite/granite-4.0-350m"
+GRANITE_128K = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Some mirrors of the Hub refuse these. Any other failure to download fails its test.
+MAY_BE_REFUSED = ["Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-0.5B-Instruct"]
+REAL_MODELS = [SMOLLM2, *MAY_BE_REFUSED]
 
-NEEDED_FILE = re.compile(r"(\w*config|tokenizer)\.json|chat_template\.jinja|model.*\.safetensors.*")
+SETTINGS_FILE = re.compile(r"(\w*config|tokenizer|special_tokens_map)\.json|chat_template\.jinja")
+WEIGHTS_FILE = re.compile(r"model.*\.safetensors.*")
 
 SHAPE = {
     "hidden_size": 96,
@@ -35,13 +39,18 @@ SHAPE = {
 }
 
 
-def download(name):
+def download(name, weights=True):
     """File by file, as `sfi` does it: some mirrors cannot list a tree for `snapshot_download`."""
     try:
-        files = [file.rfilename for file in model_info(name).siblings]
-        paths = [hf_hub_download(name, file) for file in files if NEEDED_FILE.fullmatch(file)]
-    except (OSError, httpx2.TransportError) as error:
-        pytest.skip(f"{name} does not download here: {type(error).__name__}")
+        paths = [
+            hf_hub_download(name, file)
+            for file in (sibling.rfilename for sibling in model_info(name).siblings)
+            if SETTINGS_FILE.fullmatch(file) or (weights and WEIGHTS_FILE.fullmatch(file))
+        ]
+    except HfHubHTTPError as error:
+        if name in MAY_BE_REFUSED and error.response.status_code in (401, 403, 404):
+            pytest.skip(f"the Hub refuses {name}")
+        raise
     return str(Path(paths[0]).parent)
 
 
@@ -75,3 +84,39 @@ def edit_weights(folder, edit):
     weights = load_file(folder / "model.safetensors")
     edit(weights)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def is_router(name):
+    return name.endswith("mlp.gate.weight") or ".router." in name
+
+
+def space_out_routers(folder, count):
+    """Routers read channels in which each token spaces the experts out, and no layer writes."""
+    for file in sorted(folder.glob("*.safetensors")):
+        weights = load_file(file)
+        for name, tensor in weights.items():
+            if "embed_tokens" in name:
+                tensor[:, :count] = (torch.rand(len(tensor), count).argsort() - count / 2) / 16
+            elif re.search("o_proj|down_proj|output_linear", name):
+                (tensor[:, :count] if tensor.dim() == 3 else tensor[:count]).zero_()
+            elif "post_attention_layernorm" in name:
+                tensor[:count] = 1
+            elif is_router(name):
+                tensor.copy_(3 * torch.eye(*tensor.shape)[torch.randperm(count)])
+        save_file(weights, file, {"format": "pt"})
+    return folder
+
+
+def rounded_copy(model, folder):
+    """With each matrix as `--weight-dtype int8` rounds it."""
+
+    def round_rows(weights):
+        for name, tensor in weights.items():
+            if tensor.dim() < 2 or is_router(name):
+                continue
+            scales = tensor.float().abs().amax(-1, keepdim=True) / 127
+            steps = (tensor.float() / scales).nan_to_num()  # a row may be all zeros
+            weights[name] = (steps + steps.sign() / 2).trunc() * scales
+
+    edit_weights(shutil.copytree(model, folder), round_rows)
+    return folder

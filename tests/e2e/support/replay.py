@@ -27,7 +27,8 @@ def replay(
 ):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        request = {"model": str(model), "prompt": prompt, "forced": forced, "sfi": options}
+        request = {"model": str(model), "prompt": prompt, "forced": forced}
+        request |= {"sfi": {"mode": "sfi"} | options}
         request |= {"ranks": ranks, "device": device}
         request |= {"kv_dtype": kv_dtype, "weight_dtype": weight_dtype}
         (folder / "request.json").write_text(json.dumps(request))

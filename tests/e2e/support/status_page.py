@@ -56,7 +56,10 @@ class StatusPage(contextlib.AbstractContextManager):
     def set_options(self, **fields):
         self.page.get_by_text("Options").click()
         for label, value in fields.items():
-            self.page.get_by_label(label.replace("_", " ")).fill(str(value))
+            if label == "mode":
+                self.page.get_by_role("combobox", name="Mode").select_option(value)
+            else:
+                self.page.get_by_label(label.replace("_", " ")).fill(str(value))
         self.page.get_by_text("Options").click()
 
     def ask(self, question):

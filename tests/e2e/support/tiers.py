@@ -9,10 +9,13 @@ from support.jobs import ended, probe_body
 from support.processes import command, wait_until
 
 
+def process_peak_mebibytes(pid):
+    return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
 def peak_mebibytes(server):
     """Of each rank."""
-    texts = [Path(f"/proc/{pid}/status").read_text() for pid in server.rank_pids()]
-    return [int(re.search(r"VmHWM:\s+(\d+) kB", text)[1]) / 1024 for text in texts]
+    return [process_peak_mebibytes(pid) for pid in server.rank_pids()]
 
 
 def pipe_to_submit(server, case, *flags):
