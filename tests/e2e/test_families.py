@@ -31,6 +31,7 @@ FAMILIES = {
     | HYBRID
     | {"num_local_experts": 0, "position_embedding_type": "rope"},
     "granitemoehybrid with experts and no rotation": EXPERTS | HYBRID,
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None, "head_dim": 128},
 }
 GPUS = [name for name in DEVICES if "Cuda" in name]
 SHORT = PROMPT[:40]
