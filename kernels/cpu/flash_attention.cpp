@@ -36,8 +36,10 @@ class FlashTask {
     logits_ = values_ + kTileTokens * stride_;
     float* memory = logits_ + kTileTokens * width;
     std::fill_n(memory, num_panels * panel_size, 0.0F);
-    for (int64_t first = 0; first < task.num_queries; first += width, memory += panel_size) {
-      add_panel(first, std::min(width, task.num_queries - first), memory);
+    for (int64_t i = 0; i < num_panels; ++i) {
+      const int64_t first = panel_start(task.num_queries, matrix_.lanes, i);
+      add_panel(first, panel_start(task.num_queries, matrix_.lanes, i + 1) - first,
+                memory + i * panel_size);
     }
   }
 
@@ -56,7 +58,10 @@ class FlashTask {
         stage_keys(keys, tile.num_tokens);
         stage_values(values, tile.num_tokens);
       }
-      for (const Panel& panel : panels_) add_tile(tile, first, panel);
+      for (size_t i = 0; i < panels_.size(); ++i) {
+        prefetch_next_tile(index, first, i);
+        add_tile(tile, first, panels_[i]);
+      }
     }
     write_norms(index, visible);
   }
@@ -93,6 +98,21 @@ class FlashTask {
     }
     last_position_ = std::max(last_position_, panel.last_position);
     panels_.push_back(panel);
+  }
+
+  // Each panel fetches its share of the tile after the one at `first_token` of that page.
+  void prefetch_next_tile(int64_t page_index, int64_t first_token, size_t panel) const {
+    const int64_t next = first_token + kTileTokens;
+    page_index += next / kPageTokens;
+    if (page_index == task_.end_page) return;
+    const int64_t share = ceil_div(kTileTokens, std::ssize(panels_));
+    const int64_t done = share * static_cast<int64_t>(panel);
+    if (done >= kTileTokens) return;
+    const int64_t offset = (next % kPageTokens + done) * task_.row_size();
+    const int64_t bytes =
+        std::min(share, kTileTokens - done) * task_.row_size() * int64_t{sizeof(Bf16)};
+    prefetch_bytes(task_.keys(page_index) + offset, bytes);
+    prefetch_bytes(task_.values(page_index) + offset, bytes);
   }
 
   void stage_keys(const Bf16* keys, int64_t num_tokens) const {

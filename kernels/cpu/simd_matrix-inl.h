@@ -103,32 +103,42 @@ inline void to_words(DType type, const void* elements, int64_t count, float* wor
   if (type == DType::int8) widen(static_cast<const Int8*>(elements), count, words);
 }
 
-template <int kVectors>
-void multiply_panel(const PanelArgs args) {
+// `kRows` rows of the product, from row `first` on.
+template <int kRows, int kVectors>
+HWY_INLINE void multiply_rows(const PanelArgs& args, int64_t first) {
   constexpr int64_t kWidth = kVectors * kLanes;
-  for (int64_t first = 0; first < args.num_rows; first += kBlockRows) {
-    float* c = args.c + first * kWidth;
-    Vec sums[kBlockRows][kVectors];
-    for (int row = 0; row < kBlockRows; ++row) {
-      for (int v = 0; v < kVectors; ++v) {
-        sums[row][v] = args.accumulate ? load(c + row * kWidth + v * kLanes) : splat(0);
-      }
-    }
-    const float* a = args.a + first * args.a_row_stride;
-    const float* b = args.b;
-    for (int64_t k = 0; k < args.depth; ++k, a += args.a_depth_stride, b += kWidth) {
-      Vec columns[kVectors];
-      for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
-      for (int row = 0; row < kBlockRows; ++row) {
-        const Vec element = splat(a[row * args.a_row_stride]);
-        for (int v = 0; v < kVectors; ++v)
-          sums[row][v] = hn::MulAdd(element, columns[v], sums[row][v]);
-      }
-    }
-    for (int row = 0; row < kBlockRows; ++row) {
-      for (int v = 0; v < kVectors; ++v) store(sums[row][v], c + row * kWidth + v * kLanes);
+  float* c = args.c + first * kWidth;
+  Vec sums[kRows][kVectors];
+  for (int row = 0; row < kRows; ++row) {
+    for (int v = 0; v < kVectors; ++v) {
+      sums[row][v] = args.accumulate ? load(c + row * kWidth + v * kLanes) : splat(0);
     }
   }
+  const float* a = args.a + first * args.a_row_stride;
+  const float* b = args.b;
+  for (int64_t k = 0; k < args.depth; ++k, a += args.a_depth_stride, b += kWidth) {
+    Vec columns[kVectors];
+    for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
+    for (int row = 0; row < kRows; ++row) {
+      const Vec element = splat(a[row * args.a_row_stride]);
+      for (int v = 0; v < kVectors; ++v)
+        sums[row][v] = hn::MulAdd(element, columns[v], sums[row][v]);
+    }
+  }
+  for (int row = 0; row < kRows; ++row) {
+    for (int v = 0; v < kVectors; ++v) store(sums[row][v], c + row * kWidth + v * kLanes);
+  }
+}
+
+// A narrow panel takes six rows at a time, since eight sums do not hide the multiplier's latency.
+template <int kVectors>
+void multiply_panel(const PanelArgs args) {
+  int64_t first = 0;
+  if constexpr (kVectors < kPanelVectors) {
+    for (; first < args.num_rows / 12 * 12; first += 6) multiply_rows<6, kVectors>(args, first);
+  }
+  for (; first < args.num_rows; first += kBlockRows)
+    multiply_rows<kBlockRows, kVectors>(args, first);
 }
 
 inline void multiply(const PanelArgs& args) {
