@@ -3,7 +3,7 @@ sfi_library(cli
     api_key.cpp batch_command.cpp batch_input.cpp batch_output.cpp bench_command.cpp check_command.cpp
     documents.cpp gitignore.cpp job_client.cpp job_commands.cpp node.cpp question.cpp resources.cpp
     eval_command.cpp plan_command.cpp run_command.cpp sameness.cpp serve_command.cpp stop_signals.cpp
-    tiers.cpp
+    text_bench_command.cpp tiers.cpp
   PUBLIC sfi_measure)
 
 include(${PROJECT_SOURCE_DIR}/cmake/BuildInfo.cmake)

@@ -7,6 +7,10 @@
 namespace sfi {
 
 void bench_command(Job& job, const BenchCommandSettings& settings) {
+  if (settings.file) {
+    text_bench_command(job, settings);
+    return;
+  }
   Node node(job, settings.node);
   const ServedModel& model = node.load_model();
   node.on_first_rank([&] {
@@ -37,7 +41,9 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
     if (bench.mix.num_short > 0) {
       noting_size({bench.weight_types[0], bench.kv_types[0], bench.sizes},
                   [&](Engine& engine, const HeldModel&) {
-                    report.mix = run_mix(engine, model.checkpoint, model.options, bench.mix);
+                    SfiOptions options = model.options;
+                    options.mode = bench.modes.back();
+                    report.mix = run_mix(engine, model.checkpoint, options, bench.mix);
                   });
     }
     std::fputs((settings.json ? report.as_json() : report.as_table()).c_str(), stdout);

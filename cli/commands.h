@@ -12,6 +12,7 @@
 #include "coordinator/jobs/jobs.h"
 #include "measure/bench.h"
 #include "measure/eval/eval.h"
+#include "measure/text/text_bench.h"
 
 namespace sfi {
 
@@ -40,6 +41,8 @@ struct BatchSettings {
 struct BenchCommandSettings {
   NodeSettings node{.chats = false};
   BenchSettings bench;
+  std::optional<std::string> file;  // with one, the benchmark is on real text
+  TextBenchSettings text;
   bool json = false;
 };
 
@@ -71,6 +74,7 @@ void run_command(Job& job, const RunSettings& settings);
 void batch_command(Job& job, const BatchSettings& settings);
 void check_command(Job& job, const NodeSettings& settings);
 void bench_command(Job& job, const BenchCommandSettings& settings);
+void text_bench_command(Job& job, const BenchCommandSettings& settings);
 void eval_command(Job& job, const EvalCommandSettings& settings);
 
 // These are clients of a server, and need no ranks.

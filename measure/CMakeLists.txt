@@ -5,5 +5,6 @@ sfi_library(measure
     bounds.cpp budget.cpp default_sizes.cpp hardware.cpp sizing.cpp sizing_report.cpp
     eval/eval.cpp eval/eval_report.cpp eval/fidelity.cpp eval/statistics.cpp eval/task_run.cpp
     eval/tasks.cpp
+    text/answer_checks.cpp text/document.cpp text/text_bench.cpp text/text_report.cpp
   PUBLIC sfi_coordinator
   PRIVATE Boost::headers)

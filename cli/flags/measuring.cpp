@@ -21,6 +21,28 @@ void add_hardware_flags(CLI::App& app, HardwareChoice& hardware) {
     add_field(app, rate.name, hardware.rates, rate.help, rate.min, 1e9);
 }
 
+// The flags for synthetic KV must have been added, since --file excludes some and changes others.
+void add_text_bench_flags(CLI::App& app, BenchCommandSettings& command) {
+  constexpr int32_t kAnswerTokens = 128;
+  const auto read_file = [&app, &command](const std::string& path) {
+    command.file = path;
+    if (app.count("--mode") == 0) command.bench.modes = {Mode::dense, Mode::exact, Mode::sfi};
+    if (app.count("--tokens") == 0) command.bench.decode_tokens = kAnswerTokens;
+  };
+  CLI::Option* file = app.add_option_function<std::string>(
+      "-f,--file", read_file,
+      "Time real requests about this text, by default in all modes and for 128 tokens");
+  for (const char* flag : {"--prefill", "--tier", "--phases", "--gap", "--acceptance",
+                           "--real-prefill", "--mix", "--mix-context", "--mix-interval"}) {
+    file->excludes(flag);
+  }
+  add_type(app, "--task", command.text.tasks, kTextTasks, "Requests to make about the text");
+  app.get_option("--task")->default_str("all")->needs(file);
+  app.add_flag("--separate-documents", command.text.separate_documents,
+               "Give each member of a batch its own copy of the text's KV")
+      ->needs(file);
+}
+
 }  // namespace
 
 void add_bench_flags(CLI::App& app, BenchCommandSettings& command) {
@@ -61,6 +83,7 @@ void add_bench_flags(CLI::App& app, BenchCommandSettings& command) {
   add_number(app, "--mix-context", bench.mix.context, "Position of that prefill", 0, kMaxContext);
   add_number(app, "--mix-interval", bench.mix.interval, "Mean seconds between the requests", 0,
              3600);
+  add_text_bench_flags(app, command);
   app.add_flag("--json", command.json, "Print JSON instead of a table");
   add_node_flags(app, command.node, {.mode = true, .types = true});
 }

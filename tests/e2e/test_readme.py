@@ -11,12 +11,11 @@ import sys
 import httpx
 import pytest
 
-from support.models import REAL_MODELS
+from support.models import GRANITE_350M, download
 from support.processes import ROOT, wait_until
 
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)\n```$", (ROOT / "README.md").read_text(), re.S | re.M)
-SERVE, *EXAMPLES, TEST = BLOCKS
-ANSWERS = ["Mozilla Public License", "Paris"]  # one for each example
+SERVE, SHORT_DOCUMENT, LONG_DOCUMENT, CLIENT, TEST = BLOCKS
 INTERPRETERS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}
 ADDRESS = ("127.0.0.1", 8000)
 
@@ -51,21 +50,46 @@ def serving(log_path, **options):
             server.wait(60)
 
 
-@pytest.mark.parametrize("real_model", REAL_MODELS[:1], indirect=True)
-def test_the_server_starts_and_answers_each_example(real_model, tmp_path):
+@pytest.fixture
+def follow(tmp_path):
+    """Starts the README's server, and gives a function that runs one of its examples."""
     try:
         socket.create_server(ADDRESS).close()
     except OSError:
         pytest.skip("port 8000 is taken")
+    download(GRANITE_350M)
     options = {"cwd": ROOT, "env": new_users_environment(tmp_path), "stdin": subprocess.DEVNULL}
+
+    def run_example(block):
+        language, code = block
+        command = [*INTERPRETERS[language], code.replace("/tmp/", f"{tmp_path}/")]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=1800, **options)
+        print(result.stderr, result.stdout)
+        assert result.returncode == 0
+        return result
+
     with serving(tmp_path / "log", **options) as url:
         assert url == "http://{}:{}".format(*ADDRESS)
         assert len(httpx.get(f"{url}/v1/cluster", trust_env=False).json()["ranks"]) == 2
-        for (language, code), answer in zip(EXAMPLES, ANSWERS, strict=True):
-            command = [*INTERPRETERS[language], code]
-            result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-            assert result.returncode == 0, result.stderr
-            assert answer in result.stdout
+        yield run_example
+
+
+@pytest.mark.heavy
+def test_the_server_starts_and_answers_the_short_examples(follow):
+    assert "Mozilla Public License" in follow(SHORT_DOCUMENT).stdout
+    assert "Paris" in follow(CLIENT).stdout
+
+
+@pytest.mark.long
+def test_a_long_document_shows_progress_and_is_read_once(follow):
+    result = follow(LONG_DOCUMENT)
+    first, second = result.stdout.split("\n", 1)
+    assert "2.0" in first
+    assert "25" in second
+    assert re.search(r"prefill .* of \d+ tokens, about .* left", result.stderr)
+    read, read_again = map(int, re.findall(r"prefill: (\d+) tokens", result.stderr))
+    assert read > 20_000
+    assert read_again < 300
 
 
 def test_the_last_command_is_the_one_that_runs_these_tests():

@@ -1,0 +1,212 @@
+#include "measure/text/text_bench.h"
+
+#include <algorithm>
+
+#include "common/log.h"
+#include "common/progress.h"
+#include "model/parameter_counts.h"
+
+namespace sfi {
+namespace {
+
+class PrefillWatcher : public WaitingListener {
+ public:
+  explicit PrefillWatcher(int64_t num_tokens)
+      : bar_(std::in_place, "prefill", num_tokens, ProgressBar::Unit::tokens) {}
+
+  void on_progress(const Progress& progress) override {
+    if (bar_) bar_->update(progress.prefilled_tokens, progress.seconds_left);
+  }
+  bool on_token(const GeneratedToken& /*token*/) override {
+    bar_.reset();
+    return true;
+  }
+
+ private:
+  std::optional<ProgressBar> bar_;
+};
+
+// Read its fields once it has ended.
+struct TimedReply : WaitingListener {
+  bool on_token(const GeneratedToken& token) override {
+    last_at = Clock::now();
+    if (tokens.empty()) first_at = last_at;
+    tokens.push_back(token.sampled.chosen.token);
+    last = token;
+    return true;
+  }
+
+  std::vector<Token> tokens;
+  GeneratedToken last;
+  Clock::time_point first_at, last_at;
+};
+
+class TextBench {
+ public:
+  TextBench(Engine& engine, const ServedModel& model, const BenchDocument& document,
+            const TextBenchSettings& settings)
+      : engine_(engine), model_(model), document_(document), settings_(settings) {}
+
+  // A batch that did not fit would run in turns, and its figures would mean nothing.
+  void check_fit(const TextRow& row) const {
+    int64_t length = 0;
+    for (int64_t member = 0; member < row.batch; ++member) {
+      for (const TextRequest& request : document_.requests(row.task, member))
+        length = std::max(length, std::ssize(request.prompt) + settings_.max_tokens);
+    }
+    if (length > model_.max_context) {
+      refuse(
+          "the document, a request and its answer take {} tokens, and the model's context "
+          "holds {}: lower --context by {}",
+          length, model_.max_context, length - model_.max_context);
+    }
+    const SfiOptions options = request_for({}, row.mode, 0).settings.options;
+    engine_.check_fits_pools(options, length, settings_.separate_documents ? row.batch : 1);
+    const PoolSize pools = engine_.settings().scheduler.pools();
+    const int64_t shared = std::ssize(document_.tokens()) / kPageTokens / pools.num_ranks;
+    if (shared + row.batch * (pools.pages_needed(options, length) - shared) > pools.pages ||
+        row.batch * pools.device_pages_needed(options, length) > pools.device_pages()) {
+      refuse(
+          "a batch of {} in {} mode does not fit beside the document: raise --kv-device, or lower "
+          "--batch",
+          row.batch, mode_name(row.mode));
+    }
+  }
+
+  // The token after the document lets all of the document's pages be shared.
+  Outcome prefill(int64_t member) {
+    std::vector<Token> prompt = document_.tokens();
+    prompt.push_back(prompt.back());
+    const auto watcher = std::make_shared<PrefillWatcher>(std::ssize(prompt));
+    Submission submission{request_for(std::move(prompt), Mode::dense, member), watcher};
+    submission.request.settings.max_tokens = 1;
+    engine_.submit({submission});
+    return watcher->wait();
+  }
+
+  // `dense` is the same task's row in that mode, and may be `row` itself.
+  void measure(TextRow& row, const TextRow& dense) {
+    std::vector<std::vector<TextRequest>> by_member(row.batch);
+    for (int64_t member = 0; member < row.batch; ++member)
+      by_member[member] = document_.requests(row.task, member);
+    const int64_t tokens_before = row.num_tokens;
+    double seconds = 0;
+    for (size_t index = 0; index < by_member[0].size(); ++index) {
+      std::vector<TextRequest> batch;
+      batch.reserve(row.batch);
+      for (const std::vector<TextRequest>& own : by_member) batch.push_back(own[index]);
+      seconds += answer(batch, row);
+      for (int64_t member = 0; member < row.batch; ++member) {
+        compare(row.answers[row.answers.size() - row.batch + member],
+                dense.answers.at(index * row.batch + member), batch[member], member);
+      }
+    }
+    const auto num_tokens = static_cast<double>(row.num_tokens - tokens_before);
+    row.tokens_per_second.push_back(seconds > 0 ? num_tokens / seconds : 0);
+  }
+
+ private:
+  SequenceRequest request_for(std::vector<Token> prompt, Mode mode, int64_t member) const {
+    SequenceRequest request{
+        .prompt = std::move(prompt),
+        .settings = {.options = model_.options, .max_tokens = settings_.max_tokens},
+        .starts_with_others = true};
+    request.settings.options.mode = mode;
+    const bool has_own = settings_.separate_documents && member > 0;
+    request.names = PageNames::of(request.prompt, has_own ? fmt::format("copy {}", member) : "");
+    return request;
+  }
+
+  // Returns the seconds from the batch's first token to its last.
+  double answer(const std::vector<TextRequest>& batch, TextRow& row) {
+    std::vector<std::shared_ptr<TimedReply>> replies;
+    std::vector<Submission> submissions;
+    submissions.reserve(batch.size());
+    for (int64_t member = 0; member < row.batch; ++member) {
+      submissions.push_back({request_for(batch[member].prompt, row.mode, member),
+                             replies.emplace_back(std::make_shared<TimedReply>())});
+    }
+    engine_.submit(std::move(submissions));
+    Clock::time_point start = Clock::time_point::max(), end;
+    for (int64_t member = 0; member < row.batch; ++member) {
+      TimedReply& reply = *replies[member];
+      const Outcome outcome = reply.wait();
+      start = std::min(start, reply.first_at);
+      end = std::max(end, reply.last_at);
+      row.num_tokens += outcome.num_generated - 1;
+      row.num_slow_steps += outcome.slow_steps - 1;
+      row.num_drafted += outcome.drafted;
+      if (row.mode == Mode::exact) row.num_accepted += outcome.fast_steps;
+      row.disk_bytes += outcome.disk_bytes;
+      const size_t num_shown = reply.tokens.size() - size_t{reply.last.finish == Finish::end_token};
+      const std::string text = model_.tokenizer().decode(std::span(reply.tokens).first(num_shown));
+      row.answers.push_back(
+          {text, reply.tokens, batch[member].is_done_by(text, outcome.ending == Ending::length)});
+    }
+    return seconds_between(start, end);
+  }
+
+  void compare(TextAnswer& own, const TextAnswer& dense, const TextRequest& request,
+               int64_t member) {
+    const auto [mine, theirs] = std::ranges::mismatch(own.tokens, dense.tokens);
+    if (mine == own.tokens.end() || theirs == dense.tokens.end()) return;
+    own.differs_at = mine - own.tokens.begin();
+    std::vector<Token> prompt = request.prompt;
+    prompt.insert(prompt.end(), own.tokens.begin(), mine);
+    own.dense_lead = std::abs(logprob_gap(std::move(prompt), *theirs, *mine, member));
+  }
+
+  // How much likelier dense attention finds `first` than `second` after `prompt`. A token outside
+  // the likeliest few counts as the last of those.
+  double logprob_gap(std::vector<Token> prompt, Token first, Token second, int64_t member) {
+    const auto reply = std::make_shared<TimedReply>();
+    Submission submission{request_for(std::move(prompt), Mode::dense, member), reply};
+    submission.request.settings.max_tokens = 1;
+    submission.request.settings.sampling = {.logprobs = true, .num_top_logprobs = kMaxTopLogprobs};
+    engine_.submit({submission});
+    reply->wait();
+    const std::span top(reply->last.sampled.top, reply->last.sampled.num_top);
+    const auto logprob = [&](Token token) {
+      const auto found = std::ranges::find(top, token, &TokenLogprob::token);
+      return found == top.end() ? top.back().logprob : found->logprob;
+    };
+    return logprob(first) - logprob(second);
+  }
+
+  Engine& engine_;
+  const ServedModel& model_;
+  const BenchDocument& document_;
+  const TextBenchSettings& settings_;
+};
+
+}  // namespace
+
+TextRun run_text_bench(Engine& engine, const HeldModel& held, const ServedModel& model,
+                       const BenchDocument& document, const TextBenchSettings& settings) {
+  TextBench bench(engine, model, document, settings);
+  TextRun run{.context = std::ssize(document.tokens())};
+  for (const int64_t batch : settings.batches) {
+    for (const TextTask task : settings.tasks) {
+      for (const Mode mode : settings.modes)
+        bench.check_fit(run.rows.emplace_back(TextRow{task, mode, batch}));
+    }
+  }
+
+  const Outcome prefill = bench.prefill(0);
+  run.cached_tokens = prefill.cached_tokens;
+  run.prefill_seconds = prefill.prefill_seconds;
+  run.prefill_flops =
+      prefill_flops(held.config, run.context) - prefill_flops(held.config, run.cached_tokens);
+  const int64_t num_copies = settings.separate_documents ? std::ranges::max(settings.batches) : 1;
+  for (int64_t member = 1; member < num_copies; ++member) bench.prefill(member);
+
+  // Repeats are the outer loop, so that a busy spell on the machine does not fall on one row.
+  for (int repeat = 0; repeat < settings.repeats; ++repeat) {
+    log_info("repeat {} of {}", repeat + 1, settings.repeats);
+    for (size_t index = 0; index < run.rows.size(); ++index)
+      bench.measure(run.rows[index], run.rows[index - index % settings.modes.size()]);
+  }
+  return run;
+}
+
+}  // namespace sfi
