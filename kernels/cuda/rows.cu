@@ -118,6 +118,7 @@ __global__ void rotary_kernel(RotaryArgs args) {
 struct RotateLaunch {
   RotateArgs args;
   NormView query_norm, key_norm;
+  bool rotates;
 };
 
 // Turns the pairs (i, i + head_dim / 2), unless `turns` is null.
@@ -161,8 +162,7 @@ __global__ void rotate_kernel(RotateLaunch p) {
   float squared_norm = 0;
   if (!is_value) {
     const NormView norm = is_query ? p.query_norm : p.key_norm;
-    norm_and_turn(x, norm,
-                  p.args.turns.size() == 0 ? nullptr : p.args.turns.address() + row * kDim);
+    norm_and_turn(x, norm, p.rotates ? p.args.turns.address() + row * kDim : nullptr);
     if (is_int8 && !is_query) squared_norm = sum_of_squares(x);
     if (is_int8) mix_channels(x, p.args.key_factors.address() + kv_head * (kDim / 2), !is_query);
   }
@@ -242,7 +242,7 @@ void rotate(const Context& context, const RotateArgs& args) {
   const int64_t num_heads = args.heads.num_heads + 2 * args.heads.num_kv_heads;
   launch(context, args.heads.head_dim == 64 ? rotate_kernel<64> : rotate_kernel<128>,
          element_grid(args.projected.count, num_heads * kWarpSize), kThreads, 0,
-         {args, NormView(args.query_norm), NormView(args.key_norm)});
+         {args, NormView(args.query_norm), NormView(args.key_norm), !args.turns.empty()});
 }
 
 // Rows of int8 are aligned to only four bytes.
