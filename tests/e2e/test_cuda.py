@@ -109,7 +109,7 @@ def test_a_stall_with_every_rank_alive_ends_the_job(fault):
 @pytest.mark.heavy
 def test_a_gpu_that_hangs_in_a_fast_step_ends_the_job(probe_model):
     env = EMULATED | {"SFI_EMULATOR_FAULT": "endless-graph"}
-    flags = ["--model", probe_model, "--peer-timeout", 1, "--temperature", 0]
+    flags = ["--model", probe_model, "--mode", "sfi", "--peer-timeout", 1, "--temperature", 0]
     result = run("run", *flags, make_case(300, seed=0)["prompt"], env=env)
     assert result.returncode == 1
     assert "the GPU of rank 0" in result.stderr
