@@ -67,12 +67,9 @@ def test_the_environment_reaches_other_nodes_as_text(cluster):
     assert cluster.run("node1", *launch, "NCCL_SOCKET_IFNAME").splitlines() == ["=v0"] * 4
 
 
-@pytest.mark.parametrize(
-    ("fault", "rank", "phase"),
-    [("kill", 0, "decode"), ("freeze", 2, "start-up"), ("partition", 2, "prefill")],
-)
-def test_the_launcher_recovers(probe_model, fault, rank, phase):
-    survive(probe_model, fault, rank, phase)
+def test_the_launcher_recovers(probe_model):
+    """long_faults.py has every other fault, rank and phase."""
+    survive(probe_model, "kill", 0, "decode")
 
 
 def test_a_cut_link_that_no_heartbeat_crosses_ends_the_job(cluster, probe_model):

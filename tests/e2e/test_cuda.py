@@ -98,7 +98,9 @@ def test_an_nccl_error_on_one_rank_ends_the_others_wait():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("fault", ["stalled-link", "stuck-driver"])
+@pytest.mark.parametrize(
+    "fault", ["stalled-link", pytest.param("stuck-driver", marks=pytest.mark.long)]
+)
 def test_a_stall_with_every_rank_alive_ends_the_job(fault):
     env = EMULATED | {"SFI_EMULATOR_FAULT": fault}
     result = run("check", "--peer-timeout", 1, ranks=2, env=env)

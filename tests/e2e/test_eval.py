@@ -86,6 +86,7 @@ def test_a_support_that_drops_nothing_costs_nothing_and_the_controls_differ(rand
     assert len({variant["kl"]["mean"] for variant in found.values()}) == 5
 
 
+@pytest.mark.long
 def test_a_real_model_answers_tasks_and_a_window_alone_does_not(real_model):
     sizes = ["--context", 1536, "--documents", 1, "--tokens", 0, "--questions", 2, "--no-controls"]
     options = ["--budget", 256, "--recent", 64, "--compare", '{"budget":0,"recent":32}']

@@ -44,6 +44,7 @@ def test_the_plan_counts_a_byte_for_each_weight(random_model):
     assert plan["weight_bytes"] == plan["parameters"]
 
 
+@pytest.mark.long
 def test_eval_reports_its_cost_on_a_real_model(real_model):
     sizes = [
         "--context",

@@ -21,8 +21,9 @@ def bench(model, *flags, ranks=1):
     return json.loads(result.stdout)["rows"]
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(1, marks=pytest.mark.heavy), pytest.param(2, marks=pytest.mark.long)]
+)
 def test_a_sweep_holds_each_row_as_it_says(random_model, ranks):
     sweep = ["--kv-dtype", "bf16,int8", "--weight-dtype", "auto,int8", "--tier", "device,disk"]
     found = bench(random_model, "--context", 20480, "--mode", "dense", *sweep, ranks=ranks)
@@ -105,7 +106,7 @@ def test_a_trace_that_cannot_be_written_is_refused(random_model, ranks):
     assert "/dev/null/trace" in only_error(result)
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 def test_the_scaling_sweep_agrees_with_the_plan(random_model, tmp_path):
     flags = ["--model", random_model, "--sfi", BUILD / "sfi", "--out", tmp_path, "--budget", 64]
     flags += ["--ranks", "1,2,5", "--timed-ranks", 2, "--context", 5120, "--context-per-rank", 1024]

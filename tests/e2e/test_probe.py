@@ -33,7 +33,7 @@ def test_a_small_budget_is_enough_with_refresh(probe_model):
             assert reply["choices"][0]["text"] == case["answer"]
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 @pytest.mark.parametrize("sharpness", [2.5, 5, 8])
 def test_the_defaults_copy_text_however_sharp_the_attention(tmp_path, sharpness):
     write_model(tmp_path, sharpness)

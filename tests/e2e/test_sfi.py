@@ -57,6 +57,7 @@ def test_qwen3_with_two_kv_heads(tmp_path, device):
     Case(model, prose(0, 900)).check(SMALL, 3, device)
 
 
+@pytest.mark.long
 def test_real_checkpoint(real_model):
     text = (ROOT / "docs/algorithm.md").read_text()
     continuation = Tokenizer.from_file(f"{real_model}/tokenizer.json").encode(text[:400]).ids

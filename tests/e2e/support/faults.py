@@ -61,9 +61,9 @@ def strike_while_starting(cluster, model, server, fault, rank, phase):
 def survive(model, fault, rank, phase):
     """Returns the seconds from the fault to the end of the job that it hit."""
     case = make_case(2000 if phase in ("decode", "idle") else 65536, seed=rank)
-    body = probe_body(case) | (
-        {"ignore_eos": True, "max_tokens": 5000} if phase == "decode" else {}
-    )
+    body = probe_body(case)
+    if phase == "decode":  # the stream beside it is in the default mode
+        body |= {"ignore_eos": True, "max_tokens": 5000, "sfi": {"mode": "sfi"}}
     with Cluster() as cluster, contextlib.ExitStack() as stack:
         server = Launched(cluster, model, *FLAGS).wait_for("ready on")
         if phase in ("prefill", "decode"):
