@@ -12,7 +12,7 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
     return;
   }
   Node node(job, settings.node);
-  const ServedModel& model = node.load_model();
+  const ServedModel& model = settings.random_weights ? node.make_random_model() : node.load_model();
   node.on_first_rank([&] {
     for (const KvType type : settings.bench.kv_types)
       check_kv_type(model.checkpoint.config().heads, type);

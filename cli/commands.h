@@ -43,6 +43,7 @@ struct BenchCommandSettings {
   BenchSettings bench;
   std::optional<std::string> file;  // with one, the benchmark is on real text
   TextBenchSettings text;
+  bool random_weights = false;
   bool json = false;
 };
 

@@ -15,6 +15,7 @@
 #include "measure/budget.h"
 #include "measure/check.h"
 #include "model/hub.h"
+#include "model/outline.h"
 
 namespace sfi {
 namespace {
@@ -122,12 +123,7 @@ const ServedModel& Node::load_model() {
   hub.offline = true;
   control_.agree([&] {
     if (folder.empty()) folder = resolve_model(settings_.model, hub);
-    checkpoint_ = std::make_unique<Checkpoint>(folder, settings_.rope_scaling, settings_.kv_type);
-    device_->check_supports(checkpoint_->config());
-    fit_prompt_rows(settings_.options, checkpoint_->config().num_layers());
-    model_ = std::make_unique<ServedModel>(
-        ServedModel{settings_.served_model_name.value_or(settings_.model), *checkpoint_,
-                    settings_.options, choose_max_context(), settings_.limits});
+    take_checkpoint(std::make_unique<Checkpoint>(folder, settings_.rope_scaling, settings_.kv_type));
   });
   if (control_.size() > 1) {
     require_same_checkpoint(control_.assembly(), folder, *checkpoint_,
@@ -137,6 +133,25 @@ const ServedModel& Node::load_model() {
   const std::string& reason = checkpoint_->config().max_context_reason;
   if (is_first() && !reason.empty()) log_warning("{}", reason);
   return *model_;
+}
+
+const ServedModel& Node::make_random_model() {
+  control_.agree([&] {
+    const ModelOutline outline =
+        ModelOutline::load(resolve_config(settings_.model, HubSettings::from_environment()),
+                           settings_.rope_scaling, settings_.kv_type);
+    take_checkpoint(random_checkpoint_.emplace(outline.config, cuda_.has_value()).open());
+  });
+  return *model_;
+}
+
+void Node::take_checkpoint(std::unique_ptr<Checkpoint> checkpoint) {
+  checkpoint_ = std::move(checkpoint);
+  device_->check_supports(checkpoint_->config());
+  fit_prompt_rows(settings_.options, checkpoint_->config().num_layers());
+  model_ = std::make_unique<ServedModel>(
+      ServedModel{settings_.served_model_name.value_or(settings_.model), *checkpoint_,
+                  settings_.options, choose_max_context(), settings_.limits});
 }
 
 Digest Node::identify(const HeldModel& model) {

@@ -10,8 +10,8 @@
 #include "cli/resources.h"
 #include "cli/tiers.h"
 #include "coordinator/api/routes.h"
-
 #include "kernels/cuda_loader.h"
+#include "measure/random_checkpoint.h"
 
 namespace sfi {
 
@@ -64,6 +64,8 @@ class Node {
 
   // Downloads the checkpoint once for each host, and reads it.
   const ServedModel& load_model();
+  // The same with random weights, for which the model's config is enough.
+  const ServedModel& make_random_model();
 
   std::vector<RankInfo> describe_ranks();
 
@@ -77,6 +79,7 @@ class Node {
   std::unique_ptr<Device> open_cpu();
   int count_threads() const;
 
+  void take_checkpoint(std::unique_ptr<Checkpoint> checkpoint);
   Digest identify(const HeldModel& model);
   void load_chat_template(const std::filesystem::path& folder);
   int64_t choose_max_context() const;
@@ -93,6 +96,7 @@ class Node {
   std::optional<CudaLibrary> cuda_;  // if the device is a GPU
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> communicator_;
+  std::optional<RandomCheckpoint> random_checkpoint_;
   std::unique_ptr<Checkpoint> checkpoint_;
   std::unique_ptr<ServedModel> model_;
   std::optional<Int8Weights> int8_weights_;

@@ -39,8 +39,8 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
                        KvType kv_type) try
     : config_(load_model_config(folder, rope_scaling)),
       generation_(load_generation_config(folder)),
-      files_(folder),
-      weights_(find_weights(config_, files_)),
+      files_(std::in_place, folder),
+      weights_(find_weights(config_, *files_)),
       tokenizer_(Tokenizer::from_file(required_file(folder, "tokenizer.json"),
                                       TokenizerConfig::load(folder), config_.vocab_size)) {
   config_.heads = with_kv_type(config_.heads, kv_type);
@@ -57,9 +57,12 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
   refuse("cannot read {}: {}", error.path1().string(), error.code().message());
 }
 
+Checkpoint::Checkpoint(ModelConfig config, HostWeights weights, Tokenizer tokenizer)
+    : config_(std::move(config)), weights_(std::move(weights)), tokenizer_(std::move(tokenizer)) {}
+
 Int8Weights Checkpoint::quantized(int num_threads) const {
   Int8Weights quantized(weights_, num_threads);
-  files_.let_go();
+  if (files_) files_->let_go();
   return quantized;
 }
 

@@ -21,6 +21,8 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& folder,
                       const std::optional<std::string>& rope_scaling = std::nullopt,
                       KvType kv_type = KvType::bf16);
+  // Of weights that lie in memory, and must outlive it.
+  Checkpoint(ModelConfig config, HostWeights weights, Tokenizer tokenizer);
 
   const ModelConfig& config() const { return config_; }
   const GenerationConfig& generation() const { return generation_; }
@@ -36,7 +38,7 @@ class Checkpoint {
  private:
   ModelConfig config_;
   GenerationConfig generation_;
-  TensorFiles files_;
+  std::optional<TensorFiles> files_;
   HostWeights weights_;
   Tokenizer tokenizer_;
 };

@@ -33,7 +33,7 @@ void add_text_bench_flags(CLI::App& app, BenchCommandSettings& command) {
       "-f,--file", read_file,
       "Time real requests about this text, by default in all modes and for 128 tokens");
   for (const char* flag : {"--prefill", "--tier", "--phases", "--gap", "--acceptance",
-                           "--real-prefill", "--mix", "--mix-context", "--mix-interval"}) {
+                           "--real-prefill", "--mix", "--mix-context", "--mix-interval", "--random-weights"}) {
     file->excludes(flag);
   }
   add_type(app, "--task", command.text.tasks, kTextTasks, "Requests to make about the text");
@@ -83,6 +83,8 @@ void add_bench_flags(CLI::App& app, BenchCommandSettings& command) {
   add_number(app, "--mix-context", bench.mix.context, "Position of that prefill", 0, kMaxContext);
   add_number(app, "--mix-interval", bench.mix.interval, "Mean seconds between the requests", 0,
              3600);
+  app.add_flag("--random-weights", command.random_weights,
+               "Make random weights in the model's shape; --model may then be a config.json");
   add_text_bench_flags(app, command);
   app.add_flag("--json", command.json, "Print JSON instead of a table");
   add_node_flags(app, command.node, {.mode = true, .types = true});

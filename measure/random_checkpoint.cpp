@@ -1,0 +1,70 @@
+#include "measure/random_checkpoint.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "measure/random_model.h"
+
+namespace sfi {
+namespace {
+
+constexpr int64_t kTensorAlignment = 64;  // in elements
+
+bool has_unit_values(const TensorSpec& spec) {
+  return spec.is_norm() || spec.role == Role::embedding;
+}
+
+// Repeating a stretch of noise is far quicker than drawing each value. Its length is prime, so the
+// rows of a matrix differ.
+std::vector<Bf16> repeated_noise(int64_t count, double spread) {
+  const std::vector<Bf16> noise = random_bf16(std::min<int64_t>(count, 1'000'003), spread, 0);
+  std::vector<Bf16> values;
+  values.reserve(count);
+  while (std::ssize(values) < count) {
+    values.insert(values.end(), noise.begin(),
+                  noise.begin() + std::min(std::ssize(noise), count - std::ssize(values)));
+  }
+  return values;
+}
+
+// Only its size matters: no text is encoded.
+Tokenizer tokenizer_of_size(int64_t size) {
+  const Json settings{
+      {"model", {{"type", "BPE"}, {"vocab", {{"a", size - 1}}}, {"merges", Json::array()}}},
+      {"pre_tokenizer", {{"type", "ByteLevel"}, {"add_prefix_space", false}}}};
+  return Tokenizer({settings, "the tokenizer for random weights"});
+}
+
+}  // namespace
+
+RandomCheckpoint::RandomCheckpoint(const ModelConfig& config, bool shares_memory)
+    : config_(config) {
+  const std::vector<TensorSpec> specs = list_tensors(config);
+  std::vector<int64_t> starts;
+  int64_t num_unit = 0;
+  int64_t num_small = 0;
+  for (const TensorSpec& spec : specs) {
+    int64_t& count = has_unit_values(spec) ? num_unit : num_small;
+    starts.push_back(shares_memory ? kTensorAlignment * std::ssize(starts) : count);
+    count = std::max(count, round_up(starts.back() + spec.size(), kTensorAlignment));
+  }
+  unit_values_ = repeated_noise(num_unit, 1);
+  small_values_ = repeated_noise(num_small, 1 / std::sqrt(static_cast<double>(config.hidden_size)));
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const TensorSpec& spec = specs[i];
+    const auto tensor = [&](int64_t rows, int64_t columns) {
+      const std::span values(has_unit_values(spec) ? unit_values_ : small_values_);
+      return HostTensor{DType::bf16, rows, columns,
+                        std::as_bytes(values.subspan(starts[i], rows * columns))};
+    };
+    weights_.tensors.push_back({spec, tensor(spec.rows, spec.columns)});
+    if (spec.has_bias) weights_.tensors.back().bias = tensor(1, spec.rows);
+  }
+}
+
+std::unique_ptr<Checkpoint> RandomCheckpoint::open() const {
+  return std::make_unique<Checkpoint>(config_, weights_, tokenizer_of_size(config_.vocab_size));
+}
+
+}  // namespace sfi
