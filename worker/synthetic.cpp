@@ -1,7 +1,5 @@
 #include "worker/synthetic.h"
 
-#include <map>
-#include <mutex>
 #include <numbers>
 
 #include "common/random.h"
@@ -11,16 +9,7 @@ namespace sfi {
 namespace {
 
 constexpr int64_t kNoiseRows = 1 << 15;  // many times those of a list
-
-// Ranks may be threads, and may run several shapes in turn.
-std::span<const Bf16> noise(const HeadShape& heads) {
-  static std::mutex mutex;
-  static std::map<std::pair<KvType, int>, std::vector<Bf16>> by_shape;
-  const std::lock_guard lock(mutex);
-  std::vector<Bf16>& rows = by_shape[{heads.kv_type, heads.head_dim}];
-  if (rows.empty()) rows = synthetic_rows(heads, kNoiseRows);
-  return rows;
-}
+constexpr int64_t kAlignedRows = 4;      // so many rows of any type are a multiple of 16 bytes
 
 }  // namespace
 
@@ -37,17 +26,20 @@ std::vector<Bf16> synthetic_rows(const HeadShape& heads, int64_t num_rows) {
   return rows;
 }
 
-// Copying from a random place in one stretch of noise is far quicker than drawing each value.
-void fill_synthetic(Device& device, const HeadShape& heads, const PagePool& pool, int64_t offset,
-                    int32_t first_position) {
-  const std::span<const Bf16> rows = noise(heads);
-  const int64_t size = pool.layout().list_size();
-  for (int64_t list = 0; list < pool.layout().num_lists(); ++list) {
-    const uint64_t first_row =
-        random_bits(random_bits(1, first_position), list) % (kNoiseRows - 2 * kPageTokens);
-    device.upload(std::as_bytes(rows.subspan(first_row * heads.kv_row_size(), size)),
-                  pool.layer(0).data.subspan(offset + list * size, size).as<std::byte>());
+// Copying from a random place in one stretch of noise is far quicker than drawing each value. Each
+// move takes all of a list's keys, and its values, as one long row.
+void SyntheticPages::fill(const PagePool& pool, int64_t offset, int32_t first_position) {
+  if (noise_.span().empty()) noise_.assign(synthetic_rows(heads_, kNoiseRows));
+  const PageLayout& layout = pool.layout();
+  std::vector<KvMove> moves;
+  for (int64_t list = 0; list < layout.num_lists(); ++list) {
+    const auto first_row = static_cast<int64_t>(random_bits(random_bits(1, first_position), list) %
+                                                (kNoiseRows - 2 * kPageTokens));
+    moves.push_back({first_row / kAlignedRows * kAlignedRows * layout.row_size,
+                     offset + layout.row_offset(list, 0)});
   }
+  device_.copy_kv({kPageTokens * layout.row_size, KvRows::paged(noise_.span(), layout.row_size),
+                   pool.layer(0), moves_.assign(moves)});
 }
 
 }  // namespace sfi

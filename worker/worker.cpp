@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kvstore/disk_speed.h"
-#include "worker/synthetic.h"
 
 namespace sfi {
 
@@ -120,8 +119,7 @@ void Worker::add_page(const NewPage& added) {
   store_.add(page);
   if (!added.synthetic) return;
   store_.open({&page.id, 1});
-  fill_synthetic(device_, forward_.config().heads, store_.pool(), *store_.offset(page.id),
-                 page.first_position);
+  synthetic_.fill(store_.pool(), *store_.offset(page.id), page.first_position);
   store_.close(page.id, true);
 }
 

@@ -3,6 +3,7 @@
 #include "comm/control_channel.h"
 #include "worker/fast_step.h"
 #include "worker/slow_step.h"
+#include "worker/synthetic.h"
 
 namespace sfi {
 
@@ -50,6 +51,7 @@ class Worker {
   Timeline timeline_;
   SlowStep slow_step_;
   FastStep fast_step_;
+  SyntheticPages synthetic_{device_, forward_.config().heads};
   Sequences sequences_;
 };
 
