@@ -1,4 +1,5 @@
 // Finds this rank's GPU, or says why it cannot.
+#include "common/machine.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda_loader.h"
 
@@ -32,20 +33,22 @@ int count_gpus() {
 extern "C" sfi::Device* sfi_cuda_open_device(const sfi::LocalRank& rank) {
   using namespace sfi::cuda;
   const int count = count_gpus();
-  if (rank.count > count) {
+  // NCCL lets ranks share a GPU if it takes each for another host's. That is only good for tests.
+  if (rank.count > count && !sfi::environment_variable("NCCL_HOSTID")) {
     sfi::refuse(
         "{} ranks on this host see {} GPU(s): start one rank for each GPU, and let every rank see "
         "all of them in CUDA_VISIBLE_DEVICES",
         rank.count, count);
   }
+  const int index = rank.index % count;
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, rank.index), "describe the GPU");
+  check(cudaGetDeviceProperties(&properties, index), "describe the GPU");
   if (properties.major < kLeastMajorVersion) {
     sfi::refuse(
         "{} has compute capability {}.{}, and the kernels need 8.0 (A100, RTX 30) or later: choose "
         "another with CUDA_VISIBLE_DEVICES, or use --device cpu",
         properties.name, properties.major, properties.minor);
   }
-  check(cudaSetDevice(rank.index), "open the GPU");
+  check(cudaSetDevice(index), "open the GPU");
   return new CudaDevice(properties);
 }
