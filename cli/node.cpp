@@ -123,7 +123,8 @@ const ServedModel& Node::load_model() {
   hub.offline = true;
   control_.agree([&] {
     if (folder.empty()) folder = resolve_model(settings_.model, hub);
-    take_checkpoint(std::make_unique<Checkpoint>(folder, settings_.rope_scaling, settings_.kv_type));
+    take_checkpoint(
+        std::make_unique<Checkpoint>(folder, settings_.rope_scaling, settings_.kv_type));
   });
   if (control_.size() > 1) {
     require_same_checkpoint(control_.assembly(), folder, *checkpoint_,
@@ -280,7 +281,9 @@ void Node::run(int64_t max_context, const Storage& storage,
 
   const Vocabulary vocabulary = Vocabulary::of(*checkpoint_);
   std::unique_ptr<Worker> worker;
+  std::string attention_note;
   control_.agree([&] {
+    attention_note = device_->prepare_attention(config.heads);
     worker = std::make_unique<Worker>(WorkerParts{*device_,
                                                   control_,
                                                   communicator,
@@ -293,6 +296,7 @@ void Node::run(int64_t max_context, const Storage& storage,
   if (is_first() && std::ranges::find(logged_, storage) == logged_.end()) {
     logged_.push_back(storage);
     log_budget(model, tiers.least);
+    if (!attention_note.empty()) log_info("{}", attention_note);
   }
   run_rank(*worker, control_, engine, [&](Engine& running) { client(running, model); });
 }

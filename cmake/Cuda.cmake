@@ -2,25 +2,38 @@
 # NCCL are found, and takes the project's other code from the program that loads it.
 
 set(SFI_CUDA_KERNELS
-  attention.cu expert_tiles.cu experts.cu int8_weights.cu limits.cu merge.cu rows.cu sampling.cu
-  selector.cu top_k.cu)
-set(SFI_CUDA_HOST_SOURCES blas.cpp cuda_device.cpp handles.cpp open_device.cpp ../../comm/nccl.cpp)
+  attention.cu expert_tiles.cu experts.cu few_rows.cu library_entries.cu limits.cu merge.cu rows.cu
+  sampling.cu selector.cu support.cu top_k.cu widen.cu)
+set(SFI_CUDA_HOST_SOURCES
+  blas.cpp cuda_device.cpp handles.cpp library_attention.cpp open_device.cpp ../../comm/nccl.cpp)
 list(TRANSFORM SFI_CUDA_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
 list(TRANSFORM SFI_CUDA_HOST_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
 
 set(SFI_HAS_CUDA OFF)
 if(SFI_CUDA AND NOT SFI_SANITIZE)
-  find_package(CUDAToolkit 12 QUIET)
+  find_package(CUDAToolkit 12.3 QUIET)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
   if(CUDAToolkit_FOUND AND NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
     set(SFI_HAS_CUDA ON)
   else()
-    message(STATUS "No CUDA toolkit (12 or later) with NCCL: building for the CPU only")
+    message(STATUS "No CUDA toolkit (12.3 or later) with NCCL: building for the CPU only")
   endif()
 endif()
 if(NOT SFI_HAS_CUDA)
   return()
+endif()
+
+# Only cuDNN's header is needed: the library is loaded at run time, if it is there.
+find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(CUDNN_INCLUDE_DIR)
+  file(STRINGS ${CUDNN_INCLUDE_DIR}/cudnn_graph.h SFI_HAS_CUDNN REGEX SDPA_FWD_PAGE_TABLE_KDESC)
+endif()
+if(SFI_HAS_CUDNN)
+  list(APPEND SFI_CUDA_HOST_SOURCES ${PROJECT_SOURCE_DIR}/kernels/cuda/cudnn_attention.cpp)
+else()
+  message(STATUS "No cuDNN (9.15 or later): prefill attention will use the built-in kernel")
+  list(APPEND SFI_CUDA_HOST_SOURCES ${PROJECT_SOURCE_DIR}/kernels/cuda/no_cudnn.cpp)
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
@@ -39,6 +52,10 @@ set_target_properties(sfi_cuda PROPERTIES UNITY_BUILD OFF)  # the kernels share 
 # clang-tidy reads these sources as the emulator compiles them.
 set_target_properties(sfi_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_include_directories(sfi_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+if(SFI_HAS_CUDNN)
+  target_sources(sfi_cuda PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cuda/cudnn_api.cpp)
+  target_include_directories(sfi_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
+endif()
 target_link_libraries(sfi_cuda PRIVATE
   sfi_settings fmt::fmt nlohmann_json::nlohmann_json CUDA::cudart_static CUDA::cublas ${NCCL_LIBRARY})
 target_compile_options(sfi_cuda PRIVATE

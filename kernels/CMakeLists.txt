@@ -3,7 +3,7 @@ sfi_library(kernels
     cpu/attention.cpp cpu/avx512_bf16.cpp cpu/cpu_device.cpp cpu/decode_attention.cpp
     cpu/expert_mixer.cpp cpu/flash_attention.cpp cpu/kernel_set.cpp cpu/limits.cpp cpu/linear.cpp
     cpu/plain_attention.cpp cpu/plain_device.cpp cpu/plain_experts.cpp cpu/plain_linear.cpp
-    cpu/plain_selector.cpp
+    cpu/plain_selector.cpp cpu/plain_support.cpp
     cpu/sampling.cpp cpu/selector.cpp cpu/simd.cpp cpu/stored_rows.cpp cpu/top_k.cpp cuda_loader.cpp
   PUBLIC sfi_model OpenMP::OpenMP_CXX
   PRIVATE PkgConfig::HWY ${CMAKE_DL_LIBS})

@@ -88,12 +88,19 @@ struct AttentionRow {
 struct AttentionGroup {
   int32_t first_row, num_rows;
   int32_t first_page, num_pages;
+
+  // A group with more rows than any tail is a prefill's, and a back end may take it in runs of
+  // kPageTokens rows.
+  constexpr int32_t num_runs() const {
+    return num_rows > 64 ? (num_rows + kPageTokens - 1) / kPageTokens : 0;
+  }
 };
 
 // Upper bounds on what the tables hold, for a back end that must size its launch without them.
 struct AttentionBounds {
   int32_t group_rows = 0;
   int32_t group_pages = 0;
+  int32_t num_runs = 0;  // of all groups together
 };
 
 // A row is in at most one group of a call.

@@ -67,8 +67,21 @@ struct LinearArgs {
   float scale = 1;  // multiplies each projection's result, with its bias
 };
 
+// rows += scale * down(silu(gate(norm(rows))) * up(norm(rows))).
+struct MlpArgs {
+  Rows rows;
+  const Norm& norm;
+  std::span<const Projection, 2> gate_up;
+  const Projection& down;
+  Rows inner;  // room for the gated rows; undefined afterwards
+  float scale = 1;
+
+  LinearArgs first_half() const { return {rows, &norm, gate_up, Combine::gate, inner}; }
+  LinearArgs second_half() const { return {inner, nullptr, {&down, 1}, Combine::add, rows, scale}; }
+};
+
 // One layer's. Each list has a matrix for each expert and comes from one `load_stack`, and all
-// three have one type.
+// three have one type. The matrices of a list have one shape.
 struct Experts {
   Weight router;                   // [experts, hidden]
   std::vector<Weight> gates, ups;  // [inner, hidden]

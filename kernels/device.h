@@ -22,6 +22,15 @@ struct DeviceLimits {
   double flops = 0;             // in the arithmetic that the matrix products use
 };
 
+// How the algorithm should cut its work for a device.
+struct DeviceTuning {
+  // The Selector takes as many layers at a time as have evidence that fits in this, and at least
+  // one. A CPU wants it to stay in a cache, and a GPU wants enough lists to fill it.
+  int64_t evidence_bytes_per_pass = 8 * kMiB;
+  // Whether copying a whole support within the device costs less than finding what has changed.
+  bool gathers_whole_supports = false;
+};
+
 // Names work that was queued aside.
 enum class Aside : uint32_t {};
 
@@ -41,6 +50,10 @@ class Device {
   virtual Device& back_end() { return *this; }
   // Throws InputError if this device has no kernels for the model.
   virtual void check_supports(const ModelConfig& config) const = 0;
+  // Readies a library's attention for these heads, if the device has one. Returns a sentence for
+  // the log, or nothing. `attend` works without this call.
+  virtual std::string prepare_attention(const HeadShape& /*heads*/) { return {}; }
+  virtual DeviceTuning tuning() const { return {}; }
   // What the KV may take when the user names no size, before `weight_bytes` are loaded. Empty if
   // the device shares the host's memory.
   virtual std::optional<int64_t> spare_bytes(int64_t weight_bytes) const = 0;
@@ -52,7 +65,7 @@ class Device {
   virtual DeviceMemory allocate(int64_t bytes) = 0;
   // The result may refer to `tensor`'s bytes, which must then outlive it.
   virtual Weight load(const HostTensor& tensor) = 0;
-  // The same for matrices of one shape and type, among which an operation chooses.
+  // The same for matrices that one operation reads together, or chooses among.
   virtual std::vector<Weight> load_stack(std::span<const HostTensor> tensors) = 0;
   // `from` may be reused as soon as this returns.
   virtual void upload(std::span<const std::byte> from, DeviceBytes to) = 0;
@@ -96,6 +109,10 @@ class Device {
 
   virtual void embed(const EmbedArgs& args) = 0;
   virtual void linear(const LinearArgs& args) = 0;
+  virtual void mlp(const MlpArgs& args) {
+    linear(args.first_half());
+    linear(args.second_half());
+  }
   virtual void mix_experts(const ExpertArgs& args) = 0;
   virtual void rotary(const RotaryArgs& args) = 0;
   virtual void rotate(const RotateArgs& args) = 0;
@@ -117,6 +134,8 @@ class Device {
                                 DeviceSpan<RankedCandidate> best) = 0;
   // There are at least `budget` candidates in each list.
   virtual void pick_candidates(const PickArgs& args) = 0;
+  virtual void finish_selection(const FinishArgs& args) = 0;
+  virtual void list_support_moves(const SupportMovesArgs& args) = 0;
 };
 
 }  // namespace sfi

@@ -1,4 +1,4 @@
-// Arguments of the Selector's four stages. An exchange between ranks follows each of the first
+// Arguments of the Selector's stages. An exchange between ranks follows each of the first
 // three; docs/algorithm.md gives the formulas.
 #pragma once
 
@@ -40,7 +40,7 @@ inline constexpr int kExclusivityMinHeads = 3;
 // A "list" is one layer and KV head.
 struct SelectorArgs {
   SelectorOptions options;
-  DeviceSpan<float> evidence;  // see EvidencePlace
+  DeviceSpan<float> evidence;  // see EvidencePlace; every line starts at a multiple of 16 bytes
   int64_t layer_stride = 0;
   int32_t num_layers = 0;
   int32_t num_kv_heads = 0;
@@ -138,6 +138,52 @@ struct PickArgs {
   int64_t num_lists = 0;
   int32_t budget = 0;
   DeviceSpan<RankedCandidate> selected;  // written: [lists][budget], in order of position
+};
+
+// The Selector's last steps for one sequence: followers, memory and recency. A candidate outside a
+// list's `budget` best cannot lift any token into the support, so they start from those alone.
+struct FinishArgs {
+  float follow = 0, follow_decay = 0, memory = 0, recency = 0;  // as in SfiOptions
+  int32_t recent = 0;
+  int32_t budget = 0;
+  int32_t end_candidate = 0;               // it never falls from one call to the next
+  DeviceSpan<const RankedCandidate> best;  // [lists][budget], in order of position
+  // The same shape and order. It holds the last selection, unless `memory` is 0, and gets the new.
+  DeviceSpan<RankedCandidate> selection;
+
+  constexpr int64_t num_lists() const { return best.size() / budget; }
+};
+
+// Lists the copies that fill a working set's slots from `first_slot` on, in order of position: the
+// sink, the selection, and then the window.
+struct SupportMovesArgs {
+  int64_t row_size = 0;
+  int32_t num_lists = 0;
+  int32_t first_slot = 0, num_slots = 0;
+  int32_t num_sink = 0, num_kept = 0;
+  int32_t window_position = 0;
+  // [lists][num_kept]. If it is empty, the tokens that follow the sink are kept.
+  DeviceSpan<const RankedCandidate> selection;
+  DeviceSpan<const AttentionPage> pages;    // all of the sequence's
+  DeviceSpan<const int64_t> working_pages;  // their offsets
+  DeviceSpan<KvMove> moves;                 // written: [lists][num_slots]
+
+  constexpr KvMove move(int64_t index) const {
+    const int64_t list = index / num_slots;
+    const auto slot = static_cast<int32_t>(first_slot + index % num_slots);
+    const int32_t kept = slot - num_sink;
+    int32_t position = slot;
+    if (kept >= num_kept) {
+      position = window_position + kept - num_kept;
+    } else if (kept >= 0 && selection.size() > 0) {
+      position = position_of(selection.address()[list * num_kept + kept]);
+    }
+    const int64_t first_row = list * 2 * kPageTokens;
+    return {
+        pages.address()[position / kPageTokens].offset +
+            (first_row + position % kPageTokens) * row_size,
+        working_pages.address()[slot / kPageTokens] + (first_row + slot % kPageTokens) * row_size};
+  }
 };
 
 }  // namespace sfi

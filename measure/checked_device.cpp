@@ -82,6 +82,11 @@ class CheckedDevice::Mirror {
     for (Weight& weight : stack) weight = (*this)(weight);
     return stack;
   }
+  Projection operator()(const Projection& projection) const {
+    Projection own{(*this)(projection.matrix)};
+    if (projection.bias) own.bias = (*this)(*projection.bias);
+    return own;
+  }
   const Norm* operator()(const Norm* norm) {
     return norm == nullptr ? nullptr
                            : &norms_.emplace_back(Norm{(*this)(norm->scale), norm->epsilon});
@@ -142,15 +147,22 @@ void CheckedDevice::embed(const EmbedArgs& args) {
 void CheckedDevice::linear(const LinearArgs& args) {
   Mirror copy(*this);
   std::vector<Projection> projections;
-  for (const Projection& projection : args.projections) {
-    Projection& own = projections.emplace_back(Projection{copy(projection.matrix)});
-    if (projection.bias) own.bias = copy(*projection.bias);
-  }
+  std::ranges::transform(args.projections, std::back_inserter(projections), std::ref(copy));
   const LinearArgs plain{copy(args.input), copy(args.norm),   projections,
                          args.combine,     copy(args.output), args.scale};
   plain_.linear(plain);
   inner().linear(args);
   compare("matrix products", sfi::download(inner(), args.output.data), on_host(plain.output.data),
+          kAfterProducts);
+}
+
+void CheckedDevice::mlp(const MlpArgs& args) {
+  Mirror copy(*this);
+  const std::array gate_up{copy(args.gate_up[0]), copy(args.gate_up[1])};
+  const Rows expected = copy(args.rows);
+  plain_.mlp({expected, *copy(&args.norm), gate_up, copy(args.down), copy(args.inner), args.scale});
+  inner().mlp(args);
+  compare("matrix products", sfi::download(inner(), args.rows.data), on_host(expected.data),
           kAfterProducts);
 }
 
@@ -300,6 +312,30 @@ void CheckedDevice::pick_candidates(const PickArgs& args) {
   inner().pick_candidates(args);
   count("top-k",
         std::ranges::equal(sfi::download(inner(), args.selected), on_host(plain.selected)));
+}
+
+void CheckedDevice::finish_selection(const FinishArgs& args) {
+  Mirror copy(*this);
+  FinishArgs plain = args;
+  plain.best = copy(args.best);
+  plain.selection = copy(args.selection);
+  plain_.finish_selection(plain);
+  inner().finish_selection(args);
+  compare("Selector", sorted_scores(sfi::download(inner(), args.selection), args.budget),
+          sorted_scores(on_host(plain.selection), args.budget), kInF32);
+}
+
+void CheckedDevice::list_support_moves(const SupportMovesArgs& args) {
+  Mirror copy(*this);
+  SupportMovesArgs plain = args;
+  plain.selection = copy(args.selection);
+  plain.pages = copy(args.pages);
+  plain.working_pages = copy(args.working_pages);
+  plain.moves = copy(args.moves);
+  plain_.list_support_moves(plain);
+  inner().list_support_moves(args);
+  count("gather", std::ranges::equal(sfi::download(inner(), args.moves.as<int64_t>()),
+                                     on_host(plain.moves.as<int64_t>())));
 }
 
 }  // namespace sfi

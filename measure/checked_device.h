@@ -32,6 +32,7 @@ class CheckedDevice : public ForwardingDevice {
   std::vector<Weight> load_stack(std::span<const HostTensor> tensors) override;
   void embed(const EmbedArgs& args) override;
   void linear(const LinearArgs& args) override;
+  void mlp(const MlpArgs& args) override;
   void mix_experts(const ExpertArgs& args) override;
   void rotary(const RotaryArgs& args) override;
   void rotate(const RotateArgs& args) override;
@@ -45,6 +46,8 @@ class CheckedDevice : public ForwardingDevice {
   void score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
                         DeviceSpan<RankedCandidate> best) override;
   void pick_candidates(const PickArgs& args) override;
+  void finish_selection(const FinishArgs& args) override;
+  void list_support_moves(const SupportMovesArgs& args) override;
 
  private:
   class Mirror;

@@ -12,6 +12,10 @@ class ForwardingDevice : public Device {
   std::string description() const override { return inner_.description(); }
   Device& back_end() override { return inner_.back_end(); }
   void check_supports(const ModelConfig& config) const override { inner_.check_supports(config); }
+  std::string prepare_attention(const HeadShape& heads) override {
+    return inner_.prepare_attention(heads);
+  }
+  DeviceTuning tuning() const override { return inner_.tuning(); }
   std::optional<int64_t> spare_bytes(int64_t weight_bytes) const override {
     return inner_.spare_bytes(weight_bytes);
   }
@@ -52,6 +56,7 @@ class ForwardingDevice : public Device {
 
   void embed(const EmbedArgs& args) override { inner_.embed(args); }
   void linear(const LinearArgs& args) override { inner_.linear(args); }
+  void mlp(const MlpArgs& args) override { inner_.mlp(args); }
   void mix_experts(const ExpertArgs& args) override { inner_.mix_experts(args); }
   void rotary(const RotaryArgs& args) override { inner_.rotary(args); }
   void rotate(const RotateArgs& args) override { inner_.rotate(args); }
@@ -74,6 +79,10 @@ class ForwardingDevice : public Device {
     inner_.score_candidates(args, all_sums, best);
   }
   void pick_candidates(const PickArgs& args) override { inner_.pick_candidates(args); }
+  void finish_selection(const FinishArgs& args) override { inner_.finish_selection(args); }
+  void list_support_moves(const SupportMovesArgs& args) override {
+    inner_.list_support_moves(args);
+  }
 
  protected:
   Device& inner() { return inner_; }

@@ -30,6 +30,7 @@ class Rig {
             std::clamp<int64_t>(static_cast<int64_t>(limits.bytes_per_second * kSecondsAtTheLimit) /
                                     (page_size_ * int64_t{sizeof(Bf16)}),
                                 2, 1024)) {
+    device.prepare_attention(heads_);
     const std::vector<Bf16> page = synthetic_rows(heads_, kPageRows);
     kv_.resize(num_pages_ * page_size_);
     for (int64_t i = 0; i < num_pages_; ++i)
@@ -50,8 +51,8 @@ class Rig {
                           Combine::concatenate,
                           {outputs_.resize(num_rows * outputs), num_rows, outputs}};
     // For one row, the bytes of the matrix are as many as the operations.
-    const double rate =
-        per_output * static_cast<double>(outputs) / seconds([&] { device_.linear(args); });
+    const double rate = per_output * static_cast<double>(outputs) /
+                        median_seconds(device_, [&] { device_.linear(args); });
     return {fmt::format("matrix product, {} row(s)", num_rows), num_rows == 1, rate};
   }
 
@@ -60,13 +61,15 @@ class Rig {
     const int64_t pages = fitting(per_page, num_pages_);
     const AttentionArgs args = attention(kManyRows, pages, {});
     return {name("prefill attention"), false,
-            per_page * static_cast<double>(pages) / seconds([&] { device_.attend(args); })};
+            per_page * static_cast<double>(pages) /
+                median_seconds(device_, [&] { device_.attend(args); })};
   }
 
   KernelSpeed decode_attention() {
     const AttentionArgs args = selecting_row();
     return {name("decode attention"), true,
-            static_cast<double>(args.kv.size_bytes()) / seconds([&] { device_.attend(args); })};
+            static_cast<double>(args.kv.size_bytes()) /
+                median_seconds(device_, [&] { device_.attend(args); })};
   }
 
   // The Selector's time is what it adds to attention, against the evidence read once and written
@@ -87,7 +90,8 @@ class Rig {
     DeviceArray<float> lse(device_);
     DeviceArray<SelectorSums> sums(device_);
     DeviceArray<RankedCandidate> best(device_);
-    const double selecting = seconds(
+    const double selecting = median_seconds(
+        device_,
         [&] {
           device_.sum_logits(selector, lse.resize(kHeads.num_heads));
           device_.weigh_candidates(selector, lse.span(), sums.resize(kHeads.num_kv_heads));
@@ -130,20 +134,6 @@ class Rig {
     return args;
   }
 
-  // The median of three, after a first run that loads kernels and sizes scratch.
-  double seconds(const std::function<void()>& timed, const std::function<void()>& prepare = [] {}) {
-    std::vector<double> times(4);
-    for (double& time : times) {
-      prepare();
-      device_.synchronize();
-      const Clock::time_point start = Clock::now();
-      timed();
-      device_.synchronize();
-      time = seconds_since(start);
-    }
-    return median({times.begin() + 1, times.end()});
-  }
-
   Device& device_;
   DeviceLimits limits_;
   HeadShape heads_;
@@ -155,6 +145,20 @@ class Rig {
 };
 
 }  // namespace
+
+double median_seconds(Device& device, const std::function<void()>& timed,
+                      const std::function<void()>& prepare) {
+  std::vector<double> times(4);
+  for (double& time : times) {
+    prepare();
+    device.synchronize();
+    const Clock::time_point start = Clock::now();
+    timed();
+    device.synchronize();
+    time = seconds_since(start);
+  }
+  return median({times.begin() + 1, times.end()});
+}
 
 std::vector<KernelSpeed> time_kernels(Device& device, const DeviceLimits& limits) {
   std::vector<KernelSpeed> speeds;

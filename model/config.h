@@ -23,6 +23,8 @@ struct HeadShape {
   int head_dim = 0;
   KvType kv_type = KvType::bf16;
 
+  bool operator==(const HeadShape& other) const = default;
+
   // Query heads that share a KV head.
   constexpr int group_size() const { return num_heads / num_kv_heads; }
   constexpr int64_t query_size() const { return int64_t{num_heads} * head_dim; }

@@ -28,9 +28,9 @@ target_link_libraries(sfi_communicator_suite PUBLIC sfi_test_support GTest::gmoc
 add_executable(sfi_unit_tests
   comm/control_channel_test.cpp comm/thread_world.cpp comm/watchdog_test.cpp cuda/graph_test.cpp
   device/attention_test.cpp device/linear_test.cpp device/rows_test.cpp device/sampling_test.cpp
-  device/experts_test.cpp device/int8_test.cpp device/selector_test.cpp
+  device/experts_test.cpp device/int8_test.cpp device/selector_test.cpp device/support_test.cpp
   unit/checkpoint_test.cpp unit/common_test.cpp unit/config_test.cpp unit/documents_test.cpp
-  unit/draft_policy_test.cpp unit/exact_test.cpp unit/support_scores_test.cpp
+  unit/draft_policy_test.cpp unit/exact_test.cpp
   unit/engine_test.cpp unit/gather_test.cpp unit/job_store_test.cpp unit/output_parser_test.cpp
   unit/answer_checks_test.cpp unit/expert_model_test.cpp unit/families_test.cpp unit/plan_test.cpp
   unit/page_file_test.cpp unit/page_store_test.cpp unit/stored_pages_test.cpp unit/tiers_test.cpp

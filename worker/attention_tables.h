@@ -28,6 +28,7 @@ inline AttentionBounds bounds_of(std::span<const AttentionGroup> groups) {
   for (const AttentionGroup& group : groups) {
     bounds.group_rows = std::max(bounds.group_rows, group.num_rows);
     bounds.group_pages = std::max(bounds.group_pages, group.num_pages);
+    bounds.num_runs += group.num_runs();
   }
   return bounds;
 }

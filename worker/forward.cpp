@@ -47,24 +47,28 @@ Experts Forward::load_experts(const HostWeights& weights, int layer) {
 
 Forward::Layer Forward::load_layer(const HostWeights& weights, int layer) {
   const auto norm = [&](Role role) { return load_norm(weights.at(role, layer)); };
-  const auto projection = [&](Role role) {
-    const HostWeight& weight = weights.at(role, layer);
-    Projection loaded{device_.load(weight.values)};
-    if (weight.bias) loaded.bias = device_.load(*weight.bias);
+  // Matrices that multiply the same rows are loaded as a stack, so that one product can take all.
+  const auto projections = [&](auto... roles) {
+    const std::array tensors{weights.at(roles, layer).values...};
+    const std::array biases{weights.at(roles, layer).bias...};
+    const std::vector<Weight> matrices = device_.load_stack(tensors);
+    std::array<Projection, sizeof...(roles)> loaded;
+    for (size_t i = 0; i < loaded.size(); ++i) {
+      loaded[i].matrix = matrices[i];
+      if (const auto& bias = biases[i]) loaded[i].bias = device_.load(*bias);
+    }
     return loaded;
   };
   const LayerSpec& spec = config_.layers[layer];
-  Layer loaded{
-      .attention_norm = norm(Role::attention_norm),
-      .query_key_value = {projection(Role::query), projection(Role::key), projection(Role::value)},
-      .output = projection(Role::output),
-      .mlp_norm = norm(Role::mlp_norm)};
+  Layer loaded{.attention_norm = norm(Role::attention_norm),
+               .query_key_value = projections(Role::query, Role::key, Role::value),
+               .output = projections(Role::output)[0],
+               .mlp_norm = norm(Role::mlp_norm)};
   if (spec.attention.qk_norm) {
     loaded.query_norm = norm(Role::query_norm);
     loaded.key_norm = norm(Role::key_norm);
   }
-  if (spec.mlp)
-    loaded.mlp = Mlp{{projection(Role::gate), projection(Role::up)}, projection(Role::down)};
+  if (spec.mlp) loaded.mlp = Mlp{projections(Role::gate, Role::up), projections(Role::down)[0]};
   if (spec.experts) loaded.experts = load_experts(weights, layer);
   return loaded;
 }
@@ -133,15 +137,24 @@ void Forward::finish_layer(int layer, DeviceSpan<float> partials) {
   const LayerSpec& spec = config_.layers[layer];
   const float scale = spec.residual_scale;
   device_.linear({attended, nullptr, {&weights.output, 1}, Combine::add, hidden_, scale});
-  // The MLP reads the rows before the experts add to them.
-  if (weights.mlp)
-    device_.linear({hidden_, &weights.mlp_norm, weights.mlp->gate_up, Combine::gate, inner_});
-  if (weights.experts) {
+  const auto mix_experts = [&] {
     device_.mix_experts(
         {hidden_, weights.mlp_norm, *weights.experts, spec.experts->routing, scale});
+  };
+  if (!weights.mlp) {
+    mix_experts();
+    return;
   }
-  if (weights.mlp)
-    device_.linear({inner_, nullptr, {&weights.mlp->down, 1}, Combine::add, hidden_, scale});
+  const MlpArgs mlp{hidden_,           weights.mlp_norm, weights.mlp->gate_up,
+                    weights.mlp->down, inner_,           scale};
+  if (!weights.experts) {
+    device_.mlp(mlp);
+    return;
+  }
+  // The MLP reads the rows before the experts add to them.
+  device_.linear(mlp.first_half());
+  mix_experts();
+  device_.linear(mlp.second_half());
 }
 
 void Forward::unembed(const Rows& rows, const Rows& logits) {

@@ -97,6 +97,29 @@ Traffic Gather::add_refresh(Sequence& sequence, const Span& span, const Range& l
   return communicator_.traffic() - before;
 }
 
+void Gather::refresh_whole(Sequence& sequence, const Span& span,
+                           DeviceSpan<const AttentionPage> pages,
+                           DeviceSpan<const RankedCandidate> selection) {
+  const PageLayout& layout = pool_.layout();
+  const int32_t length = span.support_length();
+  const Candidates candidates(sequence.options(), length);
+  const int32_t first_slot = sequence.working_set.refresh_in_order(
+      candidates, length, span.end_position() - length, span.keeps_selection);
+  const int32_t num_slots = sequence.working_set.size() - first_slot;
+  device_.list_support_moves({.row_size = layout.row_size,
+                              .num_lists = static_cast<int32_t>(layout.num_lists()),
+                              .first_slot = first_slot,
+                              .num_slots = num_slots,
+                              .num_sink = candidates.first,
+                              .num_kept = candidates.num_kept,
+                              .window_position = candidates.end,
+                              .selection = selection,
+                              .pages = pages,
+                              .working_pages = working_pages_.assign(sequence.working_page_offsets),
+                              .moves = moves_.resize(layout.num_lists() * num_slots)});
+  device_.copy_kv({layout.row_size, pool_.layer(0), pool_.layer(0), moves_.span()});
+}
+
 // A request is its length, then the rows' names.
 void Gather::ask_owners(const std::vector<std::vector<RowName>>& wanted) {
   if (communicator_.size() == 1) return;

@@ -29,6 +29,11 @@ class Gather {
   // Makes the copies that were noted.
   void carry_out();
 
+  // A whole refresh with no wait for the device, for a sequence whose `pages` are all in this
+  // rank's pool. `selection` is empty if the candidates need no scores.
+  void refresh_whole(Sequence& sequence, const Span& span, DeviceSpan<const AttentionPage> pages,
+                     DeviceSpan<const RankedCandidate> selection);
+
  private:
   struct RowName {
     int32_t list, position;
@@ -61,6 +66,7 @@ class Gather {
   Copies noted_{communicator_.size()};
   std::optional<KvRows> fetched_;  // the cold rows, while they are being copied
   DeviceArray<int64_t> counts_{device_};
+  DeviceArray<int64_t> working_pages_{device_};
   DeviceArray<RowName> names_{device_};
   DeviceArray<KvMove> moves_{device_};
   DeviceArray<Bf16> staging_{device_};

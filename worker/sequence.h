@@ -5,7 +5,8 @@
 
 #include "kvstore/page_layout.h"
 #include "worker/decoder.h"
-#include "worker/support_scores.h"
+#include "worker/kept_selection.h"
+#include "worker/working_set.h"
 
 namespace sfi {
 
@@ -14,7 +15,6 @@ struct Sequence {
   Sequence(const Admission& admitted, const PageLayout& layout, HostThreads threads = {})
       : admission(admitted),
         working_set(layout.num_lists(), threads),
-        scores(layout.num_lists(), threads),
         histogram(admitted.settings.support_bins) {}
 
   Admission admission;
@@ -25,7 +25,8 @@ struct Sequence {
 
   // The rest is used on the decoding rank alone.
   WorkingSet working_set;
-  SupportScores scores;
+  std::optional<KeptSelection> selection;
+  bool has_selected = false;  // in all layers
   SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets;
   std::optional<Decoder> decoder;

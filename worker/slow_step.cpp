@@ -9,9 +9,6 @@
 namespace sfi {
 namespace {
 
-// The Selector takes as many layers at a time as fit in this, and at least one: few enough that
-// their evidence is still in cache, and enough to share the cost of its exchanges.
-constexpr int64_t kEvidenceBytesPerPass = 8 * kMiB;
 // Attention hides all of the ring's time but the first part's queries and the last part's merge.
 constexpr int kOverlappedParts = 4;
 
@@ -42,8 +39,9 @@ class SlowStep::Run {
         streams_(plan.streams),
         num_attending_(num_attending_layers(plan, config_)) {
     const int64_t layer_bytes = std::max<int64_t>(layout_.evidence_size * sizeof(float), 1);
-    layers_per_pass_ = static_cast<int>(std::clamp<int64_t>(kEvidenceBytesPerPass / layer_bytes, 1,
-                                                            streams_ ? 1 : config_.num_layers()));
+    layers_per_pass_ = static_cast<int>(
+        std::clamp<int64_t>(step.device_.tuning().evidence_bytes_per_pass / layer_bytes, 1,
+                            streams_ ? 1 : config_.num_layers()));
     for (size_t i = 0; i < layout_.spans.size(); ++i) {
       const SpanLayout& span = layout_.spans[i];
       traffic_[i].sequence = span.span->sequence;
@@ -164,8 +162,7 @@ class SlowStep::Run {
     forward.rotate(layer, std::ssize(layout_.local_kv_offsets), own_queries, travelling_kv,
                    step_.travelling_kv_offsets_.span());
     if (layer >= num_attending_) {
-      step_.device_.join(
-          pass_round([&] { step_.communicator_.all_gather(gathered, layout_.travelling_kv); }));
+      join(pass_round([&] { step_.communicator_.all_gather(gathered, layout_.travelling_kv); }));
       store(travelling_kv, pages);
       return;
     }
@@ -183,32 +180,37 @@ class SlowStep::Run {
         {config_.heads.kv_row_size(), travelling_kv, pages, step_.travelling_kv_moves_.span()});
   }
 
-  Aside pass_round(const std::function<void()>& enqueue) {
-    Aside work{};
-    step_.timeline_.run(Phase::ring, [&] { work = step_.device_.run_aside(enqueue); });
+  // A rank that is alone has nothing to pass, and an event between two kernels would part them.
+  std::optional<Aside> pass_round(const std::function<void()>& enqueue) {
+    std::optional<Aside> work;
+    if (step_.communicator_.size() > 1)
+      step_.timeline_.run(Phase::ring, [&] { work = step_.device_.run_aside(enqueue); });
     return work;
+  }
+
+  void join(std::optional<Aside> work) {
+    if (work) step_.device_.join(*work);
   }
 
   void attend_over_ring(const KvRows& travelling_kv, const KvRows& pages, float scale,
                         DeviceSpan<float> evidence) {
-    Device& device = step_.device_;
     Communicator& ring = step_.communicator_;
-    std::vector<Aside> arrivals;
+    std::vector<std::optional<Aside>> arrivals;
     arrivals.reserve(layout_.parts.size());
     for (const StepPart& part : layout_.parts) {
       arrivals.push_back(
           pass_round([&] { ring.all_gather(step_.gathered_.span(), part.gathered); }));
     }
-    Aside merged{};
+    std::optional<Aside> merged;
     for (size_t part = 0; part < arrivals.size(); ++part) {
-      device.join(arrivals[part]);
+      join(arrivals[part]);
       if (part == 0) store(travelling_kv, pages);
       attend(part, pages, scale, evidence);
       merged = pass_round([&] {
         ring.merge_partials(config_.heads, step_.partials_.span(), layout_.parts[part].rows);
       });
     }
-    device.join(merged);
+    join(merged);
   }
 
   void attend(size_t part, const KvRows& pages, float scale, DeviceSpan<float> evidence) {
@@ -243,38 +245,70 @@ class SlowStep::Run {
     return all.subspan(part.first, part.count);
   }
 
-  std::vector<int32_t> finish_selection(int64_t index, const Range& layers) {
+  DeviceSpan<const AttentionPage> pages_of(const SpanLayout& span) const {
+    return step_.tables_.front().pages().subspan(span.first_page, span.num_pages);
+  }
+
+  std::vector<int32_t> read_positions(DeviceSpan<const RankedCandidate> selection) const {
+    std::vector<int32_t> positions(selection.size());
+    std::ranges::transform(download(step_.device_, selection), positions.begin(), position_of);
+    return positions;
+  }
+
+  // Returns the selection of those layers: empty on other ranks, or if it needs no scores.
+  DeviceSpan<const RankedCandidate> finish_selection(int64_t index, const Range& layers) {
     const Span& span = *layout_.spans[index].span;
     Sequence& sequence = *layout_.spans[index].sequence;
-    if (span.keeps_selection)
-      return sequence.scores.last_selection(layers.times(config_.heads.num_kv_heads));
-    const std::vector<RankedCandidate> best = download(step_.device_, selected(index, layers));
-    if (best.empty()) return {};
-    sequence.histogram.add(best, sequence.options().budget);
-    std::vector<int32_t> positions = sequence.scores.select(
-        best, layers.times(config_.heads.num_kv_heads),
-        Candidates(sequence.options(), span.support_length()).end, sequence.options());
-    if (sequence.admission.settings.observed == Observed::selection)
+    const SfiOptions& options = sequence.options();
+    const DeviceSpan<const RankedCandidate> best = selected(index, layers);
+    if (!sequence.selection || (best.empty() && !span.keeps_selection)) return {};
+    const int64_t layer_size = int64_t{config_.heads.num_kv_heads} * options.budget;
+    const Range part = layers.times(layer_size);
+    const DeviceSpan<RankedCandidate> selection =
+        sequence.selection->resize(config_.num_layers() * layer_size)
+            .subspan(part.first, part.count);
+    if (span.keeps_selection) return selection;
+    if (sequence.admission.settings.support_bins.count > 0)
+      sequence.histogram.add(download(step_.device_, best), options.budget);
+    step_.device_.finish_selection({.follow = options.follow,
+                                    .follow_decay = options.follow_decay,
+                                    .memory = sequence.has_selected ? options.memory : 0,
+                                    .recency = options.recency,
+                                    .recent = options.recent,
+                                    .budget = options.budget,
+                                    .end_candidate = Candidates(options, span.support_length()).end,
+                                    .best = best,
+                                    .selection = selection});
+    sequence.has_selected |= layers.end() == config_.num_layers();
+    if (sequence.admission.settings.observed == Observed::selection) {
+      const std::vector<int32_t> positions = read_positions(selection);
       events_.on_observation(
           {span.sequence, span.first_position, {positions.begin(), positions.end()}});
-    return positions;
+    }
+    return selection;
   }
 
   void refresh(const Range& spans, const Range& layers) {
     Timeline& timeline = step_.timeline_;
-    bool refreshes = false;
+    const bool is_whole = step_.device_.tuning().gathers_whole_supports &&
+                          step_.communicator_.size() == 1 && !streams_;
+    bool has_noted = false;
     for (int64_t index = spans.first; index < spans.end(); ++index) {
       const SpanLayout& span = layout_.spans[index];
       if (!span.span->refreshes) continue;
-      refreshes = true;
-      std::vector<int32_t> positions;
-      timeline.run(Phase::selector, [&] { positions = finish_selection(index, layers); });
+      has_noted = !is_whole;
+      DeviceSpan<const RankedCandidate> selection;
+      timeline.run(Phase::selector, [&] { selection = finish_selection(index, layers); });
       timeline.run(Phase::gather, [&] {
-        traffic_[index].traffic +=
-            step_.gather_.add_refresh(*span.sequence, *span.span, layers, positions);
+        if (is_whole) {
+          step_.gather_.refresh_whole(*span.sequence, *span.span, pages_of(span), selection);
+        } else {
+          traffic_[index].traffic += step_.gather_.add_refresh(*span.sequence, *span.span, layers,
+                                                               read_positions(selection));
+        }
       });
     }
-    if (refreshes) timeline.run(Phase::gather, [&] { step_.gather_.carry_out(); });
+    if (has_noted) timeline.run(Phase::gather, [&] { step_.gather_.carry_out(); });
   }
 
   void select(int index, int first_layer, int num_layers) {
@@ -288,7 +322,7 @@ class SlowStep::Run {
         .num_layers = num_layers,
         .num_kv_heads = config_.heads.num_kv_heads,
         .num_rows = span.span->num_selecting_rows() * config_.heads.group_size(),
-        .pages = step_.tables_.front().pages().subspan(span.first_page, span.num_pages),
+        .pages = pages_of(span),
         .first_candidate = candidates.first,
         .end_candidate = candidates.end,
         .budget = options.budget};

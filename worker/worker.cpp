@@ -78,7 +78,8 @@ void Worker::let_go(const Plan& plan, Report& report) {
 }
 
 void Worker::release(SequenceId id) {
-  const Sequence& sequence = sequences_.at(id);
+  Sequence& sequence = sequences_.at(id);
+  if (sequence.selection) spare_selections_.give_back(std::move(*sequence.selection));
   for (const int64_t offset : sequence.working_page_offsets) store_.give_back_working_page(offset);
   sequences_.erase(id);
 }
@@ -104,6 +105,7 @@ void Worker::take_in(const Plan& plan) {
             .first->second;
     if (admission.decoding_rank != control_.rank()) continue;
     sequence.decoder.emplace(admission, vocabulary_);
+    sequence.selection = spare_selections_.take();
     for (int64_t i = 0; i < admission.num_working_pages; ++i)
       sequence.working_page_offsets.push_back(store_.take_working_page());
   }

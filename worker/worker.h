@@ -52,6 +52,7 @@ class Worker {
   SlowStep slow_step_;
   FastStep fast_step_;
   SyntheticPages synthetic_{device_, forward_.config().heads};
+  SpareSelections spare_selections_{device_};
   Sequences sequences_;
 };
 

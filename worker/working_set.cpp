@@ -32,7 +32,18 @@ std::vector<WorkingSet::Changes> WorkingSet::refresh(const Candidates& candidate
   support_size_ = size;
   length_ = length;
   num_appended_ = num_later;
+  is_in_order_ = false;
   return changes;
+}
+
+int32_t WorkingSet::refresh_in_order(const Candidates& candidates, int32_t length,
+                                     int32_t num_later, bool keeps_selection) {
+  const int32_t window_start = candidates.first + candidates.num_kept;
+  for (std::vector<Entry>& held : entries_) held.clear();
+  support_size_ = window_start + length - candidates.end;
+  length_ = length;
+  num_appended_ = num_later;
+  return std::exchange(is_in_order_, true) && keeps_selection ? window_start : 0;
 }
 
 // Rows that are held stay in their slots, unless the set has shrunk past them.

@@ -66,6 +66,10 @@ class WorkingSet {
   // scores.
   std::vector<Changes> refresh(const Candidates& candidates, int32_t length, int32_t num_later,
                                const Range& lists, std::span<const int32_t> selected);
+  // A whole refresh that puts every list in order of position, whatever was held. Returns the first
+  // slot that must be copied anew, as must all later ones.
+  int32_t refresh_in_order(const Candidates& candidates, int32_t length, int32_t num_later,
+                           bool keeps_selection);
 
  private:
   Changes refresh_list(std::vector<Entry>& held, const std::vector<int32_t>& support) const;
@@ -75,6 +79,7 @@ class WorkingSet {
   int32_t support_size_ = 0;
   int32_t length_ = 0;  // at the last refresh
   int32_t num_appended_ = 0;
+  bool is_in_order_ = false;  // then `entries_` is empty, and the next `refresh` copies all
 };
 
 }  // namespace sfi

@@ -46,6 +46,8 @@ class PlainDevice : public Device {
   void score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
                         DeviceSpan<RankedCandidate> best) override;
   void pick_candidates(const PickArgs& args) override;
+  void finish_selection(const FinishArgs& args) override;
+  void list_support_moves(const SupportMovesArgs& args) override;
 
  protected:
   Threads& threads() { return threads_; }

@@ -112,7 +112,8 @@ void PlainDevice::weigh_candidates(const SelectorArgs& args, DeviceSpan<const fl
         mean += std::exp(alpha * (entry(args, list, row, candidate) - lse)) / args.num_rows;
       }
       const double f = std::pow(mean, 1 / alpha);
-      const double r = prior(args, candidate.position, entry(args, list, args.num_rows, candidate));
+      const float squared_norm = entry(args, list, args.num_rows, candidate);
+      const double r = args.options.has_prior() ? prior(args, candidate.position, squared_norm) : 0;
       entry(args, list, 0, candidate) = static_cast<float>(f);
       entry(args, list, args.num_rows, candidate) = static_cast<float>(r);
       total += {f, r, f * f, f * r, r * r};

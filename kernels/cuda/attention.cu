@@ -1,41 +1,41 @@
 // Flash attention over pages, on tensor cores.
 //
 // A block streams tiles of 64 keys and values through swizzled shared memory, two stages deep, past
-// queries that stay in registers. For prefill, each of eight warps has 16 queries of its own. For
-// decoding, one KV head's query heads share a single tile of 16, and four warps take a quarter of
-// the tokens each. In both, a group's pages are split between blocks until the GPU is full.
+// queries that stay in registers, 16 to a warp. For prefill, a block has eight warps with queries
+// of their own. For decoding and for checking drafts it has four, and where a group has too few
+// queries for them, they divide the tokens instead. attention_splits.cuh says what each block
+// takes.
 //
 // Fragments follow mma.m16n8k16. With g = lane / 4 and t = lane % 4, a lane holds rows g and g + 8,
 // and in each 8 columns, columns 2t and 2t + 1.
-#include "kernels/cuda/attention_splits.cuh"
 #include "kernels/cuda/attention_tiles.cuh"
 
 namespace sfi::cuda {
 namespace {
 
-constexpr int kTilesPerPage = kPageTokens / kTileTokens;
 constexpr int kWarpQueries = 16;
-constexpr float kLog2E = 1.44269504F;
+constexpr int kPrefillQueries = 128;
 constexpr float kLn2 = 0.69314718F;
 
-template <KvType kType, int kHeadDim, bool kDecodes>
+template <KvType kType, int kHeadDim, int kBlockQueries>
 struct Shape {
   static constexpr int kDim = kHeadDim;
-  static constexpr int kWarps = kDecodes ? 4 : 8;
+  static constexpr int kQueries = kBlockQueries;
+  static constexpr int kWarps = kQueries <= kMaxDecodeQueries ? 4 : 8;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kTokenParts = kDecodes ? kWarps : 1;
+  static constexpr int kTokenParts = kWarps * kWarpQueries / kQueries;
   static constexpr int kWarpTokens = kTileTokens / kTokenParts;
   // Tokens whose logits are in registers at once; with a head of 128, a whole tile's would spill.
-  static constexpr int kPassTokens = !kDecodes && kDim == 128 ? kWarpTokens / 2 : kWarpTokens;
-  static constexpr int kQueries = kWarpQueries * kWarps / kTokenParts;
+  static constexpr int kPassTokens =
+      kTokenParts == 1 && kDim == 128 ? kWarpTokens / 2 : kWarpTokens;
   using KvStages = Stages<kType, kDim, kThreads>;
 };
 
 template <typename S>
 union Shared {
   typename S::KvStages stages;
-  float parts[S::kTokenParts][kWarpQueries]
-             [S::kDim + 1];  // the decoding warps' results, at the end
+  // At the end, the results of warps that divided the tokens.
+  float parts[S::kTokenParts][S::kTokenParts == 1 ? 1 : S::kQueries][S::kDim + 1];
 };
 
 struct TileInfo {
@@ -56,32 +56,29 @@ struct RowState {
 template <typename S>
 class Block {
  public:
-  __device__ Block(const SplitAttention& p, const AttentionGroup& group, int num_queries)
+  __device__ Block(const SplitAttention& p, const AttentionGroup& group, int first_query)
       : p_(p),
         group_(group),
-        num_queries_(num_queries),
-        first_query_(static_cast<int>(blockIdx.x) / p.num_splits * S::kQueries),
+        num_queries_(p.num_queries(group)),
+        first_query_(first_query),
         shared_(shared_memory<Shared<S>>()) {
-    const int end =
-        num_queries < first_query_ + S::kQueries ? num_queries : first_query_ + S::kQueries;
-    int selects = 0;
+    const int end = Min()(num_queries_, first_query_ + S::kQueries);
+    int needs_norms = 0;
     for (int query = first_query_ + lane_index(); query < end; query += kWarpSize) {
       const AttentionRow& row = p.row(group, query);
       last_position_ = Max()(last_position_, row.position);
-      selects |= int{row.evidence.offset >= 0};
+      needs_norms |= int{row.evidence.offset >= 0 && row.evidence.needs_norms};
     }
     last_position_ = warp_reduce(last_position_, Max());
-    writes_norms_ = warp_reduce(selects, Max()) != 0 && warp_index() < S::kTokenParts;
-    load_query<0>();
-    load_query<1>();
+    writes_norms_ = warp_reduce(needs_norms, Max()) != 0 && warp_index() < S::kTokenParts;
   }
 
-  __device__ void run() {
-    const int split = static_cast<int>(blockIdx.x) % p_.num_splits;
-    const int64_t num_tiles = int64_t{group_.num_pages} * kTilesPerPage;
-    const auto first = static_cast<int>(num_tiles * split / p_.num_splits);
-    const auto end = static_cast<int>(num_tiles * (split + 1) / p_.num_splits);
+  // Attends over the group's tiles [first, end), for its result number `split`.
+  __device__ void run(int first, int end, int split) {
+    wait_for_earlier_kernels();
     if (first < end) start_copy(first);
+    load_query<0>();
+    load_query<1>();
     for (int tile = first; tile < end; ++tile) {
       wait_for_copies<0>();
       __syncthreads();  // everyone's copies have landed, and everyone has left the other stage
@@ -275,8 +272,7 @@ class Block {
 
   __device__ float* result_of(int local, int split) const {
     const int query = first_query_ + local;
-    return query < num_queries_ ? p_.result(static_cast<int>(blockIdx.z), kv_head(), query, split)
-                                : nullptr;
+    return query < num_queries_ ? p_.result(group_, kv_head(), query, split) : nullptr;
   }
 
   __device__ void write_results(int split) {
@@ -285,10 +281,10 @@ class Block {
       write_row<1>(result_of(local_query(1), split));
     } else {
       __syncthreads();  // the tiles' memory is free
-      write_row<0>(shared_.parts[warp_index()][local_query(0)]);
-      write_row<1>(shared_.parts[warp_index()][local_query(1)]);
+      write_row<0>(shared_.parts[warp_index() % S::kTokenParts][local_query(0)]);
+      write_row<1>(shared_.parts[warp_index() % S::kTokenParts][local_query(1)]);
       __syncthreads();
-      for (int local = warp_index(); local < kWarpQueries; local += S::kWarps) {
+      for (int local = warp_index(); local < S::kQueries; local += S::kWarps) {
         if (float* to = result_of(local, split)) merge_parts(local, to);
       }
     }
@@ -321,53 +317,110 @@ class Block {
 // The grid is [tiles of queries * splits][KV heads][groups].
 template <typename S>
 __global__ void __launch_bounds__(S::kThreads, 1)
-    attention_kernel(const __grid_constant__ SplitAttention p) {
+    prefill_attention_kernel(const __grid_constant__ SplitAttention p) {
   const AttentionGroup group = p.args.groups.address()[blockIdx.z];
-  const int num_queries = p.num_queries(group);
-  if (static_cast<int>(blockIdx.x) / p.num_splits * S::kQueries >= num_queries) return;
-  Block<S>(p, group, num_queries).run();
+  const int first_query = static_cast<int>(blockIdx.x) / p.num_splits * S::kQueries;
+  if (first_query >= p.num_queries(group)) return;
+  const int run = p.library.run_of(static_cast<int>(blockIdx.z), group, first_query);
+  const int first = run < 0 ? 0 : p.library.runs[run].num_pages * kTilesPerPage;
+  const int64_t count = group.num_pages * kTilesPerPage - first;
+  const int split = static_cast<int>(blockIdx.x) % p.num_splits;
+  Block<S>(p, group, first_query)
+      .run(first + static_cast<int>(count * split / p.num_splits),
+           first + static_cast<int>(count * (split + 1) / p.num_splits), split);
 }
 
-template <KvType kType, int kDim, bool kDecodes>
-void launch_attention(const Context& context, const AttentionArgs& args) {
-  using S = Shape<kType, kDim, kDecodes>;
-  constexpr int64_t kBlocksPerMultiprocessor = 2;
-  const int most = args.bounds.group_rows * args.heads.group_size();
-  SplitAttention p{args, kDecodes, kDecodes ? std::min(most, kMaxDecodeQueries) : most};
-  const int64_t tiles = ceil_div(p.max_queries, S::kQueries);
-  const int64_t all_tiles = kDecodes
-                                ? tiles * args.groups.size()
-                                : ceil_div(args.rows.size() * args.heads.group_size(), S::kQueries);
-  const int64_t unsplit = all_tiles * args.heads.num_kv_heads;
+// How many groups end at or before `tile`, when all groups' tiles lie end to end.
+__device__ int count_groups_before(const SplitAttention& p, int tile) {
+  int count = 0;
+  for (int first = 0, passed = 0; first < p.args.groups.size() && passed <= tile;
+       first += kWarpSize) {
+    const int own = p.num_tiles(first + lane_index());
+    const Scanned<int> tiles = warp_scan(own, 0, Add());
+    count += __popc(__ballot_sync(kWholeWarp, passed + tiles.before + own <= tile));
+    passed += tiles.total;
+  }
+  return count;
+}
+
+// The grid is [splits][KV heads].
+template <typename S>
+__global__ void __launch_bounds__(S::kThreads, 1)
+    decode_attention_kernel(const __grid_constant__ SplitAttention p) {
+  let_next_kernel_start();
+  const auto block = static_cast<int>(blockIdx.x);
+  int left = p.tiles_per_block();
+  int index = count_groups_before(p, block * left);
+  int first = block * left - p.tiles_before(index);
+  for (; left > 0 && index < p.args.groups.size(); ++index, first = 0) {
+    const int count = Min()(p.num_tiles(index) - first, left);
+    if (count == 0) continue;
+    Block<S>(p, p.args.groups.address()[index], 0).run(first, first + count, block + index);
+    left -= count;
+    __syncthreads();  // the next group may use the shared memory
+  }
+  wait_for_earlier_kernels();
+}
+
+template <typename S>
+void prefill(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
+  SplitAttention p{args, false, args.bounds.group_rows * args.heads.group_size()};
+  if (library != nullptr) p.library = library->start(context, args);
+  const int64_t unsplit =
+      ceil_div(args.rows.size() * args.heads.group_size(), S::kQueries) * args.heads.num_kv_heads;
   p.num_splits = static_cast<int>(
-      std::clamp<int64_t>(kBlocksPerMultiprocessor * context.num_multiprocessors / unsplit, 1,
+      std::clamp<int64_t>(int64_t{2} * context.num_multiprocessors / unsplit, 1,
                           std::max<int64_t>(int64_t{args.bounds.group_pages} * kTilesPerPage, 1)));
   p.results = context.scratch_for<float>(p.results_size());
-  launch(context, attention_kernel<S>,
-         {tiles * p.num_splits, args.heads.num_kv_heads, args.groups.size()}, S::kThreads,
-         sizeof(Shared<S>), p);
+  launch(context, prefill_attention_kernel<S>,
+         {ceil_div(p.max_queries, S::kQueries) * p.num_splits, args.heads.num_kv_heads,
+          args.groups.size()},
+         S::kThreads, sizeof(Shared<S>), p);
+  combine_splits(context, p);
+}
+
+template <typename S>
+void decode(const Context& context, const AttentionArgs& args, int max_queries) {
+  constexpr int kBlocksPerMultiprocessor = 2;
+  SplitAttention p{
+      args, true, max_queries,
+      std::max(kBlocksPerMultiprocessor * context.num_multiprocessors / args.heads.num_kv_heads,
+               1)};
+  p.results = context.scratch_for<float>(p.results_size());
+  launch_early(context, decode_attention_kernel<S>, {p.num_splits, args.heads.num_kv_heads},
+               S::kThreads, sizeof(Shared<S>), p);
   combine_splits(context, p);
 }
 
 template <KvType kType, int kDim>
-void attend_with(const Context& context, const AttentionArgs& args) {
-  const bool has_prefill = args.bounds.group_rows * args.heads.group_size() > kMaxDecodeQueries;
-  if (has_prefill) launch_attention<kType, kDim, false>(context, args);
-  if (!has_prefill || args.groups.size() > 1) launch_attention<kType, kDim, true>(context, args);
+void attend_with(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
+  const int most = args.bounds.group_rows * args.heads.group_size();
+  if (most > kMaxDecodeQueries) {
+    prefill<Shape<kType, kDim, kPrefillQueries>>(context, args, library);
+    if (args.groups.size() == 1) return;
+  }
+  if (most <= kWarpQueries) {
+    decode<Shape<kType, kDim, kWarpQueries>>(context, args, most);
+  } else if (most <= 2 * kWarpQueries) {
+    decode<Shape<kType, kDim, 2 * kWarpQueries>>(context, args, most);
+  } else {
+    decode<Shape<kType, kDim, kMaxDecodeQueries>>(context, args, std::min(most, kMaxDecodeQueries));
+  }
 }
 
 template <KvType kType>
-void attend_to(const Context& context, const AttentionArgs& args) {
-  (args.heads.head_dim == 64 ? attend_with<kType, 64> : attend_with<kType, 128>)(context, args);
+void attend_to(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
+  (args.heads.head_dim == 64 ? attend_with<kType, 64> : attend_with<kType, 128>)(context, args,
+                                                                                 library);
 }
 
 }  // namespace
 
-void attend(const Context& context, const AttentionArgs& args) {
+void attend(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
   expect(args.heads.head_dim == 64 || args.heads.head_dim == 128, "a head size that has kernels");
   if (args.groups.empty()) return;
-  (args.heads.kv_type == KvType::int8 ? attend_to<KvType::int8> : attend_to<KvType::bf16>)(context,
-                                                                                           args);
+  (args.heads.kv_type == KvType::int8 ? attend_to<KvType::int8>
+                                      : attend_to<KvType::bf16>)(context, args, library);
 }
 
 }  // namespace sfi::cuda

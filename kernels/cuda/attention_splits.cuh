@@ -2,24 +2,68 @@
 #pragma once
 
 #include "kernels/cuda/block.cuh"
+#include "kernels/cuda/library_attention.h"
 
 namespace sfi::cuda {
 
 // A "query" is one head of one row; a group's queries for a KV head are numbered row by row. Groups
 // with up to this many go to the decode kernel, and the others to the prefill kernel.
-inline constexpr int kMaxDecodeQueries = 32;
+inline constexpr int kMaxDecodeQueries = 64;
+inline constexpr int kTileTokens = 64;
+inline constexpr int kTilesPerPage = kPageTokens / kTileTokens;
 
+// Results that follow each other in a query's list.
+struct SplitRange {
+  int first, count;
+};
+
+// The prefill kernel cuts every group's pages into `num_splits` parts. The decode kernel lays all
+// its groups' tiles end to end, and gives an equal share to each of `num_splits` blocks, so that
+// long and short sequences together fill the GPU. The device works those shares out, since one
+// recording serves tables of any contents.
 struct SplitAttention {
   AttentionArgs args;
   bool decodes;
   int max_queries;  // of any group that this launch takes
-  int num_splits;   // of each group's pages
-  float* results;   // [slot][split][head_dim + 1]: the output, then the log-sum-exp
+  int num_splits;
+  float* results;  // each is the output, then the log-sum-exp
+  LibraryWork library;
 
   // Zero for a group that belongs to the other kernel.
   __device__ int num_queries(const AttentionGroup& group) const {
     const int count = group.num_rows * args.heads.group_size();
     return (count <= kMaxDecodeQueries) == decodes ? count : 0;
+  }
+
+  // Zero past the last group too.
+  __device__ int num_tiles(int group_index) const {
+    if (group_index >= args.groups.size()) return 0;
+    const AttentionGroup& group = args.groups.address()[group_index];
+    return num_queries(group) > 0 ? group.num_pages * kTilesPerPage : 0;
+  }
+
+  // A whole warp calls these three.
+  __device__ int tiles_before(int group_index) const {
+    int count = 0;
+    for (int index = lane_index(); index < group_index; index += kWarpSize)
+      count += num_tiles(index);
+    return warp_reduce(count, Add());
+  }
+
+  __device__ int tiles_per_block() const {
+    return Max()((tiles_before(static_cast<int>(args.groups.size())) + num_splits - 1) / num_splits,
+                 1);
+  }
+
+  // A decode block's result for a group is numbered by the sum of their indexes, which no other
+  // pair that meets can have.
+  __device__ SplitRange splits_of(int group_index) const {
+    if (!decodes) return {0, num_splits};
+    const int before = tiles_before(group_index);
+    const int each = tiles_per_block();
+    const int own = num_tiles(group_index);
+    return {before / each + group_index,
+            own == 0 ? 0 : (before + own - 1) / each - before / each + 1};
   }
 
   __device__ const AttentionRow& row(const AttentionGroup& group, int query) const {
@@ -30,24 +74,24 @@ struct SplitAttention {
     return kv_head * args.heads.group_size() + query % args.heads.group_size();
   }
 
-  // Decode groups are many and small, prefill groups few and large, so their slots pack
-  // differently.
-  __device__ float* result(int group_index, int kv_head, int query, int split) const {
-    const int64_t first =
-        decodes ? int64_t{group_index} * max_queries
-                : int64_t{args.groups.address()[group_index].first_row} * args.heads.group_size();
-    const int64_t slot = (first + query) * args.heads.num_kv_heads + kv_head;
-    return results + (slot * num_splits + split) * (args.heads.head_dim + 1);
+  constexpr int result_size() const { return args.heads.head_dim + 4; }
+  constexpr int64_t results_per_query() const {
+    return num_splits + (decodes ? args.groups.size() : 0);
+  }
+
+  __device__ float* result(const AttentionGroup& group, int kv_head, int query, int split) const {
+    const int64_t first = decodes ? 0 : int64_t{group.first_row} * args.heads.group_size();
+    const int64_t list = (first + query) * args.heads.num_kv_heads + kv_head;
+    return results + (list * results_per_query() + split) * result_size();
   }
 
   int64_t results_size() const {
-    const int64_t queries =
-        decodes ? args.groups.size() * max_queries : args.rows.size() * args.heads.group_size();
-    return queries * args.heads.num_kv_heads * num_splits * (args.heads.head_dim + 1);
+    const int64_t queries = decodes ? max_queries : args.rows.size() * args.heads.group_size();
+    return queries * args.heads.num_kv_heads * results_per_query() * result_size();
   }
 };
 
-// Merges each query's splits, in a fixed order, into its partial result.
+// Merges each query's results and the library's, in a fixed order, into its partial result.
 void combine_splits(const Context& context, const SplitAttention& attention);
 
 }  // namespace sfi::cuda

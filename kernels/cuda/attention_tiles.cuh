@@ -4,11 +4,11 @@
 // Tokens that are not there become zeros: the memory behind them may hold anything.
 #pragma once
 
+#include "kernels/cuda/attention_splits.cuh"
 #include "kernels/cuda/int8_rows.cuh"
 
 namespace sfi::cuda {
 
-inline constexpr int kTileTokens = 64;
 inline constexpr int kChunk = 8;  // elements in the 16 bytes that a copy or a matrix row moves
 inline constexpr int kStages = 2;
 

@@ -8,17 +8,20 @@
 
 namespace sfi::cuda {
 
-// Matrix products through cuBLAS, in the weights' own type with sums in f32.
+// Matrix products in the weights' own type, with sums in f32: through cuBLAS, but for a few rows.
 class Blas {
  public:
   Blas(Device& device, cudaStream_t stream);
 
   void linear(const Context& context, const LinearArgs& args);
+  void mlp(const Context& context, const MlpArgs& args);
+  // `input` is a dense matrix of the operand type.
+  void multiply(const Context& context, const Weight& matrix, const void* input,
+                const ProductOutput& output);
 
  private:
-  void multiply(const Weight& matrix, const void* input, const ProductOutput& output);
-  void multiply_widened(const Context& context, const Weight& matrix, const void* input,
-                        const ProductOutput& output);
+  void multiply_stored(const Weight& matrix, const void* input, const ProductOutput& output);
+  void multiply_each(const Context& context, const LinearArgs& args);
 
   DeviceArray<std::byte> workspace_;
   DeviceArray<Bf16> widened_;

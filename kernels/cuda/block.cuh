@@ -22,7 +22,7 @@ struct Grid {
 
 template <typename Args>
 void launch(const Context& context, void (*kernel)(Args), Grid grid, int64_t threads,
-            size_t shared_bytes, const Args& args) {
+            size_t shared_bytes, const Args& args, bool is_early = false) {
   constexpr size_t kSharedBytesWithoutAsking = 48 * kKiB;
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   if (shared_bytes > kSharedBytesWithoutAsking) {
@@ -33,8 +33,24 @@ void launch(const Context& context, void (*kernel)(Args), Grid grid, int64_t thr
   }
   const dim3 blocks(static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y),
                     static_cast<unsigned>(grid.z));
-  launch_kernel(kernel, blocks, static_cast<unsigned>(threads), shared_bytes, context.stream, args);
+  launch_kernel(kernel, blocks, static_cast<unsigned>(threads), shared_bytes, context.stream,
+                is_early && context.can_start_early, args);
   check(cudaGetLastError(), "launch a kernel");
+}
+
+// From Hopper on, such a kernel may start while earlier ones still run, which hides the cost of its
+// launch. Each of its threads must call `wait_for_earlier_kernels` before it ends, and before it
+// touches any memory that a kernel writes. Weights and uploaded tables may be read at once.
+template <typename Args>
+void launch_early(const Context& context, void (*kernel)(Args), Grid grid, int64_t threads,
+                  size_t shared_bytes, const Args& args) {
+  launch(context, kernel, grid, threads, shared_bytes, args, true);
+}
+
+// For a kernel that is launched early and has nothing to do meanwhile.
+__device__ inline void take_turn() {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
 }
 
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -66,6 +82,13 @@ __device__ inline float* row_of(const Rows& rows, int64_t index) {
   return rows.data.address() + index * rows.stride;
 }
 
+inline constexpr float kLog2E = 1.44269504F;
+
+// Its relative error grows with the argument, to 1e-5 where the result underflows.
+__device__ inline float quick_exp(float value) { return fast_exp2(value * kLog2E); }
+
+__device__ inline float silu(float value) { return value / (1 + expf(-value)); }
+
 __device__ inline float log_add(float a, float b) {
   const float high = fmaxf(a, b);
   return high == kMinusInfinity ? high : high + log1pf(expf(fminf(a, b) - high));
@@ -85,6 +108,13 @@ struct Max {
   }
 };
 
+struct Min {
+  template <typename T>
+  __device__ T operator()(T a, T b) const {
+    return a < b ? a : b;
+  }
+};
+
 // Over each run of `kLanes` lanes; all of them get the result.
 template <int kLanes = kWarpSize, typename T, typename Combine>
 __device__ T warp_reduce(T value, Combine combine) {
@@ -93,6 +123,41 @@ __device__ T warp_reduce(T value, Combine combine) {
     value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
   }
   return value;
+}
+
+template <typename T>
+struct Scanned {
+  T before;  // of the lanes, or threads, before this one
+  T total;
+};
+
+template <typename T, typename Combine>
+__device__ Scanned<T> warp_scan(T value, T neutral, Combine combine) {
+  Scanned<T> scanned{neutral, value};
+  SFI_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T other = __shfl_xor_sync(kWholeWarp, scanned.total, distance);
+    if ((lane_index() & distance) != 0) scanned.before = combine(other, scanned.before);
+    scanned.total = combine(scanned.total, other);
+  }
+  return scanned;
+}
+
+// The block's threads share `count` items. Each reads four before it visits them, so that their
+// loads overlap.
+template <typename ItemAt, typename Visit>
+__device__ void for_each_item(int count, ItemAt item_at, Visit visit) {
+  constexpr int kAtOnce = 4;
+  for (int first = thread_index(); first < count; first += kAtOnce * block_size()) {
+    decltype(item_at(0)) items[kAtOnce];
+    SFI_UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      items[i] = item_at(Min()(first + i * block_size(), count - 1));
+    SFI_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * block_size() < count) visit(first + i * block_size(), items[i]);
+    }
+  }
 }
 
 // Shared memory for one value of up to eight bytes from each warp.
@@ -114,20 +179,26 @@ __device__ T block_reduce(T value, Combine combine, ReduceRoom& room) {
   return value;
 }
 
+// `room` is free again on return.
+template <typename T, typename Combine>
+__device__ Scanned<T> block_scan(T value, T neutral, Combine combine, ReduceRoom& room) {
+  T* of_warps = reinterpret_cast<T*>(room.bytes);
+  const Scanned<T> own = warp_scan(value, neutral, combine);
+  if (lane_index() == 0) of_warps[warp_index()] = own.total;
+  __syncthreads();
+  const T of_warp = lane_index() < block_size() / kWarpSize ? of_warps[lane_index()] : neutral;
+  __syncthreads();
+  return {
+      combine(warp_reduce(lane_index() < warp_index() ? of_warp : neutral, combine), own.before),
+      warp_reduce(of_warp, combine)};
+}
+
 // Gives each thread that `wants` one the next free place from `count` on, in order of thread, and
 // advances `count` in every thread.
 __device__ inline int take_place(bool wants, int& count, ReduceRoom& room) {
-  int* of_warps = reinterpret_cast<int*>(room.bytes);
-  const unsigned votes = __ballot_sync(kWholeWarp, wants);
-  if (lane_index() == 0) of_warps[warp_index()] = __popc(votes);
-  __syncthreads();
-  int place = count + __popc(votes & ((1U << lane_index()) - 1));
-  for (int warp = 0; warp < block_size() / kWarpSize; ++warp) {
-    if (warp < warp_index()) place += of_warps[warp];
-    count += of_warps[warp];
-  }
-  __syncthreads();
-  return place;
+  const Scanned<int> places = block_scan(int{wants}, 0, Add(), room);
+  count += places.total;
+  return count - places.total + places.before;
 }
 
 }  // namespace sfi::cuda

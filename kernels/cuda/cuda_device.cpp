@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <thread>
 
@@ -21,6 +22,7 @@ CudaDevice::CudaDevice(const cudaDeviceProp& properties)
                                properties.minor,
                                format_bytes(static_cast<int64_t>(properties.totalGlobalMem)))),
       num_multiprocessors_(properties.multiProcessorCount),
+      total_bytes_(static_cast<int64_t>(properties.totalGlobalMem)),
       blas_(*this, stream()) {
   void* staging = nullptr;
   check(cudaMallocHost(&staging, kStagingBytes), "pin host memory");
@@ -37,6 +39,30 @@ void CudaDevice::check_supports(const ModelConfig& config) const {
   if (gpu_takes_head_size(config.heads.head_dim)) return;
   refuse("the model's head size is {}, and the CUDA kernels take 64 or 128: use --device cpu",
          config.heads.head_dim);
+}
+
+std::string CudaDevice::prepare_attention(const HeadShape& heads) {
+  if (heads.kv_type != KvType::bf16) return {};
+  try {
+    if (!library_ || !library_->is_for(heads)) {
+      library_.reset();
+      library_ = open_library_attention(*this, context(), heads);
+    }
+    return "prefill attention goes through " + library_->name();
+  } catch (const LibraryError& error) {
+    return fmt::format("prefill attention uses the built-in kernel, which may be slower: {}",
+                       error.what());
+  }
+}
+
+void CudaDevice::attend(const AttentionArgs& args) {
+  cuda::attend(context(), args,
+               library_ && library_->is_for(args.heads) ? library_.get() : nullptr);
+}
+
+// The evidence comes out of the tenth of memory that the KV leaves by default.
+DeviceTuning CudaDevice::tuning() const {
+  return {.evidence_bytes_per_pass = total_bytes_ / 64, .gathers_whole_supports = true};
 }
 
 std::optional<int64_t> CudaDevice::spare_bytes(int64_t weight_bytes) const {
@@ -112,14 +138,22 @@ Weight CudaDevice::load(const HostTensor& tensor) {
   return {tensor.type, tensor.rows, tensor.columns, std::move(memory)};
 }
 
-// End to end in one allocation, so that a kernel finds each from the first.
+// End to end in one allocation, so that a kernel finds each from the first. Only a change of type
+// leaves a gap.
 std::vector<Weight> CudaDevice::load_stack(std::span<const HostTensor> tensors) {
-  const int64_t each = std::ssize(tensors.front().bytes);
-  const std::shared_ptr<std::byte> memory = allocate(each * std::ssize(tensors));
+  constexpr int64_t kAlignment = 256;
+  std::vector<int64_t> starts;
+  int64_t total = 0;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const bool follows = i > 0 && tensors[i].type == tensors[i - 1].type;
+    starts.push_back(follows ? total : round_up(total, kAlignment));
+    total = starts.back() + std::ssize(tensors[i].bytes);
+  }
+  const std::shared_ptr<std::byte> memory = allocate(total);
   std::vector<Weight> weights;
   for (const HostTensor& tensor : tensors) {
-    std::byte* address = memory.get() + each * std::ssize(weights);
-    upload(tensor.bytes, {address, each});
+    std::byte* address = memory.get() + starts[weights.size()];
+    upload(tensor.bytes, {address, std::ssize(tensor.bytes)});
     weights.push_back({tensor.type, tensor.rows, tensor.columns, {memory, address}});
   }
   return weights;
@@ -241,16 +275,23 @@ double CudaDevice::time(const std::function<void()>& enqueue) {
   return milliseconds / 1e3;
 }
 
+// The peak is cuBLAS's on random values: zeros draw less power, and would raise the clock.
 DeviceLimits CudaDevice::measure_limits(DeviceBytes scratch) {
-  // Both grow with the GPU: several times its L2 cache, and some milliseconds of arithmetic.
-  const int64_t least_bytes = num_multiprocessors_ * (2 * kMiB);
-  const int rounds = num_multiprocessors_ * 16;
+  // Both grow with the GPU: many times its L2 cache, and about a millisecond of arithmetic.
+  const int64_t side = std::bit_floor(static_cast<uint32_t>(num_multiprocessors_)) * int64_t{64};
+  const int64_t least_bytes = num_multiprocessors_ * (8 * kMiB);
   DeviceArray<std::byte> own(*this);
   if (scratch.size() < least_bytes) scratch = own.resize(least_bytes);
+  const DeviceSpan<Bf16> values = scratch.as<Bf16>().first(3 * side * side);
+  fill_with_noise(context(), values);
   const double reading = time([&] { read_all(context(), scratch); });
-  double operations = 0;
-  const double multiplying = time([&] { operations = burn(context(), rounds); });
-  return {static_cast<double>(scratch.size()) / reading, operations / multiplying};
+  const double multiplying = time([&] {
+    blas_.multiply(context(), {DType::bf16, side, side, {values.address(), [](const void*) {}}},
+                   values.subspan(side * side).address(),
+                   {values.subspan(2 * side * side).address(), DType::bf16, side, side});
+  });
+  return {static_cast<double>(scratch.size()) / reading,
+          2 * std::pow(static_cast<double>(side), 3) / multiplying};
 }
 
 }  // namespace sfi::cuda

@@ -5,6 +5,7 @@
 
 #include "common/clock.h"
 #include "kernels/cuda/blas.h"
+#include "kernels/cuda/library_attention.h"
 
 namespace sfi::cuda {
 
@@ -24,6 +25,8 @@ class CudaDevice : public Device {
 
   std::string description() const override { return description_; }
   void check_supports(const ModelConfig& config) const override;
+  std::string prepare_attention(const HeadShape& heads) override;
+  DeviceTuning tuning() const override;
   std::optional<int64_t> spare_bytes(int64_t weight_bytes) const override;
   DeviceLimits measure_limits(DeviceBytes scratch) override;
 
@@ -47,11 +50,12 @@ class CudaDevice : public Device {
 
   void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
   void linear(const LinearArgs& args) override { blas_.linear(context(), args); }
+  void mlp(const MlpArgs& args) override { blas_.mlp(context(), args); }
   void mix_experts(const ExpertArgs& args) override { cuda::mix_experts(context(), args); }
   void rotary(const RotaryArgs& args) override { cuda::rotary(context(), args); }
   void rotate(const RotateArgs& args) override { cuda::rotate(context(), args); }
   void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
-  void attend(const AttentionArgs& args) override { cuda::attend(context(), args); }
+  void attend(const AttentionArgs& args) override;
   void merge(const HeadShape& heads, DeviceSpan<const float> from,
              DeviceSpan<float> into) override {
     cuda::merge(context(), heads, from, into);
@@ -70,11 +74,17 @@ class CudaDevice : public Device {
     find_best_candidates(context(), args, best);
   }
   void pick_candidates(const PickArgs& args) override { cuda::pick_candidates(context(), args); }
+  void finish_selection(const FinishArgs& args) override {
+    cuda::finish_selection(context(), args);
+  }
+  void list_support_moves(const SupportMovesArgs& args) override {
+    cuda::list_support_moves(context(), args);
+  }
 
  private:
   using Graph = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 
-  Context context() { return {stream(), num_multiprocessors_, scratch_}; }
+  Context context() { return {stream(), num_multiprocessors_, can_start_early_, scratch_}; }
   // Returns false if the job is ending, and queued work may never finish.
   bool try_synchronize() noexcept;
   void release(std::byte* address) noexcept;
@@ -85,6 +95,8 @@ class CudaDevice : public Device {
 
   std::string description_;
   int num_multiprocessors_;
+  int64_t total_bytes_;
+  bool can_start_early_ = kernels_can_start_early();
   Stream stream_ = make_stream();
   Stream side_stream_ = make_stream(true);
   bool is_aside_ = false;
@@ -99,6 +111,7 @@ class CudaDevice : public Device {
   std::map<int64_t, Graph> graphs_;
   DeviceArray<std::byte> scratch_{*this};
   Blas blas_;
+  std::unique_ptr<LibraryAttention> library_;  // for the heads that were last prepared
 };
 
 }  // namespace sfi::cuda

@@ -37,7 +37,7 @@ struct ExpertGroups {
   int32_t* members;  // [expert][num_rows], of which the first `counts` are set
 };
 
-__device__ inline float gated(float gate, float up) { return gate / (1 + expf(-gate)) * up; }
+__device__ inline float gated(float gate, float up) { return silu(gate) * up; }
 
 // `experts` has each choice's.
 void group_choices(const Context& context, const int32_t* experts, int num_choices,

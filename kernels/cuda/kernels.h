@@ -7,9 +7,12 @@
 
 namespace sfi::cuda {
 
+class LibraryAttention;
+
 struct Context {
   cudaStream_t stream;
   int num_multiprocessors;
+  bool can_start_early;             // see launch_early
   DeviceArray<std::byte>& scratch;  // any operation may overwrite it
 
   template <typename T>
@@ -26,19 +29,31 @@ void convert_rows(const Context& context, Rows input, int64_t size, const Norm* 
 constexpr DType operand_type(DType type) { return type == DType::int8 ? DType::bf16 : type; }
 // Where a product goes: rows = scale * product, or with `adds`, rows += scale * product.
 struct ProductOutput {
-  Rows rows;
-  bool adds;
-  float scale;
+  void* data;
+  DType type;  // f32, or bf16 if it does not add
+  int64_t count, stride;
+  bool adds = false;
+  float scale = 1;
+
+  ProductOutput from_column(int64_t column) const {
+    ProductOutput rest = *this;
+    rest.data = static_cast<std::byte*>(data) + column * size_of(type);
+    return rest;
+  }
 };
-// For a few rows of `inputs`, which lie end to end.
-void multiply_int8(const Context& context, const Weight& matrix, const float* inputs,
-                   const ProductOutput& output);
+bool suits_few_rows(std::span<const Projection> projections, int64_t num_rows);
+// With their biases, side by side or gated. `input` is a dense matrix of their operand type.
+void multiply_few_rows(const Context& context, std::span<const Projection> projections, bool gates,
+                       const void* input, const ProductOutput& output);
 // Writes some of the matrix's rows, scaled.
 void widen_int8(const Context& context, const Weight& matrix, int64_t first_row, int64_t num_rows,
                 Bf16* output);
 void add_bias(const Context& context, const Weight& bias, float scale, Rows output);
 // output = silu(output) * ups, over `size` columns.
 void gate(const Context& context, Rows ups, int64_t size, Rows output);
+// The same from rows of gates and then ups, into a dense matrix. `size` is a multiple of 8.
+void gate_bf16(const Context& context, const Bf16* gates_and_ups, int64_t num_rows, int64_t size,
+               Bf16* output);
 void mix_experts(const Context& context, const ExpertArgs& args);
 void rotary(const Context& context, const RotaryArgs& args);
 // The head size is 64 or 128.
@@ -46,8 +61,8 @@ void rotate(const Context& context, const RotateArgs& args);
 void copy_kv(const Context& context, const CopyKvArgs& args);
 void sample(const Context& context, const SampleArgs& args);
 
-// The head size is 64 or 128.
-void attend(const Context& context, const AttentionArgs& args);
+// The head size is 64 or 128. A `library`, which must be for these heads, takes what it can.
+void attend(const Context& context, const AttentionArgs& args, LibraryAttention* library);
 void merge(const Context& context, const HeadShape& heads, DeviceSpan<const float> from,
            DeviceSpan<float> into);
 
@@ -60,9 +75,13 @@ void score_candidates(const Context& context, const SelectorArgs& args,
 void find_best_candidates(const Context& context, const SelectorArgs& args,
                           DeviceSpan<RankedCandidate> best);
 void pick_candidates(const Context& context, const PickArgs& args);
+void finish_selection(const Context& context, const FinishArgs& args);
+void list_support_moves(const Context& context, const SupportMovesArgs& args);
 
-// For measuring limits. `burn` returns the operations that it queued.
+// Whether the kernels that this GPU runs were compiled for early starts.
+bool kernels_can_start_early();
+// For measuring limits, and for trials. The noise has unit variance.
 void read_all(const Context& context, DeviceBytes bytes);
-double burn(const Context& context, int rounds);
+void fill_with_noise(const Context& context, DeviceSpan<Bf16> values);
 
 }  // namespace sfi::cuda

@@ -1,4 +1,5 @@
-// Kernels that do nothing but read, or multiply, to show what the GPU can do.
+// Kernels that show what the GPU can do.
+#include "common/random.h"
 #include "kernels/cuda/block.cuh"
 
 namespace sfi::cuda {
@@ -6,7 +7,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int kChains = 8;
 
 struct ReadLaunch {
   DeviceSpan<uint4> data;
@@ -27,23 +27,12 @@ __global__ void read_kernel(ReadLaunch p) {
   p.sink[global_index()] = seen;
 }
 
-struct BurnLaunch {
-  int rounds;
-  float* sink;
-};
-
-__global__ void burn_kernel(BurnLaunch p) {
-  const uint32_t pair = pack_bf16(0.37F + static_cast<float>(lane_index()), -0.61F);
-  const uint32_t a[4] = {pair, pair, pair, pair};
-  float chains[kChains][4] = {};
-  for (int round = 0; round < p.rounds; ++round) {
-    SFI_UNROLL
-    for (auto& chain : chains) mma(chain, a, pair, pair);
+__global__ void noise_kernel(DeviceSpan<Bf16> values) {
+  constexpr float kRootOfThree = 1.7320508F;
+  for (int64_t i = global_index(); i < values.size(); i += int64_t{gridDim.x} * kThreads) {
+    const auto unit = static_cast<float>(random_unit(0, i));
+    values.address()[i].bits = static_cast<uint16_t>(pack_bf16((2 * unit - 1) * kRootOfThree, 0));
   }
-  float sum = 0;
-  SFI_UNROLL
-  for (const auto& chain : chains) sum += chain[0];
-  p.sink[global_index()] = sum;
 }
 
 }  // namespace
@@ -54,12 +43,17 @@ void read_all(const Context& context, DeviceBytes bytes) {
          {bytes.as<uint4>(), context.scratch_for<uint32_t>(blocks * kThreads)});
 }
 
-double burn(const Context& context, int rounds) {
-  const int64_t blocks = int64_t{context.num_multiprocessors} * kBlocksPerMultiprocessor;
-  launch(context, burn_kernel, {blocks}, kThreads, 0,
-         {rounds, context.scratch_for<float>(blocks * kThreads)});
-  const int64_t products = blocks * (kThreads / kWarpSize) * rounds * kChains;
-  return 2.0 * 16 * 8 * 16 * static_cast<double>(products);
+void fill_with_noise(const Context& context, DeviceSpan<Bf16> values) {
+  launch(context, noise_kernel, {int64_t{context.num_multiprocessors} * kBlocksPerMultiprocessor},
+         kThreads, 0, values);
+}
+
+// A new GPU may be running code that was compiled for an older one, which would not wait.
+bool kernels_can_start_early() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(read_kernel)),
+        "load the kernels");
+  return attributes.ptxVersion >= 90;
 }
 
 }  // namespace sfi::cuda

@@ -21,36 +21,102 @@ struct HeadPartial {
   }
 };
 
-// The weight of a part in a whole. An empty whole gives 0.
-__device__ float share_of(float lse, float total) { return expf(lse - fmaxf(total, kLowest)); }
+// A sum of partial results for one head, of which a lane holds `kCount` channels.
+template <int kCount>
+struct Merged {
+  struct alignas(kCount * sizeof(float)) Channels {
+    float values[kCount];
+  };
+
+  float highest = kLowest;
+  float weight = 0;
+  Channels sums{};
+
+  __device__ static Channels own_of(const float* output) {
+    return reinterpret_cast<const Channels*>(output)[lane_index()];
+  }
+
+  __device__ static Channels own_of(const Bf16* output) {
+    Channels own;
+    SFI_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const uint32_t pair = *reinterpret_cast<const uint32_t*>(output + lane_index() * kCount + i);
+      own.values[i] = low_bf16(pair);
+      own.values[i + 1] = high_bf16(pair);
+    }
+    return own;
+  }
+
+  __device__ void add(const Channels& output, float lse) {
+    const float higher = fmaxf(highest, lse);
+    const float kept = expf(highest - higher);
+    const float share = expf(lse - higher);
+    highest = higher;
+    weight = weight * kept + share;
+    SFI_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      sums.values[i] = sums.values[i] * kept + output.values[i] * share;
+  }
+
+  // Several are loaded before any is added, since each load takes longer than all the arithmetic.
+  __device__ void add_results(const float* results, int count, int stride) {
+    constexpr int kAtOnce = 8;
+    for (int first = 0; first < count; first += kAtOnce) {
+      Channels outputs[kAtOnce] = {};
+      float lse[kAtOnce] = {};
+      SFI_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i >= count) continue;
+        outputs[i] = own_of(results + (first + i) * stride);
+        lse[i] = results[(first + i) * stride + kCount * kWarpSize];
+      }
+      SFI_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i < count) add(outputs[i], lse[i]);
+      }
+    }
+  }
+
+  __device__ void add_library(const LibraryWork& work, int run, int kv_head, int query) {
+    const LibraryShape& shape = work.shape;
+    for (int entry = run * work.num_splits; entry < (run + 1) * work.num_splits; ++entry) {
+      if (work.entries.num_tokens[shape.length_index(entry)] == 0) continue;
+      const int64_t at = entry * shape.entry_queries() + kv_head * shape.run_queries() +
+                         query % shape.run_queries();
+      add(own_of(work.entries.outputs + at * kCount * kWarpSize), work.entries.lse[at]);
+    }
+  }
+
+  __device__ void write(const HeadPartial& into) {
+    SFI_UNROLL
+    for (float& value : sums.values) value = weight == 0 ? 0 : value / weight;
+    reinterpret_cast<Channels*>(into.output)[lane_index()] = sums;
+    into.set_lse(highest + logf(weight));
+  }
+};
 
 // The grid is [queries / kWarps][KV heads][groups].
+template <int kDim>
 __global__ void combine_kernel(const __grid_constant__ SplitAttention p) {
+  let_next_kernel_start();
   const auto group_index = static_cast<int>(blockIdx.z);
   const auto kv_head = static_cast<int>(blockIdx.y);
   const AttentionGroup group = p.args.groups.address()[group_index];
   const int query = static_cast<int>(blockIdx.x) * kWarps + warp_index();
-  if (query >= p.num_queries(group)) return;
-  const int size = p.args.heads.head_dim;
-  const float* results = p.result(group_index, kv_head, query, 0);
+  if (query >= p.num_queries(group)) {
+    wait_for_earlier_kernels();
+    return;
+  }
+  const SplitRange splits = p.splits_of(group_index);
   const HeadPartial into(p.args.heads, p.args.partials.address(), p.row(group, query).partial_index,
                          p.head(kv_head, query));
-
-  float total = kMinusInfinity;
-  for (int split = lane_index(); split < p.num_splits; split += kWarpSize) {
-    total = log_add(total, results[split * (size + 1) + size]);
-  }
-  const float before = p.args.merge ? *into.lse : kMinusInfinity;
-  total = log_add(before, warp_reduce(total, [](float a, float b) { return log_add(a, b); }));
-  for (int i = lane_index(); i < size; i += kWarpSize) {
-    float value = p.args.merge ? share_of(before, total) * into.output[i] : 0;
-    for (int split = 0; split < p.num_splits; ++split) {
-      const float* result = results + split * (size + 1);
-      value += share_of(result[size], total) * result[i];
-    }
-    into.output[i] = value;
-  }
-  into.set_lse(total);
+  wait_for_earlier_kernels();
+  Merged<kDim / kWarpSize> merged;
+  if (p.args.merge) merged.add(merged.own_of(into.output), *into.lse);
+  merged.add_results(p.result(group, kv_head, query, splits.first), splits.count, p.result_size());
+  if (const int run = p.library.run_of(group_index, group, query); run >= 0)
+    merged.add_library(p.library, run, kv_head, query);
+  merged.write(into);
 }
 
 struct MergeLaunch {
@@ -77,10 +143,11 @@ __global__ void merge_kernel(MergeLaunch p) {
 }  // namespace
 
 void combine_splits(const Context& context, const SplitAttention& attention) {
-  launch(context, combine_kernel,
-         {ceil_div(attention.max_queries, kWarps), attention.args.heads.num_kv_heads,
-          attention.args.groups.size()},
-         kWarps * kWarpSize, 0, attention);
+  launch_early(context,
+               attention.args.heads.head_dim == 64 ? combine_kernel<64> : combine_kernel<128>,
+               {ceil_div(attention.max_queries, kWarps), attention.args.heads.num_kv_heads,
+                attention.args.groups.size()},
+               kWarps * kWarpSize, 0, attention);
 }
 
 void merge(const Context& context, const HeadShape& heads, DeviceSpan<const float> from,

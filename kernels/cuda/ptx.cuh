@@ -7,14 +7,51 @@
 #include <cstdint>
 
 #define SFI_UNROLL _Pragma("unroll")
+#define SFI_UNROLL_4 _Pragma("unroll 4")
 #define SFI_NO_UNROLL _Pragma("unroll 1")
 
 namespace sfi::cuda {
 
 template <typename Args>
 void launch_kernel(void (*kernel)(Args), dim3 grid, unsigned threads, size_t shared_bytes,
-                   cudaStream_t stream, const Args& args) {
-  kernel<<<grid, threads, shared_bytes, stream>>>(args);
+                   cudaStream_t stream, bool starts_early, const Args& args) {
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid,   threads, shared_bytes,
+                                  stream, &early,  starts_early ? 1U : 0U};
+  cudaLaunchKernelEx(&config, kernel, args);
+}
+
+// The two halves of programmatic dependent launch: see `launch_early`.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A hint. Both the address and the size are multiples of 16.
+__device__ inline void prefetch_to_l2([[maybe_unused]] const void* from,
+                                      [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// Loads 16 bytes that no kernel writes, past the L1 cache; or gives zeros without reading.
+__device__ inline uint4 load_once(const void* from, bool read) {
+  uint4 words{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+      "@p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "l"(from), "r"(int{read}));
+  return words;
 }
 
 template <typename T>

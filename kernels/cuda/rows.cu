@@ -5,7 +5,7 @@ namespace sfi::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxRowThreads = 1024;
+constexpr int kMaxRowThreads = 512;
 
 struct NormView {
   Elements scale;  // no data if there is no norm
@@ -52,24 +52,69 @@ struct ConvertLaunch {
   void* output;
 };
 
-// A block for each row.
+template <int kWidth>
+struct alignas(kWidth * sizeof(float)) Floats {
+  float values[kWidth];
+};
+
+template <int kWidth>
+struct alignas(kWidth * sizeof(uint16_t)) Halves {
+  uint16_t values[kWidth];
+};
+
+template <int kWidth>
+__device__ Floats<kWidth> norm_scales(const ConvertLaunch& p, int64_t piece) {
+  Floats<kWidth> scales;
+  SFI_UNROLL
+  for (int i = 0; i < kWidth; ++i)
+    scales.values[i] =
+        p.norm.applies() && piece * kWidth < p.size ? p.norm.scale[piece * kWidth + i] : 1;
+  return scales;
+}
+
+template <int kWidth>
+__device__ void store_converted(const ConvertLaunch& p, int64_t piece,
+                                const Floats<kWidth>& values) {
+  const int64_t at = blockIdx.x * (p.size / kWidth) + piece;
+  if (p.type == DType::f32) {
+    static_cast<Floats<kWidth>*>(p.output)[at] = values;
+    return;
+  }
+  Halves<kWidth> halves;
+  SFI_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    const float value = values.values[i];
+    halves.values[i] =
+        p.type == DType::f16 ? float_to_f16(value) : static_cast<uint16_t>(pack_bf16(value, 0));
+  }
+  static_cast<Halves<kWidth>*>(p.output)[at] = halves;
+}
+
+// A block for each row, whose threads take pieces of `kWidth` elements.
+template <int kWidth>
 __global__ void __launch_bounds__(kMaxRowThreads) convert_kernel(ConvertLaunch p) {
-  const float* row = row_of(p.input, blockIdx.x);
+  let_next_kernel_start();
+  Floats<kWidth> scales = norm_scales<kWidth>(p, thread_index());
+  wait_for_earlier_kernels();
+  const auto* row = reinterpret_cast<const Floats<kWidth>*>(row_of(p.input, blockIdx.x));
+  const int64_t num_pieces = p.size / kWidth;
   float factor = 1;
   if (p.norm.applies()) {
     float squares = 0;
-    for (int64_t i = thread_index(); i < p.size; i += block_size()) squares += row[i] * row[i];
+    for (int64_t piece = thread_index(); piece < num_pieces; piece += block_size()) {
+      const Floats<kWidth> values = row[piece];
+      SFI_UNROLL
+      for (const float value : values.values) squares += value * value;
+    }
     factor = p.norm.factor(block_reduce(squares, Add(), shared_memory<ReduceRoom>()), p.size);
   }
-  for (int64_t i = thread_index(); i < p.size; i += block_size()) {
-    const float value = p.norm.applies() ? row[i] * factor * p.norm.scale[i] : row[i];
-    const int64_t at = blockIdx.x * p.size + i;
-    if (p.type == DType::f32) {
-      static_cast<float*>(p.output)[at] = value;
-    } else {
-      static_cast<uint16_t*>(p.output)[at] =
-          p.type == DType::f16 ? float_to_f16(value) : static_cast<uint16_t>(pack_bf16(value, 0));
-    }
+  for (int64_t piece = thread_index(); piece < num_pieces; piece += block_size()) {
+    Floats<kWidth> values = row[piece];
+    SFI_UNROLL
+    for (int i = 0; i < kWidth; ++i)
+      values.values[i] = values.values[i] * factor * scales.values[i];
+    store_converted(p, piece, values);
+    scales = norm_scales<kWidth>(p, piece + block_size());
   }
 }
 
@@ -95,7 +140,29 @@ __global__ void gate_kernel(GateLaunch p) {
   const int64_t column = own_column();
   if (column >= p.size) return;
   float& value = row_of(p.output, blockIdx.x)[column];
-  value = value / (1 + expf(-value)) * row_of(p.ups, blockIdx.x)[column];
+  value = silu(value) * row_of(p.ups, blockIdx.x)[column];
+}
+
+struct GateBf16Launch {
+  const uint4* gates_and_ups;
+  int64_t num_pieces;  // of eight elements, in a row of the output
+  uint4* output;
+};
+
+__device__ uint32_t gate_pair(uint32_t gates, uint32_t ups) {
+  return pack_bf16(silu(low_bf16(gates)) * low_bf16(ups), silu(high_bf16(gates)) * high_bf16(ups));
+}
+
+__global__ void gate_bf16_kernel(GateBf16Launch p) {
+  take_turn();
+  const int64_t piece = own_column();
+  if (piece >= p.num_pieces) return;
+  const uint4* row = p.gates_and_ups + blockIdx.x * (2 * p.num_pieces);
+  const uint4 gates = row[piece];
+  const uint4 ups = row[p.num_pieces + piece];
+  p.output[blockIdx.x * p.num_pieces + piece] = {
+      gate_pair(gates.x, ups.x), gate_pair(gates.y, ups.y), gate_pair(gates.z, ups.z),
+      gate_pair(gates.w, ups.w)};
 }
 
 // In double, since an angle in f32 is off by hundredths of a radian at a million positions.
@@ -144,6 +211,7 @@ __device__ void norm_and_turn(WarpRow<kCount>& x, const NormView& norm, const fl
 // A warp for each query, key and value head of each row: norm, rotation and the write of KV in one.
 template <int kDim>
 __global__ void rotate_kernel(RotateLaunch p) {
+  take_turn();
   constexpr int kCount = kDim / kWarpSize;
   const HeadShape& heads = p.args.heads;
   const int64_t row = blockIdx.x;
@@ -188,6 +256,7 @@ __global__ void rotate_kernel(RotateLaunch p) {
 // A thread for each Chunk.
 template <typename Chunk>
 __global__ void copy_kv_kernel(CopyKvArgs args) {
+  take_turn();
   constexpr int kChunkElements = sizeof(Chunk) / sizeof(Bf16);
   const int64_t chunks = args.row_size / kChunkElements;
   const int64_t index = global_index() / (2 * chunks);
@@ -204,8 +273,8 @@ __global__ void copy_kv_kernel(CopyKvArgs args) {
 template <typename Chunk>
 void copy_kv_by(const Context& context, const CopyKvArgs& args) {
   const int64_t bytes = args.moves.size() * 2 * args.row_size * int64_t{sizeof(Bf16)};
-  launch(context, copy_kv_kernel<Chunk>, {ceil_div(bytes, kThreads * int64_t{sizeof(Chunk)})},
-         kThreads, 0, args);
+  launch_early(context, copy_kv_kernel<Chunk>, {ceil_div(bytes, kThreads * int64_t{sizeof(Chunk)})},
+               kThreads, 0, args);
 }
 
 }  // namespace
@@ -219,8 +288,11 @@ void embed(const Context& context, const EmbedArgs& args) {
 void convert_rows(const Context& context, Rows input, int64_t size, const Norm* norm, DType type,
                   void* output) {
   const int64_t threads = std::min<int64_t>(round_up(ceil_div(size, 4), kWarpSize), kMaxRowThreads);
-  launch(context, convert_kernel, {input.count}, threads, sizeof(ReduceRoom),
-         {input, size, NormView(norm), type, output});
+  const bool is_wide = size % 4 == 0 && input.stride % 4 == 0 &&
+                       reinterpret_cast<uintptr_t>(input.data.address()) % sizeof(Floats<4>) == 0 &&
+                       reinterpret_cast<uintptr_t>(output) % sizeof(Floats<4>) == 0;
+  launch_early(context, is_wide ? convert_kernel<4> : convert_kernel<1>, {input.count}, threads,
+               sizeof(ReduceRoom), {input, size, NormView(norm), type, output});
 }
 
 void add_bias(const Context& context, const Weight& bias, float scale, Rows output) {
@@ -232,6 +304,14 @@ void gate(const Context& context, Rows ups, int64_t size, Rows output) {
   launch(context, gate_kernel, element_grid(output.count, size), kThreads, 0, {ups, size, output});
 }
 
+void gate_bf16(const Context& context, const Bf16* gates_and_ups, int64_t num_rows, int64_t size,
+               Bf16* output) {
+  const int64_t num_pieces = size * int64_t{sizeof(Bf16)} / int64_t{sizeof(uint4)};
+  launch_early(context, gate_bf16_kernel, element_grid(num_rows, num_pieces), kThreads, 0,
+               {reinterpret_cast<const uint4*>(gates_and_ups), num_pieces,
+                reinterpret_cast<uint4*>(output)});
+}
+
 void rotary(const Context& context, const RotaryArgs& args) {
   launch(context, rotary_kernel,
          {ceil_div(args.positions.size() * args.frequencies.size(), kThreads)}, kThreads, 0, args);
@@ -240,9 +320,9 @@ void rotary(const Context& context, const RotaryArgs& args) {
 void rotate(const Context& context, const RotateArgs& args) {
   expect(args.heads.head_dim == 64 || args.heads.head_dim == 128, "a head size that has kernels");
   const int64_t num_heads = args.heads.num_heads + 2 * args.heads.num_kv_heads;
-  launch(context, args.heads.head_dim == 64 ? rotate_kernel<64> : rotate_kernel<128>,
-         element_grid(args.projected.count, num_heads * kWarpSize), kThreads, 0,
-         {args, NormView(args.query_norm), NormView(args.key_norm), !args.turns.empty()});
+  launch_early(context, args.heads.head_dim == 64 ? rotate_kernel<64> : rotate_kernel<128>,
+               element_grid(args.projected.count, num_heads * kWarpSize), kThreads, 0,
+               {args, NormView(args.query_norm), NormView(args.key_norm), !args.turns.empty()});
 }
 
 // Rows of int8 are aligned to only four bytes.

@@ -1,138 +1,224 @@
-// Sampling, with a block for each row. It draws the same noise as the CPU, and sorts nothing.
+// Sampling. It draws the same noise as the CPU, and sorts nothing.
+//
+// Many blocks first edit and survey a part of a row each, which is all that greedy sampling needs.
+// One block for each row then applies the filters, and skips the tokens that the survey rules out.
 #include "common/random.h"
 #include "kernels/cuda/radix_select.cuh"
-#include "kernels/selector_ops.h"
 
 namespace sfi::cuda {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kPartTokens = 1024;
+constexpr int kPartThreads = 256;
+constexpr int kMaxThreads = 1024;
+using Mass = unsigned long long;
 // Weights are at most 1 and are added as integers, so their sum does not depend on the order.
 constexpr float kMassOfOne = 0x1p40F;
 
+struct PartSurvey {
+  RankedCandidate best;  // after the edits
+  float lse;             // before them; only if the row wants log-probabilities
+};
+
+struct SampleLaunch {
+  SampleArgs args;
+  int num_parts;
+  PartSurvey* surveys;  // [rows][parts]
+  float* edited;        // [rows][num_tokens]
+};
+
 struct SampleRoom {
-  RadixRoom radix;
+  RadixRoom<Mass> radix;
   ReduceRoom reduce;
 };
 
 __device__ ReduceRoom& reduce_room() { return shared_memory<SampleRoom>().reduce; }
 
-// The likeliest token that ranks below `limit`; among equals, the first.
-__device__ RankedCandidate best_below(const float* logits, int64_t count, RankedCandidate limit) {
+// The likeliest of `count` tokens from `first` on that ranks below `limit`; among equals, the
+// first.
+__device__ RankedCandidate best_below(const float* logits, int first, int count,
+                                      RankedCandidate limit) {
   RankedCandidate best = 0;
-  for (int32_t token = thread_index(); token < count; token += block_size()) {
-    const RankedCandidate ranked = rank_candidate(logits[token], token);
-    if (ranked < limit && ranked > best) best = ranked;
-  }
+  for_each_item(
+      count, [&](int i) { return logits[first + i]; },
+      [&](int i, float logit) {
+        const RankedCandidate ranked = rank_candidate(logit, first + i);
+        if (ranked < limit && ranked > best) best = ranked;
+      });
   return block_reduce(best, Max(), reduce_room());
 }
 
-struct Weights {
-  const float* logits;
-  int64_t count;
-  float highest;
-  float temperature;
-
-  __device__ float operator[](int64_t token) const {
-    return fmaxf(expf((logits[token] - highest) / temperature), 0);  // 0 for NaN
-  }
-};
-
-// The least weight that passes the filters. The bits of a weight order as the weight does.
-__device__ float least_weight(const Sampling& sampling, const Weights& weights) {
-  RadixRoom& room = shared_memory<SampleRoom>().radix;
-  float least = 0;
-  if (sampling.top_k > 0 && sampling.top_k < weights.count) {
-    const auto item_at = [&](int64_t token) {
-      return RadixItem{__float_as_uint(weights[token]), 1};
-    };
-    least = __uint_as_float(
-        static_cast<uint32_t>(radix_select(weights.count, item_at, sampling.top_k, 32, room)));
-  }
-  if (sampling.top_p < 1) {
-    const auto item_at = [&](int64_t token) {
-      const float weight = weights[token];
-      return RadixItem{__float_as_uint(weight),
-                       weight >= least ? static_cast<Mass>(weight * kMassOfOne) : 0};
-    };
-    Mass total = 0;
-    for (int64_t token = thread_index(); token < weights.count; token += block_size())
-      total += item_at(token).mass;
-    total = block_reduce(total, Add(), reduce_room());
-    const Mass wanted =
-        Max()(static_cast<Mass>(sampling.top_p * static_cast<double>(total)), Mass{1});
-    least = fmaxf(least, __uint_as_float(static_cast<uint32_t>(
-                             radix_select(weights.count, item_at, wanted, 32, room))));
-  }
-  return fmaxf(least, sampling.min_p);
-}
-
-// Gumbel-max, as a race: each token's time is an exponential draw over its weight.
-__device__ Token draw(const SampleRow& row, const Weights& weights, Token best) {
-  const float least = least_weight(row.sampling, weights);
-  const uint64_t stream = random_bits(row.sampling.seed, row.position);
-  double shortest = 1e300;
-  Token winner = best;
-  for (Token token = thread_index(); token < weights.count; token += block_size()) {
-    const float weight = weights[token];
-    if (weight < least) continue;
-    const double unit = random_unit(stream, token);
-    if (1 - unit >= shortest * weight) continue;  // the logarithm is larger still
-    const double time = -log(unit) / weight;
-    if (time < shortest) {
-      shortest = time;
-      winner = token;
-    }
-  }
-  const bool won = -shortest == block_reduce(-shortest, Max(), reduce_room());
-  return block_reduce(won ? winner : 0, Max(), reduce_room());
-}
-
-__device__ float log_sum_exp(const float* logits, int64_t count) {
-  const float highest = logits[position_of(best_below(logits, count, UINT64_MAX))];
+template <typename ValueAt>
+__device__ float log_sum_exp(int count, ValueAt value_at) {
+  float highest = kLowest;
+  for_each_item(count, value_at,
+                [&](int /*index*/, float value) { highest = fmaxf(highest, value); });
+  highest = block_reduce(highest, Max(), reduce_room());
   float sum = 0;
-  for (int64_t i = thread_index(); i < count; i += block_size()) sum += expf(logits[i] - highest);
+  for_each_item(count, value_at, [&](int /*index*/, float value) { sum += expf(value - highest); });
   return highest + logf(block_reduce(sum, Add(), reduce_room()));
 }
 
-// `room` takes the edited logits.
-__device__ Token choose(const SampleArgs& args, const SampleRow& row, const float* logits,
-                        float* room) {
-  if (row.num_edits > 0) {
-    for (int64_t i = thread_index(); i < args.num_tokens; i += block_size()) room[i] = logits[i];
-    __syncthreads();
-    for (int i = thread_index(); i < row.num_edits; i += block_size()) {
-      const LogitEdit edit = args.edits.address()[row.first_edit + i];
-      room[edit.token] = edit.apply(logits[edit.token]);
-    }
-    __syncthreads();
-    logits = room;
-  }
-  const Token best = position_of(best_below(logits, args.num_tokens, UINT64_MAX));
-  if (!(row.sampling.temperature > 0)) return best;
-  return draw(row, {logits, args.num_tokens, logits[best], row.sampling.temperature}, best);
-}
-
-struct SampleLaunch {
-  SampleArgs args;
-  float* room;  // [rows][num_tokens]
-};
-
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    sample_kernel(const __grid_constant__ SampleLaunch p) {
+// The grid is [rows][parts].
+__global__ void survey_kernel(const __grid_constant__ SampleLaunch p) {
+  take_turn();
   const SampleArgs& args = p.args;
   const SampleRow row = args.rows.address()[blockIdx.x];
   const float* logits = row_of(args.logits, blockIdx.x);
+  const int first = static_cast<int>(blockIdx.y) * kPartTokens;
+  const int count = Min()(static_cast<int>(args.num_tokens) - first, kPartTokens);
+  PartSurvey survey{};
+  if (row.sampling.logprobs) {
+    survey.lse = log_sum_exp(Min()(static_cast<int>(args.num_logits) - first, kPartTokens),
+                             [&](int i) { return logits[first + i]; });
+  }
+  if (row.num_edits > 0) {
+    float* edited = p.edited + blockIdx.x * args.num_tokens;
+    for (int i = thread_index(); i < count; i += block_size())
+      edited[first + i] = logits[first + i];
+    __syncthreads();
+    for (int i = thread_index(); i < row.num_edits; i += block_size()) {
+      const LogitEdit edit = args.edits.address()[row.first_edit + i];
+      if (edit.token >= first && edit.token < first + count)
+        edited[edit.token] = edit.apply(logits[edit.token]);
+    }
+    __syncthreads();
+    logits = edited;
+  }
+  survey.best = best_below(logits, first, count, UINT64_MAX);
+  if (thread_index() == 0) p.surveys[int64_t{blockIdx.x} * p.num_parts + blockIdx.y] = survey;
+}
+
+// One row's choice at a temperature.
+class Draw {
+ public:
+  __device__ Draw(const SampleLaunch& p, const SampleRow& row, const float* logits, Token best)
+      : sampling_(row.sampling),
+        logits_(logits),
+        count_(static_cast<int>(p.args.num_tokens)),
+        highest_(logits[best]) {
+    if (sampling_.top_k > 0 && sampling_.top_k < count_)
+      keep_top_k(p.surveys + int64_t{blockIdx.x} * p.num_parts, p.num_parts);
+    if (sampling_.top_p < 1) keep_top_p();
+    raise_least(sampling_.min_p);
+  }
+
+  // Gumbel-max, as a race: each token's time is an exponential draw over its weight.
+  __device__ Token run(int32_t position, Token best) const {
+    const uint64_t stream = random_bits(sampling_.seed, position);
+    double shortest = 1e300;
+    Token winner = best;
+    for_each_item(
+        count_, [&](int token) { return weight_of(token); },
+        [&](Token token, float weight) {
+          if (weight == 0) return;
+          const double unit = random_unit(stream, token);
+          if (1 - unit >= shortest * weight) return;  // the logarithm is larger still
+          const double time = -log(unit) / weight;
+          if (time < shortest) {
+            shortest = time;
+            winner = token;
+          }
+        });
+    const bool won = -shortest == block_reduce(-shortest, Max(), reduce_room());
+    return block_reduce(won ? winner : 0, Max(), reduce_room());
+  }
+
+ private:
+  __device__ float weight_for(float logit) const {
+    return fmaxf(expf((logit - highest_) / sampling_.temperature), 0);  // 0 for NaN
+  }
+
+  // Zero for a token that is ruled out.
+  __device__ float weight_of(int token) const {
+    const float logit = logits_[token];
+    if (logit < least_logit_) return 0;
+    const float weight = weight_for(logit);
+    return weight >= least_ ? weight : 0;
+  }
+
+  __device__ void raise_least(float least) {
+    least_ = fmaxf(least_, least);
+    // With room for rounding, in the logarithm and in the sum.
+    const float below = sampling_.temperature * (logf(least_) - 1e-2F);
+    least_logit_ = highest_ + below - 1e-6F * fabsf(highest_);
+  }
+
+  // The bits of a weight order as the weight does.
+  template <typename MassOf>
+  __device__ void keep_heaviest(Mass wanted, MassOf mass_of) {
+    const auto item_at = [&](int token) {
+      const float weight = weight_of(token);
+      return RadixItem<Mass>{__float_as_uint(weight), mass_of(weight)};
+    };
+    const uint64_t bits =
+        radix_select(count_, item_at, wanted, 32, shared_memory<SampleRoom>().radix);
+    raise_least(__uint_as_float(static_cast<uint32_t>(bits)));
+  }
+
+  // At least top_k tokens reach the best of the part that ranks there.
+  __device__ void keep_top_k(const PartSurvey* surveys, int num_parts) {
+    float bound = 0;
+    for (int part = thread_index(); part < num_parts; part += block_size()) {
+      int rank = 0;
+      for (int other = 0; other < num_parts; ++other)
+        rank += int{surveys[other].best >= surveys[part].best};
+      if (rank == sampling_.top_k && surveys[part].best != 0)
+        bound = weight_for(score_of(surveys[part].best));
+    }
+    raise_least(block_reduce(bound, Max(), reduce_room()));
+    keep_heaviest(sampling_.top_k, [](float weight) { return Mass{weight > 0 ? 1U : 0U}; });
+  }
+
+  __device__ void keep_top_p() {
+    const auto mass_of = [](float weight) { return static_cast<Mass>(weight * kMassOfOne); };
+    Mass total = 0;
+    for_each_item(
+        count_, [&](int token) { return weight_of(token); },
+        [&](int /*token*/, float weight) { total += mass_of(weight); });
+    const auto sum = static_cast<double>(block_reduce(total, Add(), reduce_room()));
+    // Lighter tokens than this, all together, weigh half of what is to be left out at most.
+    raise_least(static_cast<float>((1 - sampling_.top_p) * sum / kMassOfOne / 2 / count_));
+    keep_heaviest(Max()(static_cast<Mass>(sampling_.top_p * sum), Mass{1}), mass_of);
+  }
+
+  const Sampling sampling_;
+  const float* logits_;
+  const int count_;
+  const float highest_;
+  float least_ = 0;                     // of the weights that pass the filters
+  float least_logit_ = kMinusInfinity;  // no lower one has such a weight
+};
+
+__device__ Token choose(const SampleLaunch& p, const SampleRow& row, const PartSurvey* surveys) {
+  RankedCandidate ranked = 0;
+  for (int part = thread_index(); part < p.num_parts; part += block_size())
+    ranked = Max()(ranked, surveys[part].best);
+  const Token best = position_of(block_reduce(ranked, Max(), reduce_room()));
+  if (!(row.sampling.temperature > 0)) return best;
+  const float* logits = row.num_edits > 0 ? p.edited + blockIdx.x * p.args.num_tokens
+                                          : row_of(p.args.logits, blockIdx.x);
+  return Draw(p, row, logits, best).run(row.position, best);
+}
+
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    sample_kernel(const __grid_constant__ SampleLaunch p) {
+  take_turn();
+  const SampleArgs& args = p.args;
+  const SampleRow row = args.rows.address()[blockIdx.x];
+  const float* logits = row_of(args.logits, blockIdx.x);
+  const PartSurvey* surveys = p.surveys + int64_t{blockIdx.x} * p.num_parts;
   Sampled& result = args.results.address()[blockIdx.x];
-  const Token token =
-      row.given >= 0 ? row.given : choose(args, row, logits, p.room + blockIdx.x * args.num_tokens);
+  const Token token = row.given >= 0 ? row.given : choose(p, row, surveys);
   RankedCandidate ranked = UINT64_MAX;
-  const float lse = row.sampling.logprobs ? log_sum_exp(logits, args.num_logits) : logits[token];
+  const float lse = row.sampling.logprobs
+                        ? log_sum_exp(p.num_parts, [&](int part) { return surveys[part].lse; })
+                        : logits[token];
   int num_top = 0;
   for (; row.sampling.logprobs && num_top < row.sampling.num_top_logprobs &&
          num_top < args.num_tokens;
        ++num_top) {
-    ranked = best_below(logits, args.num_tokens, ranked);
+    ranked = best_below(logits, 0, static_cast<int>(args.num_tokens), ranked);
     if (thread_index() == 0)
       result.top[num_top] = {position_of(ranked), logits[position_of(ranked)] - lse};
   }
@@ -144,10 +230,18 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }  // namespace
 
 void sample(const Context& context, const SampleArgs& args) {
-  const int64_t threads =
-      std::min<int64_t>(round_up(ceil_div(args.num_logits, 4), kWarpSize), kMaxThreads);
-  launch(context, sample_kernel, {args.logits.count}, threads, sizeof(SampleRoom),
-         {args, context.scratch_for<float>(args.logits.count * args.num_tokens)});
+  const int64_t num_rows = args.logits.count;
+  const int64_t num_parts = ceil_div(args.num_logits, kPartTokens);
+  auto* surveys = context.scratch_for<PartSurvey>(
+      num_rows *
+      (num_parts + ceil_div(args.num_tokens * int64_t{sizeof(float)}, sizeof(PartSurvey))));
+  const SampleLaunch p{args, static_cast<int>(num_parts), surveys,
+                       reinterpret_cast<float*>(surveys + num_rows * num_parts)};
+  const int64_t threads = round_up(ceil_div(args.num_logits, 4), kWarpSize);
+  launch_early(context, survey_kernel, {num_rows, num_parts},
+               std::min<int64_t>(threads, kPartThreads), sizeof(SampleRoom), p);
+  launch_early(context, sample_kernel, {num_rows}, std::min<int64_t>(threads, kMaxThreads),
+               sizeof(SampleRoom), p);
 }
 
 }  // namespace sfi::cuda

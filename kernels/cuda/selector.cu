@@ -1,5 +1,5 @@
-// The Selector's scores. A block has a thread for each token of a page, and sums go through a
-// second kernel instead of atomics, so that their order is fixed.
+// The Selector's scores. Sums go through a second kernel instead of atomics, so that their order is
+// fixed.
 #include "kernels/cuda/block.cuh"
 
 namespace sfi::cuda {
@@ -11,16 +11,38 @@ constexpr auto kEpsilon = static_cast<float>(kSelectorEpsilon);
 
 int64_t num_parts(const SelectorArgs& args) { return ceil_div(args.pages.size(), kPagesPerBlock); }
 
-// Calls `visit(page_index, position)` for this thread's candidates in the block's pages.
-template <typename Visit>
-__device__ void for_each_candidate(const SelectorArgs& args, Visit visit) {
-  const int64_t first = blockIdx.y * kPagesPerBlock;
-  for (int64_t page = first; page < first + kPagesPerBlock && page < args.pages.size(); ++page) {
-    const AttentionPage& entry = args.pages.address()[page];
-    if (CandidateRange(args, entry).holds(thread_index()))
-      visit(page, entry.first_position + thread_index());
+// In the first two stages a thread takes four neighbouring tokens, in each of four pages.
+constexpr int kQuadTokens = 4;
+constexpr int kPageThreads = kPageTokens / kQuadTokens;
+constexpr int kThreadQuads = 4;
+constexpr int kPartThreads = kPagesPerBlock / kThreadQuads * kPageThreads;
+
+struct alignas(16) Quad {
+  float values[kQuadTokens];
+};
+
+struct QuadPlace {
+  float* first_line = nullptr;  // null past the last page
+  int32_t position = 0;
+  int begin = 0, end = 0;  // of its tokens that are candidates
+
+  __device__ QuadPlace(const SelectorArgs& args, int64_t list, int quad) {
+    const int64_t page = blockIdx.y * kPagesPerBlock + quad * (kPartThreads / kPageThreads) +
+                         thread_index() / kPageThreads;
+    if (page >= args.pages.size()) return;
+    const int token = thread_index() % kPageThreads * kQuadTokens;
+    const CandidateRange range(args, args.pages.address()[page]);
+    first_line = evidence_lines(args, list, page) + token;
+    position = args.pages.address()[page].first_position + token;
+    begin = range.begin - token;
+    end = range.end - token;
   }
-}
+
+  __device__ bool holds(int i) const { return i >= begin && i < end; }
+  __device__ Quad& line(int64_t index) const {
+    return *reinterpret_cast<Quad*>(first_line + index * kPageTokens);
+  }
+};
 
 struct SumLaunch {
   SelectorArgs args;
@@ -31,19 +53,25 @@ struct SumLaunch {
 
 // The grid is [lines][parts].
 __global__ void sum_logits_kernel(const __grid_constant__ SumLaunch p) {
-  const int64_t list = blockIdx.x / p.args.num_rows;
-  const int64_t at = blockIdx.x % p.args.num_rows * kPageTokens + thread_index();
+  float logits[kThreadQuads * kQuadTokens];
   float highest = kLowest;
-  float sum = 0;
-  for_each_candidate(p.args, [&](int64_t page, int32_t) {
-    const float logit = evidence_lines(p.args, list, page)[at];
-    const float higher = fmaxf(highest, logit);
-    sum = sum * expf(highest - higher) + expf(logit - higher);
-    highest = higher;
-  });
+  SFI_UNROLL
+  for (int quad = 0; quad < kThreadQuads; ++quad) {
+    const QuadPlace place(p.args, blockIdx.x / p.args.num_rows, quad);
+    const Quad loaded =
+        place.first_line != nullptr ? place.line(blockIdx.x % p.args.num_rows) : Quad{};
+    SFI_UNROLL
+    for (int i = 0; i < kQuadTokens; ++i)
+      logits[quad * kQuadTokens + i] = place.holds(i) ? loaded.values[i] : kMinusInfinity;
+  }
+  SFI_UNROLL
+  for (const float logit : logits) highest = fmaxf(highest, logit);
   auto& room = shared_memory<ReduceRoom>();
   const float top = block_reduce(highest, Max(), room);
-  sum = block_reduce(sum * expf(highest - top), Add(), room);
+  float sum = 0;
+  SFI_UNROLL
+  for (const float logit : logits) sum += quick_exp(logit - top);
+  sum = block_reduce(sum, Add(), room);
   if (thread_index() == 0) p.parts[blockIdx.x * p.num_parts + blockIdx.y] = top + logf(sum);
 }
 
@@ -69,15 +97,30 @@ struct WeighRoom {
   float lse[1];  // one for each row
 };
 
-// Large powers of small probabilities underflow, so the largest is taken out first.
-__device__ float power_mean(const float* logits, const float* lse, int num_rows, float alpha) {
-  float highest = kLowest;
-  for (int row = 0; row < num_rows; ++row)
-    highest = fmaxf(highest, logits[row * kPageTokens] - lse[row]);
-  float sum = 0;
-  for (int row = 0; row < num_rows; ++row)
-    sum += expf(alpha * (logits[row * kPageTokens] - lse[row] - highest));
-  return expf(highest + logf(sum / static_cast<float>(num_rows)) / alpha);
+__device__ Quad power_mean(const QuadPlace& place, const float* lse, int num_rows, float alpha) {
+  // Large powers of small probabilities underflow, so the largest is taken out first.
+  Quad highest{};
+  for (int row = 0; row < num_rows && alpha != 1; ++row) {
+    const Quad logits = place.line(row);
+    SFI_UNROLL
+    for (int i = 0; i < kQuadTokens; ++i)
+      highest.values[i] =
+          fmaxf(row == 0 ? kLowest : highest.values[i], logits.values[i] - lse[row]);
+  }
+  Quad means{};
+  SFI_UNROLL_4
+  for (int row = 0; row < num_rows; ++row) {
+    const Quad logits = place.line(row);
+    SFI_UNROLL
+    for (int i = 0; i < kQuadTokens; ++i)
+      means.values[i] += quick_exp(alpha * (logits.values[i] - lse[row] - highest.values[i]));
+  }
+  SFI_UNROLL
+  for (int i = 0; i < kQuadTokens; ++i) {
+    const float mean = means.values[i] / static_cast<float>(num_rows);
+    means.values[i] = alpha == 1 ? mean : expf(highest.values[i] + logf(mean) / alpha);
+  }
+  return means;
 }
 
 __device__ float prior(const SelectorArgs& args, int32_t position, float squared_norm) {
@@ -108,19 +151,26 @@ __global__ void weigh_kernel(const __grid_constant__ WeighLaunch p) {
   __syncthreads();
 
   float sums[5] = {};
-  for_each_candidate(args, [&](int64_t page, int32_t position) {
-    float* lines = evidence_lines(args, list, page) + thread_index();
-    float& norm = lines[args.num_rows * kPageTokens];
-    const float f = power_mean(lines, lse, args.num_rows, args.options.alpha);
-    const float r = prior(args, position, norm);
-    lines[0] = f;
-    norm = r;
-    sums[0] += f;
-    sums[1] += r;
-    sums[2] += f * f;
-    sums[3] += f * r;
-    sums[4] += r * r;
-  });
+  for (int quad = 0; quad < kThreadQuads; ++quad) {
+    const QuadPlace place(args, list, quad);
+    if (place.first_line == nullptr) break;
+    const Quad evidence = power_mean(place, lse, args.num_rows, args.options.alpha);
+    Quad priors = args.options.has_prior() ? place.line(args.num_rows) : Quad{};
+    SFI_UNROLL
+    for (int i = 0; i < kQuadTokens; ++i) {
+      if (!place.holds(i)) continue;
+      const float f = evidence.values[i];
+      float& r = priors.values[i];
+      if (args.options.has_prior()) r = prior(args, place.position + i, r);
+      sums[0] += f;
+      sums[1] += r;
+      sums[2] += f * f;
+      sums[3] += f * r;
+      sums[4] += r * r;
+    }
+    place.line(0) = evidence;
+    if (args.options.has_prior()) place.line(args.num_rows) = priors;
+  }
   SFI_UNROLL
   for (float& sum : sums) sum = block_reduce(sum, Add(), room.reduce);
   if (thread_index() == 0)
@@ -166,6 +216,24 @@ __device__ void push_apart(const SelectorArgs& args, float* scores) {
   }
 }
 
+__device__ float fused_score(const Mixture& mixture, float evidence, float prior) {
+  const float mixed =
+      static_cast<float>(mixture.evidence) * evidence + static_cast<float>(mixture.prior) * prior;
+  return logf(fmaxf(mixed, static_cast<float>(kLeastMixture)));
+}
+
+// For the usual options. The grid is [lists][parts].
+__global__ void score_by_evidence_kernel(const __grid_constant__ ScoreLaunch p) {
+  for (int quad = 0; quad < kThreadQuads; ++quad) {
+    const QuadPlace place(p.args, blockIdx.x, quad);
+    if (place.first_line == nullptr) break;
+    Quad scores = place.line(0);
+    SFI_UNROLL
+    for (float& score : scores.values) score = fused_score(p.mixtures[blockIdx.x], score, 0);
+    place.line(0) = scores;
+  }
+}
+
 // The grid is [pages][layers]: fusion, Soft-NMS and exclusivity are all local to a page.
 __global__ void score_kernel(const __grid_constant__ ScoreLaunch p) {
   const SelectorArgs& args = p.args;
@@ -176,10 +244,8 @@ __global__ void score_kernel(const __grid_constant__ ScoreLaunch p) {
   for (int64_t list = first_list; list < first_list + args.num_kv_heads; ++list) {
     float* lines = evidence_lines(args, list, blockIdx.x) + token;
     if (range.holds(token)) {
-      const float mixed =
-          static_cast<float>(p.mixtures[list].evidence) * lines[0] +
-          static_cast<float>(p.mixtures[list].prior) * lines[args.num_rows * kPageTokens];
-      fused[token] = logf(fmaxf(mixed, static_cast<float>(kLeastMixture)));
+      fused[token] = fused_score(p.mixtures[list], lines[0],
+                                 args.options.has_prior() ? lines[args.num_rows * kPageTokens] : 0);
     }
     __syncthreads();
     if (range.holds(token)) {
@@ -202,7 +268,8 @@ __global__ void score_kernel(const __grid_constant__ ScoreLaunch p) {
 void sum_logits(const Context& context, const SelectorArgs& args, DeviceSpan<float> lse) {
   const SumLaunch p{args, num_parts(args), context.scratch_for<float>(lse.size() * num_parts(args)),
                     lse.address()};
-  launch(context, sum_logits_kernel, {lse.size(), p.num_parts}, kPageTokens, sizeof(ReduceRoom), p);
+  launch(context, sum_logits_kernel, {lse.size(), p.num_parts}, kPartThreads, sizeof(ReduceRoom),
+         p);
   launch(context, finish_lse_kernel, {ceil_div(lse.size(), kFinishThreads)}, kFinishThreads, 0, p);
 }
 
@@ -211,7 +278,7 @@ void weigh_candidates(const Context& context, const SelectorArgs& args,
   const WeighLaunch p{args, all_lse, num_parts(args),
                       context.scratch_for<SelectorSums>(sums.size() * num_parts(args)),
                       sums.address()};
-  launch(context, weigh_kernel, {sums.size(), p.num_parts}, kPageTokens,
+  launch(context, weigh_kernel, {sums.size(), p.num_parts}, kPartThreads,
          sizeof(WeighRoom) + args.num_rows * sizeof(float), p);
   launch(context, finish_sums_kernel, {ceil_div(sums.size(), kFinishThreads)}, kFinishThreads, 0,
          p);
@@ -222,6 +289,11 @@ void score_candidates(const Context& context, const SelectorArgs& args,
   const ScoreLaunch p{args, all_sums, context.scratch_for<Mixture>(args.num_lists())};
   launch(context, mixture_kernel, {ceil_div(args.num_lists(), kFinishThreads)}, kFinishThreads, 0,
          p);
+  if (args.options.ranks_by_evidence()) {
+    launch(context, score_by_evidence_kernel, {args.num_lists(), num_parts(args)}, kPartThreads, 0,
+           p);
+    return;
+  }
   launch(context, score_kernel, {args.pages.size(), args.num_layers}, kPageTokens,
          sizeof(ScoreRoom), p);
 }

@@ -2,6 +2,7 @@
 
 #include "kernels/cpu/stored_rows.h"
 #include "tests/device/device_test.h"
+#include "worker/attention_tables.h"
 
 namespace sfi::test {
 namespace {
@@ -55,7 +56,7 @@ class Problem {
             .groups = bench.put(groups_),
             .rows = bench.put(rows_),
             .pages = bench.put(pages),
-            .bounds = bounds_,
+            .bounds = bounds_of(groups_),
             .partials = bench.put(std::vector<float>(rows_.size() * partial_size(heads_), kNan)),
             .evidence = bench.put(std::vector<float>(evidence_size_, kNan)),
             .scale = 1.125F * heads_.usual_scale()};
@@ -121,8 +122,6 @@ class Problem {
         evidence_size_ += int64_t{group.num_pages} * heads_.num_kv_heads * num_lines * kPageTokens;
     }
     groups_.push_back(group);
-    bounds_ = {std::max(bounds_.group_rows, group.num_rows),
-               std::max(bounds_.group_pages, group.num_pages)};
   }
 
   HeadShape heads_;
@@ -131,7 +130,6 @@ class Problem {
   std::vector<AttentionGroup> groups_;
   std::vector<AttentionRow> rows_;
   std::vector<AttentionPage> pages_;
-  AttentionBounds bounds_;
   int64_t evidence_size_ = 0;
   std::vector<float> queries_;
   std::vector<Bf16> kv_;
@@ -179,6 +177,32 @@ TEST_P(Attention, PrefillsChunksThatStartAndEndInsidePages) {
     EXPECT_TRUE(matches_plain(Problem({6, 2, 64}, {c}))) << c.num_rows << " " << c.length;
   }
   EXPECT_TRUE(matches_plain(Problem({7, 1, 128}, {{61, 300}})));
+}
+
+TEST_P(Attention, DividesLongAndShortSequencesBetweenBlocks) {
+  for (const int num_rows : {1, 7, 13}) {
+    std::vector<GroupCase> cases(37, {1, 9});
+    cases[0] = cases[5] = {1, 100, false, 1, 2};  // with no page here
+    cases[3] = {num_rows, 2900, true};
+    cases[35] = {2, 1100, true};
+    EXPECT_TRUE(matches_plain(Problem({4, 1, 64}, cases))) << num_rows;
+  }
+}
+
+TEST_P(Attention, ALibraryTakesThePagesThatNeedNoMask) {
+  const auto agrees = [&](const HeadShape& heads, const std::vector<GroupCase>& cases) {
+    const Problem problem(heads, cases);
+    return matches_plain([&](Bench& bench) {
+      const std::string note = bench->prepare_attention(heads);
+      EXPECT_THAT(note, testing::Not(testing::HasSubstr("other results")));
+      return problem(bench);
+    });
+  };
+  // Several runs, of which the first has no such page. Then one run, whose pages are split.
+  EXPECT_TRUE(agrees({2, 2, 64}, {{530, 700}, {1, 300, true}, {65, 1200, false, 1, 2}}));
+  EXPECT_TRUE(agrees({3, 1, 128}, {{70, 2400}}));
+  EXPECT_TRUE(
+      agrees({2, 1, 64}, {{.num_rows = 70, .length = 600, .selects = true, .longest_tail = 3}}));
 }
 
 TEST_P(Attention, OtherHeadSizesWorkOrAreRefused) {

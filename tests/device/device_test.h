@@ -21,6 +21,7 @@ class Bench {
   explicit Bench(const DeviceKind& kind) : device_(kind.make(2)) {}
 
   Device* operator->() const { return device_.get(); }
+  Device& operator*() const { return *device_; }
 
   template <typename T>
   DeviceSpan<T> put(const std::vector<T>& values) {

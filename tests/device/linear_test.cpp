@@ -129,6 +129,42 @@ TEST_P(Linear, InputsOfAnySize) {
   }
 }
 
+TEST_P(Linear, FewRowsOfALongInput) {
+  for (const DType type : {DType::bf16, DType::int8}) {
+    for (const int64_t rows : {1, 9, 32, 64})
+      EXPECT_TRUE(agrees({rows, 2576, {33, 7}, Combine::concatenate, {type}, true})) << rows;
+  }
+}
+
+TEST_P(Linear, AnMlpWhoseFirstMatricesAreAStack) {
+  for (const DType type : {DType::bf16, DType::f16, DType::int8}) {
+    for (const auto& [rows, inner] :
+         {std::pair<int64_t, int64_t>{3, 80}, {3, 40}, {70, 80}, {70, 37}}) {
+      EXPECT_TRUE(matches_plain([&, rows = rows, inner = inner](Bench& bench) {
+        constexpr int64_t kHidden = 48;
+        Random random(rows);
+        const auto matrix = [&](int64_t outputs) {
+          return bench.tensor(type, outputs, exact_values(random, kHidden * inner, 0.12));
+        };
+        const std::vector<Weight> stack =
+            bench->load_stack(std::array{matrix(inner), matrix(inner)});
+        const std::array gate_up{Projection{stack[0]}, Projection{stack[1]}};
+        const Norm norm{bench.weight(vector_type(type), 1, exact_values(random, kHidden, 1)),
+                        1e-5F};
+        const Rows hidden{bench.put(random.floats(rows * (kHidden + 4))), rows, kHidden + 4};
+        bench->mlp({hidden,
+                    norm,
+                    gate_up,
+                    {bench->load(matrix(kHidden))},
+                    {bench.room<float>(rows * inner), rows, inner},
+                    0.5F});
+        return bench.get(hidden.data);
+      })) << rows
+          << " " << inner;
+    }
+  }
+}
+
 TEST_P(Linear, MoreRowsThanArePackedAtOnce) { EXPECT_TRUE(agrees({531, 32, {9}, Combine::add})); }
 
 SFI_FOR_EVERY_DEVICE(Linear);

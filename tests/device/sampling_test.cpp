@@ -107,6 +107,41 @@ TEST_P(Sample, EditsAndGivenTokensChangeTheChoiceButNotTheLogprobs) {
   }
 }
 
+TEST_P(Sample, ALargeVocabularyGivesThePlainTwinsTokens) {
+  constexpr int64_t kLogits = 5200, kTokens = 5100;
+  Random random(2);
+  std::vector<SampleRow> rows;
+  for (const int32_t top_k : {0, 1, 3, 40}) {
+    for (const float top_p : {1.0F, 0.9F, 0.3F}) {
+      const auto index = static_cast<int32_t>(rows.size());
+      rows.push_back({{0.5F * static_cast<float>(index % 4), top_p, index % 5 == 0 ? 0.01F : 0,
+                       top_k, 7, true, 2},
+                      index,
+                      -1,
+                      0,
+                      index % 3});
+    }
+  }
+  const std::vector<float> logits = random.floats(std::ssize(rows) * kLogits, 2);
+  EXPECT_TRUE(matches_plain(
+      [&](Bench& bench) {
+        const DeviceSpan<Sampled> results = bench.room<Sampled>(std::ssize(rows));
+        bench->sample({{bench.put(logits), std::ssize(rows), kLogits},
+                       kLogits,
+                       kTokens,
+                       bench.put(rows),
+                       results,
+                       bench.put<LogitEdit>({{5099, 1, 5}, {1024, 2, 7}})});
+        std::vector<float> values;
+        for (const Sampled& result : bench.get(results)) {
+          for (const TokenLogprob& entry : {result.chosen, result.top[1]})
+            values.insert(values.end(), {static_cast<float>(entry.token), entry.logprob});
+        }
+        return values;
+      },
+      2e-5));
+}
+
 TEST_P(Sample, NanLogitsStillGiveAToken) {
   const Sampling sampling{
       .temperature = 1, .top_p = 0.5, .top_k = 2, .logprobs = true, .num_top_logprobs = 2};

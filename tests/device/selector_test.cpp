@@ -112,6 +112,10 @@ TEST_P(Selector, OnAnyNumberOfRanks) {
   for (const int ranks : {1, 2, 3, 4}) EXPECT_TRUE(picks_the_best({.num_ranks = ranks})) << ranks;
 }
 
+TEST_P(Selector, OverSoManyPagesThatAGpuTakesThemInParts) {
+  EXPECT_TRUE(picks_the_best({.options = {}, .num_kv_heads = 1, .num_rows = 1, .end = 33'000}));
+}
+
 TEST_P(Selector, WithRanksThatHoldFewCandidatesOrNone) {
   EXPECT_TRUE(picks_the_best({.first = 250, .end = 515, .budget = 200, .num_ranks = 4}));
   EXPECT_TRUE(picks_the_best({.first = 0, .end = 2, .budget = 1, .num_ranks = 2}));

@@ -12,6 +12,10 @@ set_target_properties(sfi_cuda_emulated PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PR
 target_include_directories(sfi_cuda_emulated BEFORE PRIVATE include)
 target_include_directories(sfi_cuda_emulated SYSTEM PRIVATE
   ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+if(SFI_HAS_CUDNN)
+  target_sources(sfi_cuda_emulated PRIVATE cudnn.cpp)
+  target_include_directories(sfi_cuda_emulated SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
+endif()
 target_compile_options(sfi_cuda_emulated PRIVATE -O3 -fno-strict-aliasing -fopenmp-simd)
 # It must call its own stand-ins even if the real libraries are loaded too.
 target_link_options(sfi_cuda_emulated PRIVATE -fsanitize=alignment LINKER:-Bsymbolic-functions)

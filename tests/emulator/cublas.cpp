@@ -44,8 +44,11 @@ struct Operand {
   }
 };
 
-void multiply(const Operand& a, const Operand& b, float alpha, float beta, float* c,
-              int64_t leading) {
+void store(float value, float& to) { to = value; }
+void store(float value, sfi::Bf16& to) { to = sfi::to_bf16(value); }
+
+template <typename T>
+void multiply(const Operand& a, const Operand& b, float alpha, float beta, T* c, int64_t leading) {
   const std::vector<float> rows = a.widen();
   const std::vector<float> columns = b.widen();
   for (int64_t column = 0; column < b.count; ++column) {
@@ -55,8 +58,9 @@ void multiply(const Operand& a, const Operand& b, float alpha, float beta, float
       float sum = 0;
 #pragma omp simd reduction(+ : sum)
       for (int64_t k = 0; k < a.depth; ++k) sum += x[k] * y[k];
-      float& result = c[column * leading + row];
-      result = alpha * sum + (beta == 0 ? 0 : beta * result);  // with no beta, C may hold anything
+      T& result = c[column * leading + row];
+      // With no beta, C may hold anything.
+      store(alpha * sum + (beta == 0 ? 0 : beta * sfi::to_float(result)), result);
     }
   }
 }
@@ -92,6 +96,10 @@ cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
+cublasStatus_t cublasSetMathMode(cublasHandle_t /*handle*/, cublasMath_t /*mode*/) {
+  return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(workspace) % 256 != 0) return CUBLAS_STATUS_INVALID_VALUE;
   Gpu::current().check_range(workspace, bytes);
@@ -106,7 +114,9 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
                             cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
   Gpu& gpu = Gpu::current();
   const std::optional<sfi::DType> type = to_dtype(a_type);
-  if (!type || b_type != a_type || c_type != CUDA_R_32F || compute != CUBLAS_COMPUTE_32F)
+  const bool is_narrow = c_type == CUDA_R_16BF && a_type == CUDA_R_16BF;
+  if (!type || b_type != a_type || (c_type != CUDA_R_32F && !is_narrow) ||
+      compute != CUBLAS_COMPUTE_32F)
     return CUBLAS_STATUS_NOT_SUPPORTED;
   const Operand left{a, *type, m, k, lda, op_a != CUBLAS_OP_N};
   const Operand right{b, *type, n, k, ldb, op_b == CUBLAS_OP_N};
@@ -116,12 +126,16 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   require(handle->has_workspace || !gpu.is_capturing(), "cuBLAS would allocate inside a graph");
   gpu.check_range(a, left.bytes());
   gpu.check_range(b, right.bytes());
-  gpu.check_range(c, (int64_t{n - 1} * ldc + m) * sizeof(float));
+  gpu.check_range(c, (int64_t{n - 1} * ldc + m) * (is_narrow ? sizeof(sfi::Bf16) : sizeof(float)));
   const float scale =
       *static_cast<const float*>(alpha) * (sfi::emulator::suffers("wrong-product") ? 1.1F : 1);
   gpu.enqueue(handle->stream, [=, &gpu, kept = *static_cast<const float*>(beta)] {
     gpu.open_memory();
-    multiply(left, right, scale, kept, static_cast<float*>(c), ldc);
+    if (is_narrow) {
+      multiply(left, right, scale, kept, static_cast<sfi::Bf16*>(c), ldc);
+    } else {
+      multiply(left, right, scale, kept, static_cast<float*>(c), ldc);
+    }
     return true;
   });
   return CUBLAS_STATUS_SUCCESS;

@@ -34,6 +34,7 @@ struct Thread {
   void* operand = nullptr;
   std::vector<Copy> copies;
   int num_groups = 0;
+  bool has_waited = false;
 };
 
 struct alignas(128) SharedLine {
@@ -121,6 +122,8 @@ void fault(const std::string& what) {
 }
 
 const Coordinates& coordinates() { return running->coordinates; }
+
+bool& has_waited() { return running->has_waited; }
 
 void* shared_bytes() { return machine().shared.data(); }
 

@@ -30,6 +30,7 @@ struct Coordinates {
 // Of the running fiber.
 const Coordinates& coordinates();
 void* shared_bytes();
+bool& has_waited();  // for earlier kernels
 
 void run_grid(dim3 grid, unsigned threads, size_t shared_size, const std::function<void()>& kernel);
 

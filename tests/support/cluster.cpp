@@ -47,6 +47,7 @@ void with_engine(const Checkpoint& checkpoint, const ClusterSettings& settings,
       store.disk = {std::make_shared<KvFolder>(std::filesystem::temp_directory_path())};
     }
     if (settings.change_store) settings.change_store(job.rank(), store);
+    device->prepare_attention(config.heads);
     Worker worker({*device, control, communicator, config, weights, vocabulary, store});
     run_rank(worker, control, engine, client);
     if (settings.at_exit) settings.at_exit();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "common/machine.h"
 #include "kernels/cpu/cpu_device.h"
 
 namespace sfi::cpu {
@@ -33,7 +34,8 @@ void add_cuda_kinds([[maybe_unused]] std::vector<DeviceKind>& kinds) {
     real.make(1);
     kinds.push_back(real);
   } catch (const InputError&) {
-    return;  // there is no GPU
+    // There is no GPU. A run that asks for one must not pass for want of tests.
+    if (environment_variable("SFI_REQUIRE_DEVICE") == "Cuda") throw;
   }
 #endif
 }

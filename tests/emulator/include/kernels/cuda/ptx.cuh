@@ -15,6 +15,7 @@
 
 #define SFI_UNROLL
 #define SFI_NO_UNROLL
+#define SFI_UNROLL_4
 #undef __launch_bounds__
 #define __launch_bounds__(...)
 #undef __grid_constant__
@@ -32,6 +33,7 @@ inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline void atomicAdd(unsigned long long* sum, unsigned long long amount) { *sum += amount; }
+inline void atomicAdd(unsigned* sum, unsigned amount) { *sum += amount; }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   sfi::emulator::require(mask == ~0U, "only whole warps are emulated");
@@ -58,10 +60,28 @@ namespace sfi::cuda {
 
 template <typename Args>
 void launch_kernel(void (*kernel)(Args), dim3 grid, unsigned threads, size_t shared_bytes,
-                   cudaStream_t stream, const Args& args) {
+                   cudaStream_t stream, bool starts_early, const Args& args) {
   static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= 4096);
   emulator::launch(reinterpret_cast<const void*>(kernel), grid, threads, shared_bytes, stream,
-                   [kernel, args] { kernel(args); });
+                   [kernel, args, starts_early] {
+                     emulator::has_waited() = false;
+                     kernel(args);
+                     emulator::require(emulator::has_waited() || !starts_early,
+                                       "a kernel that starts early ends without waiting");
+                   });
+}
+
+inline void let_next_kernel_start() {}
+inline void wait_for_earlier_kernels() { emulator::has_waited() = true; }
+
+inline void prefetch_to_l2(const void* from, int bytes) {
+  emulator::require(reinterpret_cast<uintptr_t>(from) % 16 == 0 && bytes % 16 == 0,
+                    "a prefetch is misaligned");
+  emulator::Gpu::current().check_range(from, bytes);
+}
+
+inline uint4 load_once(const void* from, bool read) {
+  return read ? *static_cast<const uint4*>(from) : uint4{};
 }
 
 template <typename T>

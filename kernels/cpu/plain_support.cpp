@@ -1,14 +1,16 @@
-#include "worker/support_scores.h"
-
+// The Selector's last steps, and the moves that gather a whole support.
 #include <cmath>
 
+#include "kernels/cpu/plain_device.h"
 #include "kernels/keep_best.h"
 
-namespace sfi {
+namespace sfi::cpu {
 namespace {
 
+using RankedList = std::vector<RankedCandidate>;  // in order of position
+
 // The last `budget` candidates, at the least that they score. Empty without recency.
-RankedList nearest(int32_t end, const SfiOptions& options) {
+RankedList nearest(int32_t end, const FinishArgs& options) {
   RankedList all;
   for (int32_t position = end - options.budget; position < end && options.recency > 0; ++position) {
     const auto distance = static_cast<float>(options.recent + end - position);
@@ -19,7 +21,7 @@ RankedList nearest(int32_t end, const SfiOptions& options) {
 
 // Leaves out followers that score no more than `floor`.
 RankedList with_followers(std::span<const RankedCandidate> best, int32_t end, float floor,
-                          const SfiOptions& options) {
+                          const FinishArgs& options) {
   const float first_step = std::log(options.follow);
   const float later_step = std::log(options.follow_decay);
   float least = std::max(score_of(std::ranges::min(best)), floor);
@@ -63,37 +65,28 @@ RankedList higher_of(const RankedList& one, const RankedList& other) {
 
 }  // namespace
 
-std::vector<int32_t> SupportScores::select(std::span<const RankedCandidate> best,
-                                           const Range& lists, int32_t end_candidate,
-                                           const SfiOptions& options) {
-  std::vector<int32_t> selected(best.size());
-  const float fade = std::log(options.memory);
-  const RankedList near = nearest(end_candidate, options);
+void PlainDevice::finish_selection(const FinishArgs& args) {
+  const float fade = std::log(args.memory);
+  const RankedList near = nearest(args.end_candidate, args);
   const float floor = near.empty() ? -INFINITY : score_of(near.front());
-  threads_.for_each(lists.count, [&](int64_t list) {
-    const int64_t first = list * options.budget;
-    RankedList& memory = memory_[lists.first + list];
+  threads_.for_each(args.num_lists(), [&](int64_t list, Scratch&) {
+    const std::span best(args.best.address() + list * args.budget, args.budget);
+    RankedCandidate* selection = args.selection.address() + list * args.budget;
+    RankedList memory(selection, selection + (args.memory > 0 ? args.budget : 0));
     for (RankedCandidate& kept : memory)
       kept = rank_candidate(score_of(kept) + fade, position_of(kept));
-    if (options.memory == 0) memory.clear();
-    RankedList all = higher_of(
-        with_followers(best.subspan(first, options.budget), end_candidate, floor, options), memory);
+    RankedList all = higher_of(with_followers(best, args.end_candidate, floor, args), memory);
     if (!near.empty()) {
       std::erase_if(all, [&](RankedCandidate each) { return score_of(each) < floor; });
       all = higher_of(all, near);
     }
-    keep_best(all, options.budget);
-    std::ranges::transform(all, selected.begin() + first, position_of);
-    memory.assign(all.begin(), all.end());
+    keep_best(all, args.budget);
+    std::ranges::copy(all, selection);
   });
-  return selected;
 }
 
-std::vector<int32_t> SupportScores::last_selection(const Range& lists) const {
-  std::vector<int32_t> selected;
-  for (int64_t list = lists.first; list < lists.end(); ++list)
-    std::ranges::transform(memory_[list], std::back_inserter(selected), position_of);
-  return selected;
+void PlainDevice::list_support_moves(const SupportMovesArgs& args) {
+  for (int64_t i = 0; i < args.moves.size(); ++i) args.moves.address()[i] = args.move(i);
 }
 
-}  // namespace sfi
+}  // namespace sfi::cpu
