@@ -8,6 +8,8 @@ namespace sfi {
 
 void bench_command(Job& job, const BenchCommandSettings& settings) {
   if (settings.file) {
+    if (std::ranges::count(settings.bench.batches, 0) > 0)
+      refuse("--batch 0 does not go with --file: give a number");
     text_bench_command(job, settings);
     return;
   }
@@ -18,6 +20,16 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
       check_kv_type(model.checkpoint.config().heads, type);
     if (settings.node.tiers.sizes.disk == 0 && std::ranges::count(settings.bench.tiers, "disk") > 0)
       refuse("--tier disk needs a disk tier: leave out --kv-disk 0");
+    const BenchSettings& bench = settings.bench;
+    const bool is_on_device = bench.tiers == std::vector<std::string>{"device"};
+    if (!is_on_device && std::ranges::count(bench.batches, 0) > 0)
+      refuse("--batch 0 fills the device, so it does not go with --tier: give a number");
+    if (settings.times_kernels && (!is_on_device || job.size() > 1 ||
+                                   bench.kv_types.size() * bench.weight_types.size() > 1)) {
+      refuse(
+          "--kernels times one device with one type of weights and of KV: use one rank, and no "
+          "--tier");
+    }
   });
   node.open_kv_folder(Keeping::temporary);
   node.run_many(kMaxPositions, [&](const RunEngine& run_engine) {
@@ -29,15 +41,19 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
     report.settings.options = model.options;
     report.settings.sizes = settings.node.tiers.sizes;
     const BenchSettings& bench = report.settings;
+    std::optional<HeldModel> last_held;
     const RunEngine noting_size = [&](const Storage& storage, const auto& client) {
       run_engine(storage, [&](Engine& engine, const HeldModel& held) {
         report.weight_bytes = std::max(report.weight_bytes, held.weights.total_bytes());
+        last_held.emplace(held);
         client(engine, held);
       });
     };
     report.rows = list_rows(bench, model.checkpoint.config(), job.size());
     run_bench(noting_size, model.checkpoint, bench, report.rows);
     report.peak_memory_bytes = peak_resident_bytes();
+    if (settings.times_kernels && last_held)
+      report.kernels = time_step_kernels(node.device(), *last_held, model.options, report.rows);
     if (bench.mix.num_short > 0) {
       noting_size({bench.weight_types[0], bench.kv_types[0], bench.sizes},
                   [&](Engine& engine, const HeldModel&) {

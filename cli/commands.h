@@ -44,6 +44,7 @@ struct BenchCommandSettings {
   std::optional<std::string> file;  // with one, the benchmark is on real text
   TextBenchSettings text;
   bool random_weights = false;
+  bool times_kernels = false;
   bool json = false;
 };
 

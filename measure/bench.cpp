@@ -12,7 +12,7 @@
 namespace sfi {
 namespace {
 
-constexpr int64_t kMaxTrialBytes = 512 * kMiB;
+constexpr int64_t kMaxTrialBytes = 2 * kGiB;
 
 // The rows of one Storage, on its engine.
 class Bench {
@@ -30,7 +30,8 @@ class Bench {
     // The trial stays within memory that the rows will touch, so it adds nothing to the peak.
     int64_t trial_bytes = 1;
     bool with_disk = false;
-    for (const BenchRow* row : rows) {
+    for (BenchRow* row : rows) {
+      if (row->batch == 0) fill_device(*row);
       check_fit(*row);
       trial_bytes = std::clamp(row->kv_bytes / pools.num_ranks, trial_bytes, kMaxTrialBytes);
       with_disk |= row->batch * pools.pools().pages_needed(settings_for(*row, settings_).options,
@@ -72,6 +73,20 @@ class Bench {
     request.prompt = random_prompt(std::max<int64_t>(row.context - request.synthetic_tokens, 1),
                                    index, checkpoint_.tokenizer().size());
     return request;
+  }
+
+  // The same batch in every mode, so that they can be compared. Admission reserves a little more
+  // than each sequence will use.
+  void fill_device(BenchRow& row) const {
+    const SchedulerSettings& scheduler = engine_.settings().scheduler;
+    const PoolSize pools = scheduler.pools();
+    SfiOptions largest = settings_.options;
+    largest.mode = Mode::exact;
+    largest.max_gap = std::max(largest.max_gap, settings_.gap);
+    const int64_t each = pools.pages_needed(
+        largest, row.context + settings_.timed_tokens() + 3 * int64_t{kPageTokens});
+    row.batch = std::clamp<int64_t>(pools.device_pages() / each, 1, scheduler.max_running);
+    row.kv_bytes = row.batch * row.context * token_bytes_;
   }
 
   void check_fit(const BenchRow& row) const {

@@ -14,7 +14,7 @@ namespace sfi {
 struct BenchSettings {
   std::vector<int64_t> prefill_tokens{512};
   std::vector<int64_t> contexts{8192};
-  std::vector<int64_t> batches{1};
+  std::vector<int64_t> batches{1};  // 0 is as many as fit on the device
   std::vector<Mode> modes{Mode::dense, Mode::sfi};
   std::vector<WeightType> weight_types{WeightType::stored};
   std::vector<KvType> kv_types{KvType::bf16};

@@ -175,11 +175,42 @@ std::string describe_rows(const std::vector<BenchRow>& rows) {
   return text;
 }
 
+std::string describe_kernels(const std::vector<KernelTime>& kernels, const DeviceLimits& limits) {
+  constexpr std::string_view kLine = "{:<10}{:>9}{:>6}{:>6}  {:<22}{:>11}{:>16}\n";
+  std::string text =
+      fmt::format(kLine, "step", "context", "batch", "rows", "kernel", "ms", "share of limit");
+  for (const KernelTime& each : kernels) {
+    text += fmt::format(kLine, each.step, each.context, each.batch, each.rows, each.kernel,
+                        fmt::format("{:.3f}", 1e3 * each.seconds),
+                        fmt::format("{:.0f}% {}", 100 * each.share_of(limits),
+                                    each.is_bound_by_memory(limits) ? "bandwidth" : "peak"));
+  }
+  return text;
+}
+
+Json kernels_json(const std::vector<KernelTime>& kernels, const DeviceLimits& limits) {
+  Json all = Json::array();
+  for (const KernelTime& each : kernels) {
+    all.push_back({{"step", each.step},
+                   {"context", each.context},
+                   {"batch", each.batch},
+                   {"rows", each.rows},
+                   {"kernel", each.kernel},
+                   {"seconds", each.seconds},
+                   {"bytes", each.bytes},
+                   {"flops", each.flops},
+                   {"limit", each.is_bound_by_memory(limits) ? "bandwidth" : "peak"},
+                   {"share_of_limit", each.share_of(limits)}});
+  }
+  return all;
+}
+
 }  // namespace
 
 std::string BenchReport::as_table() const {
   std::string text = fmt::format("{} on {} rank(s): {}\n", model, num_ranks, device);
   if (!rows.empty()) text += describe_rows(rows);
+  if (!kernels.empty()) text += "\n" + describe_kernels(kernels, median_limits(rows));
   if (mix)
     text += "\n" + describe_mix(*mix, settings.mix) +
             "The context before that prefill is synthetic KV.\n";
@@ -233,6 +264,8 @@ std::string BenchReport::as_json() const {
                       {"flops", limits.flops},
                       {"disk_bytes_per_second", limits.disk_bytes_per_second}}},
                     {"rows", all_rows},
+                    {"kernels", kernels_json(kernels, limits)},
+                    {"table", as_table()},
                     {"mix", mix ? mix_json(*mix) : Json()},
                     {"weight_bytes", weight_bytes},
                     {"peak_memory_bytes", peak_memory_bytes},

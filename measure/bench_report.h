@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "measure/bench.h"
+#include "measure/step_speed.h"
 
 namespace sfi {
 
@@ -14,6 +14,7 @@ struct BenchReport {
   int64_t checkpoint_context = 0;
   BenchSettings settings;
   std::vector<BenchRow> rows;
+  std::vector<KernelTime> kernels;
   std::optional<MixResult> mix;
 
   int64_t weight_bytes = 0;

@@ -32,8 +32,9 @@ void add_text_bench_flags(CLI::App& app, BenchCommandSettings& command) {
   CLI::Option* file = app.add_option_function<std::string>(
       "-f,--file", read_file,
       "Time real requests about this text, by default in all modes and for 128 tokens");
-  for (const char* flag : {"--prefill", "--tier", "--phases", "--gap", "--acceptance",
-                           "--real-prefill", "--mix", "--mix-context", "--mix-interval", "--random-weights"}) {
+  for (const char* flag :
+       {"--prefill", "--tier", "--phases", "--gap", "--acceptance", "--real-prefill", "--mix",
+        "--mix-context", "--mix-interval", "--random-weights", "--kernels"}) {
     file->excludes(flag);
   }
   add_type(app, "--task", command.text.tasks, kTextTasks, "Requests to make about the text");
@@ -53,7 +54,7 @@ void add_bench_flags(CLI::App& app, BenchCommandSettings& command) {
       ->delimiter(',');
   add_number(app, "--context", bench.contexts, "Contexts to decode at; 0 for none", 0, kMaxContext)
       ->delimiter(',');
-  add_number(app, "--batch", bench.batches, "Sequences decoding at once", 1,
+  add_number(app, "--batch", bench.batches, "Sequences decoding at once; 0 for as many as fit", 0,
              static_cast<double>(command.node.engine.scheduler.max_running))
       ->delimiter(',');
   const auto read_modes = [&bench](const std::vector<std::string>& names) {
@@ -68,6 +69,8 @@ void add_bench_flags(CLI::App& app, BenchCommandSettings& command) {
       ->delimiter(',')
       ->check(CLI::IsMember({"device", "host", "disk"}));
   app.add_flag("--phases", bench.splits_time, "Split each rank's time, in one more repeat");
+  app.add_flag("--kernels", command.times_kernels,
+               "Also time each kernel of each kind of step alone");
   add_number(app, "--gap", bench.gap, "Steps from one slow step to the next; 0 follows the trigger",
              0, 1e6);
   add_number(app, "--acceptance", bench.acceptance, "Chance that exact mode accepts each draft", 0,

@@ -24,6 +24,7 @@ TOOLS = {
     "cluster/launch": "cluster.md",
     "cluster/test-cluster": "cluster.md",
     "cluster/scaling.py": "scaling.md",
+    "scripts/gpu-report": "gpu.md",
     "scripts/compare.py": "performance.md",
 }
 
