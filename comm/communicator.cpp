@@ -60,9 +60,14 @@ void Communicator::all_gather_bytes(DeviceBytes buffer, const Blocks& blocks,
     pass(blocks.of(buffer, before(rank(), hop)), blocks.of(buffer, before(rank(), hop + 1)));
 }
 
-void Communicator::spread(DeviceBytes buffer, const Blocks& blocks, std::optional<int> only_to) {
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
+void Communicator::pass_and_spread(DeviceBytes to_next, DeviceBytes from_previous,
+                                   DeviceBytes buffer, const Blocks& blocks) {
+  spread(buffer, blocks, std::nullopt, {{before(rank(), size() - 1), to_next}},
+         {{before(rank(), 1), from_previous}});
+}
+
+void Communicator::spread(DeviceBytes buffer, const Blocks& blocks, std::optional<int> only_to,
+                          std::vector<Transfer> sends, std::vector<Transfer> receives) {
   for (int steps = 1; steps < size(); ++steps) {
     const int peer = before(rank(), steps);
     if (only_to.value_or(peer) == peer && blocks.size(rank()) > 0)

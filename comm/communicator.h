@@ -86,6 +86,12 @@ class Communicator {
   void merge_partials(const HeadShape& heads, DeviceSpan<float> partials, const Blocks& rows,
                       std::optional<LinkRoute> route = std::nullopt);
 
+  // One hop round the ring.
+  void pass(ConstDeviceBytes to_next, DeviceBytes from_previous);
+  // The same in one call with a direct `all_gather` of `buffer`.
+  void pass_and_spread(DeviceBytes to_next, DeviceBytes from_previous, DeviceBytes buffer,
+                       const Blocks& blocks);
+
   // Direct messages, between just the ranks concerned.
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives);
 
@@ -94,11 +100,12 @@ class Communicator {
 
  private:
   int before(int rank, int steps) const { return (rank + size() - steps % size()) % size(); }
-  void pass(ConstDeviceBytes to_next, DeviceBytes from_previous);
   void transfer(std::span<const Transfer> sends, std::span<const Transfer> receives,
                 int64_t& num_bytes);
   void all_gather_bytes(DeviceBytes buffer, const Blocks& blocks, std::optional<LinkRoute> route);
-  void spread(DeviceBytes buffer, const Blocks& blocks, std::optional<int> only_to);
+  // With any other `sends` and `receives`.
+  void spread(DeviceBytes buffer, const Blocks& blocks, std::optional<int> only_to,
+              std::vector<Transfer> sends = {}, std::vector<Transfer> receives = {});
   void merge_directly(const HeadShape& heads, DeviceSpan<float> partials, const Blocks& blocks);
 
   Device& device_;

@@ -1,6 +1,9 @@
 // The ring and direct messages between GPUs. It is part of the CUDA back end's library.
 #include <nccl.h>
 
+#include <future>
+#include <thread>
+
 #include "comm/nccl_loader.h"
 #include "kernels/cuda/cuda_device.h"
 
@@ -11,8 +14,46 @@ namespace {
 // peer's share of one step, so it gets this many times --peer-timeout.
 constexpr double kStallTimeouts = 5;
 
-// The communicator does not block, so that every wait for NCCL is one of ours and ends if a rank is
-// lost. Transfers run on a stream of their own, tied by events to the one that the device is using.
+using NcclCommunicator = cuda::Handle<ncclComm_t, ncclCommAbort>;
+
+struct NcclError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+void check_nccl(ncclResult_t result) {
+  if (result != ncclSuccess)
+    throw NcclError(
+        fmt::format("failed: {} ({})", ncclGetErrorString(result), ncclGetLastError(nullptr)));
+}
+
+// NCCL connects two ranks at their first message, so every pair exchanges one here.
+NcclCommunicator connect_to_all(int gpu, const ncclUniqueId& id, int rank, int size) {
+  cuda::check(cudaSetDevice(gpu), "open the GPU");
+  ncclComm_t made = nullptr;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 1;
+  check_nccl(ncclCommInitRankConfig(&made, size, id, rank, &config));
+  NcclCommunicator communicator(made);
+  const cuda::Stream stream = cuda::make_stream();
+  void* address = nullptr;
+  cuda::check(cudaMalloc(&address, size), "connect to the other GPUs");
+  auto* bytes = static_cast<std::byte*>(address);
+  check_nccl(ncclGroupStart());
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer == rank) continue;
+    check_nccl(ncclSend(bytes + rank, 1, ncclUint8, peer, made, stream.get()));
+    check_nccl(ncclRecv(bytes + peer, 1, ncclUint8, peer, made, stream.get()));
+  }
+  check_nccl(ncclGroupEnd());
+  cuda::check(cudaStreamSynchronize(stream.get()), "connect to the other GPUs");
+  cudaFree(address);
+  return communicator;
+}
+
+// The communicator is of the blocking kind, since the other starts a thread for every group. Its
+// calls wait for a peer only while they connect, so that is done once, on a thread that can be left
+// behind. Transfers run on a stream of their own, tied by events to the one that the device is
+// using.
 class NcclTensors : public TensorTransport {
  public:
   explicit NcclTensors(const NcclSetup& setup)
@@ -51,13 +92,27 @@ class NcclTensors : public TensorTransport {
     ncclUniqueId id{};
     if (control_.rank() == 0) check(ncclGetUniqueId(&id));
     setup.broadcast(std::as_writable_bytes(std::span(&id, 1)));
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    ncclComm_t communicator = nullptr;
-    const ncclResult_t result =
-        ncclCommInitRankConfig(&communicator, control_.size(), id, control_.rank(), &config);
-    communicator_.reset(communicator);
-    settle(result);
+    int gpu = 0;
+    cuda::check(cudaGetDevice(&gpu), "name the GPU");
+    std::packaged_task task(connect_to_all);
+    std::future<NcclCommunicator> connected = task.get_future();
+    std::thread thread(std::move(task), gpu, id, control_.rank(), control_.size());
+    try {
+      last_call_ = Clock::now();
+      control_.wait_until([&] {
+        if (Clock::now() - last_call_ > longest_stall()) fail_as_stalled();
+        return connected.wait_for(Seconds(0)) == std::future_status::ready;
+      });
+    } catch (...) {
+      thread.detach();
+      throw;
+    }
+    thread.join();
+    try {
+      communicator_ = connected.get();
+    } catch (const std::runtime_error& error) {
+      fail(error.what());
+    }
   }
 
   Seconds longest_stall() const { return kStallTimeouts * control_.peer_timeout(); }
@@ -65,7 +120,7 @@ class NcclTensors : public TensorTransport {
   // A thread that polls its GPU uses processor time, so the watchdog takes it for a working one.
   void watch(Seconds waited) const {
     control_.check();
-    if (communicator_) state();
+    if (communicator_) check_state();
     if (waited <= longest_stall()) return;
     control_.fail(fmt::format(
         "the GPU of {} has not finished its work in {:g} s ({:g} times --peer-timeout): look for "
@@ -84,29 +139,27 @@ class NcclTensors : public TensorTransport {
     throw Bug("a failed job passed its check");
   }
 
-  void check(ncclResult_t result) const {
-    if (result == ncclSuccess || result == ncclInProgress) return;
-    fail(fmt::format("failed: {} ({})", ncclGetErrorString(result), ncclGetLastError(nullptr)));
+  [[noreturn]] void fail_as_stalled() const {
+    fail(fmt::format("has stalled for {:g} s ({:g} times --peer-timeout)", longest_stall().count(),
+                     kStallTimeouts));
   }
 
-  // Throws if NCCL's own threads have met an error, or have not finished their work in time.
-  ncclResult_t state() const {
+  void check(ncclResult_t result) const {
+    try {
+      check_nccl(result);
+    } catch (const NcclError& error) {
+      fail(error.what());
+    }
+  }
+
+  // Throws if NCCL's own threads have met an error, or a transfer has not finished in time.
+  void check_state() const {
     ncclResult_t found = ncclSuccess;
     check(ncclCommGetAsyncError(communicator_.get(), &found));
     check(found);
-    const Seconds limit = longest_stall();
-    if (Clock::now() - last_call_ > limit &&
-        (found == ncclInProgress || cudaStreamQuery(stream_.get()) == cudaErrorNotReady)) {
-      fail(fmt::format("has stalled for {:g} s ({:g} times --peer-timeout)", limit.count(),
-                       kStallTimeouts));
-    }
-    return found;
-  }
-
-  // Until then, NCCL may not yet have queued the operation on its stream.
-  void settle(ncclResult_t result) const {
-    check(result);
-    control_.wait_until([&] { return state() == ncclSuccess; });
+    if (Clock::now() - last_call_ > longest_stall() &&
+        cudaStreamQuery(stream_.get()) == cudaErrorNotReady)
+      fail_as_stalled();
   }
 
   void send(ConstDeviceBytes bytes, int peer) {
@@ -123,11 +176,12 @@ class NcclTensors : public TensorTransport {
 
   // Sends and receives advance together only inside a group.
   void in_group(const std::function<void()>& post) {
+    control_.check();
     cuda::order_after(stream_.get(), device_.stream(), inputs_ready_);
     last_call_ = Clock::now();
     check(ncclGroupStart());
     post();
-    settle(ncclGroupEnd());
+    check(ncclGroupEnd());
     cuda::order_after(device_.stream(), stream_.get(), transfers_done_);
   }
 
@@ -137,7 +191,7 @@ class NcclTensors : public TensorTransport {
   cuda::Stream stream_ = cuda::make_stream(true);
   cuda::Event inputs_ready_ = cuda::make_event();
   cuda::Event transfers_done_ = cuda::make_event();
-  cuda::Handle<ncclComm_t, ncclCommAbort> communicator_;
+  NcclCommunicator communicator_;
 };
 
 }  // namespace

@@ -28,7 +28,7 @@ class TensorTransport {
 
   // One hop round the ring.
   virtual void pass(ConstDeviceBytes to_next, DeviceBytes from_previous) = 0;
-  // Direct messages, at most one each way for a peer. Other ranks need not call it.
+  // Direct messages, which for each peer arrive in order. Other ranks need not call it.
   virtual void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) = 0;
 };
 

@@ -99,6 +99,17 @@ struct ExpertArgs {
   float scale = 1;  // multiplies the sum
 };
 
+// Rows as they travel between GPUs: each has its first `num_narrow` values in bf16, and the rest of
+// its stride in f32. Both counts are multiples of 4.
+struct PackArgs {
+  Rows rows;
+  int64_t num_narrow = 0;
+  DeviceBytes packed;
+
+  constexpr int64_t row_bytes() const { return 2 * num_narrow + 4 * (rows.stride - num_narrow); }
+  constexpr int64_t packed_bytes() const { return rows.count * row_bytes(); }
+};
+
 struct RotaryArgs {
   DeviceSpan<const int32_t> positions;   // [rows]
   DeviceSpan<const double> frequencies;  // [head_dim / 2]

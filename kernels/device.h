@@ -123,6 +123,8 @@ class Device {
   virtual void merge(const HeadShape& heads, DeviceSpan<const float> from,
                      DeviceSpan<float> into) = 0;
   virtual void copy_kv(const CopyKvArgs& args) = 0;
+  virtual void pack(const PackArgs& args) = 0;
+  virtual void unpack(const PackArgs& args) = 0;
 
   // Writes each line's log-sum-exp over this rank's candidates: [lists][rows].
   virtual void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) = 0;

@@ -179,8 +179,9 @@ Bound Bounds::prefill(const ByTier& pages) const {
   // A link carries the rows of all ranks but one.
   const double rows_on_a_link =
       std::max(context_ - as_real(ceil_div(num_pages, num_ranks_) * kPageTokens), 0.0);
-  const double link_bytes =
-      whole_layers * rows_on_a_link * as_real(query_bytes() + partial_bytes());
+  // GPUs relay queries and outputs in bf16, which saves as many bytes as a query has in f32.
+  const int64_t row_bytes = partial_bytes() + (hardware_.is_gpu ? 0 : query_bytes());
+  const double link_bytes = whole_layers * rows_on_a_link * as_real(row_bytes);
   return longest_of({{prefill_flops_ / num_ranks_ / hardware_.peak, "arithmetic"},
                      {weight_bytes / hardware_.memory_bandwidth, "weights"},
                      {link_bytes / slowest_bandwidth(), "links"},

@@ -80,11 +80,17 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   return all;
 }
 
-// The ring merges through the device itself, where no check sees it.
-void try_merge(Device& device, const HeadShape& heads) {
+// The ring merges through the device itself, where no check sees it, and only long chunks are
+// packed.
+void try_ring_kernels(Device& device, const HeadShape& heads) {
   DeviceArray<float> array(device);
   const DeviceSpan<float> both = array.assign(random_floats(6 * partial_size(heads), 2, 0));
   device.merge(heads, both.first(both.size() / 2), both.subspan(both.size() / 2));
+  DeviceArray<std::byte> packed(device);
+  PackArgs args{{both, 6, partial_size(heads)}, heads.query_size()};
+  args.packed = packed.resize(args.packed_bytes());
+  device.pack(args);
+  device.unpack(args);
 }
 
 }  // namespace
@@ -93,7 +99,7 @@ std::map<std::string, Agreement> check_kernels(Device& device, ControlChannel& c
                                                Communicator& communicator, const CheckSize& size) {
   const RandomModel model(size.heads, size.num_layers, size.has_experts);
   CheckedDevice checked(device);
-  try_merge(checked, size.heads);
+  try_ring_kernels(checked, size.heads);
   const std::vector<TokenLogprob> expected = run_model(checked, control, communicator, model, size);
   const std::vector<TokenLogprob> actual = run_model(device, control, communicator, model, size);
   std::map<std::string, Agreement> agreements = checked.agreements();

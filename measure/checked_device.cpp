@@ -272,6 +272,24 @@ void CheckedDevice::copy_kv(const CopyKvArgs& args) {
                               plain.to.data.size_bytes()) == 0);
 }
 
+void CheckedDevice::pack(const PackArgs& args) {
+  Mirror copy(*this);
+  const PackArgs plain{copy(args.rows), args.num_narrow, copy(args.packed)};
+  plain_.pack(plain);
+  inner().pack(args);
+  count("packing for the ring",
+        std::ranges::equal(sfi::download(inner(), args.packed), on_host(plain.packed)));
+}
+
+void CheckedDevice::unpack(const PackArgs& args) {
+  Mirror copy(*this);
+  const PackArgs plain{copy(args.rows), args.num_narrow, copy(args.packed)};
+  plain_.unpack(plain);
+  inner().unpack(args);
+  compare("packing for the ring", sfi::download(inner(), args.rows.data), on_host(plain.rows.data),
+          0);
+}
+
 void CheckedDevice::sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) {
   evidence_ = sfi::download(inner(), args.evidence);
   Mirror copy(*this);

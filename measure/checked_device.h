@@ -40,6 +40,8 @@ class CheckedDevice : public ForwardingDevice {
   void attend(const AttentionArgs& args) override;
   void merge(const HeadShape& heads, DeviceSpan<const float> from, DeviceSpan<float> into) override;
   void copy_kv(const CopyKvArgs& args) override;
+  void pack(const PackArgs& args) override;
+  void unpack(const PackArgs& args) override;
   void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override;
   void weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
                         DeviceSpan<SelectorSums> sums) override;

@@ -67,6 +67,8 @@ class ForwardingDevice : public Device {
     inner_.merge(heads, from, into);
   }
   void copy_kv(const CopyKvArgs& args) override { inner_.copy_kv(args); }
+  void pack(const PackArgs& args) override { inner_.pack(args); }
+  void unpack(const PackArgs& args) override { inner_.unpack(args); }
   void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override {
     inner_.sum_logits(args, lse);
   }

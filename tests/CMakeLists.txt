@@ -26,7 +26,8 @@ add_library(sfi_communicator_suite OBJECT comm/communicator_test.cpp)
 target_link_libraries(sfi_communicator_suite PUBLIC sfi_test_support GTest::gmock)
 
 add_executable(sfi_unit_tests
-  comm/control_channel_test.cpp comm/thread_world.cpp comm/watchdog_test.cpp cuda/graph_test.cpp
+  comm/control_channel_test.cpp comm/thread_world.cpp comm/watchdog_test.cpp
+  cuda/graph_test.cpp cuda/slow_step_test.cpp
   device/attention_test.cpp device/linear_test.cpp device/rows_test.cpp device/sampling_test.cpp
   device/experts_test.cpp device/int8_test.cpp device/selector_test.cpp device/support_test.cpp
   unit/checkpoint_test.cpp unit/common_test.cpp unit/config_test.cpp unit/documents_test.cpp

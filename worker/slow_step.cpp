@@ -9,14 +9,6 @@
 namespace sfi {
 namespace {
 
-// Attention hides all of the ring's time but the first part's queries and the last part's merge.
-constexpr int kOverlappedParts = 4;
-
-// Each part reads the pages again, which cold ones are too slow for.
-int max_parts(const Plan& plan, const Device& device, const Communicator& ring) {
-  return ring.size() > 1 && device.can_overlap() && !plan.streams ? kOverlappedParts : 1;
-}
-
 // If no row samples or scores, all that the last layer has to give is its KV.
 int num_attending_layers(const Plan& plan, const ModelConfig& config) {
   const bool has_output = std::ranges::any_of(
@@ -34,7 +26,7 @@ class SlowStep::Run {
         config_(step.forward_.config()),
         rank_(step.communicator_.rank()),
         layout_(plan, sequences, config_, rank_, step.communicator_.size(),
-                max_parts(plan, step.device_, step.communicator_)),
+                step.device_.can_overlap() && !plan.streams),
         traffic_(plan.spans.size()),
         streams_(plan.streams),
         num_attending_(num_attending_layers(plan, config_)) {
@@ -145,7 +137,7 @@ class SlowStep::Run {
     const int64_t block_size = step_.pool_.layout().block_size();
     for (size_t part = 0; part < layout_.parts.size(); ++part) {
       if (part == step_.tables_.size()) step_.tables_.emplace_back(step_.device_);
-      step_.tables_[part].upload(layout_.parts[part].attention, batch_blocks, block_size);
+      step_.tables_[part].upload(layout_.parts[part], batch_blocks, block_size);
     }
     step_.shared_tables_.upload(layout_.shared, batch_blocks, block_size);
   }
@@ -162,7 +154,7 @@ class SlowStep::Run {
     forward.rotate(layer, std::ssize(layout_.local_kv_offsets), own_queries, travelling_kv,
                    step_.travelling_kv_offsets_.span());
     if (layer >= num_attending_) {
-      join(pass_round([&] { step_.communicator_.all_gather(gathered, layout_.travelling_kv); }));
+      in_ring([&] { step_.communicator_.all_gather(gathered, layout_.travelling_kv); });
       store(travelling_kv, pages);
       return;
     }
@@ -180,37 +172,24 @@ class SlowStep::Run {
         {config_.heads.kv_row_size(), travelling_kv, pages, step_.travelling_kv_moves_.span()});
   }
 
-  // A rank that is alone has nothing to pass, and an event between two kernels would part them.
-  std::optional<Aside> pass_round(const std::function<void()>& enqueue) {
-    std::optional<Aside> work;
-    if (step_.communicator_.size() > 1)
-      step_.timeline_.run(Phase::ring, [&] { work = step_.device_.run_aside(enqueue); });
-    return work;
-  }
-
-  void join(std::optional<Aside> work) {
-    if (work) step_.device_.join(*work);
+  void in_ring(const std::function<void()>& enqueue) {
+    if (step_.communicator_.size() > 1) step_.timeline_.run(Phase::ring, enqueue);
   }
 
   void attend_over_ring(const KvRows& travelling_kv, const KvRows& pages, float scale,
                         DeviceSpan<float> evidence) {
-    Communicator& ring = step_.communicator_;
-    std::vector<std::optional<Aside>> arrivals;
-    arrivals.reserve(layout_.parts.size());
-    for (const StepPart& part : layout_.parts) {
-      arrivals.push_back(
-          pass_round([&] { ring.all_gather(step_.gathered_.span(), part.gathered); }));
+    const DeviceSpan<float> gathered = step_.gathered_.span();
+    const DeviceSpan<float> partials = step_.partials_.span();
+    if (layout_.is_relayed()) {
+      step_.relay_.run({config_.heads, layout_, gathered, partials,
+                        [&] { store(travelling_kv, pages); },
+                        [&](int owner) { attend(owner, pages, scale, evidence); }});
+      return;
     }
-    std::optional<Aside> merged;
-    for (size_t part = 0; part < arrivals.size(); ++part) {
-      join(arrivals[part]);
-      if (part == 0) store(travelling_kv, pages);
-      attend(part, pages, scale, evidence);
-      merged = pass_round([&] {
-        ring.merge_partials(config_.heads, step_.partials_.span(), layout_.parts[part].rows);
-      });
-    }
-    join(merged);
+    in_ring([&] { step_.communicator_.all_gather(gathered, layout_.gathered); });
+    store(travelling_kv, pages);
+    attend(0, pages, scale, evidence);
+    in_ring([&] { step_.communicator_.merge_partials(config_.heads, partials, layout_.rows); });
   }
 
   void attend(size_t part, const KvRows& pages, float scale, DeviceSpan<float> evidence) {
@@ -227,7 +206,7 @@ class SlowStep::Run {
     };
     const StepTables& own = step_.tables_[part];
     call(own.in_pool(), pages.data, false);
-    if (part > 0) return;
+    if (layout_.is_relayed()) return;
     call(step_.shared_tables_.in_pool(), pages.data, true);
     for (int64_t batch = 0; batch < step_.stream_.batches_per_layer(); ++batch) {
       DeviceSpan<const Bf16> staged;

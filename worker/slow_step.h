@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "worker/gather.h"
+#include "worker/relay.h"
 #include "worker/selection.h"
 #include "worker/step_layout.h"
 #include "worker/step_tables.h"
@@ -50,6 +51,7 @@ class SlowStep {
   Timeline& timeline_;
   const PagePool& pool_ = store_.pool();
   PageStream stream_{store_};
+  Relay relay_{device_, communicator_, timeline_};
   Selection selection_{device_, communicator_};
   Gather gather_{device_, communicator_, pool_, stream_};
 

@@ -8,8 +8,9 @@
 namespace sfi {
 namespace {
 
-// A smaller part would leave attention bound by reading the pages, which each part does again.
-constexpr int64_t kMinPartRows = 192;
+// For each rank. With fewer, attention would be bound by reading the pages, which a relay does
+// again for each rank's rows.
+constexpr int64_t kMinRelayedRows = 192;
 
 enum class RowKind : uint8_t { chunk, taken_over, tail, samples };
 
@@ -23,7 +24,6 @@ struct Row {
   int32_t index = 0;         // among all ranks' rows
   int64_t query_offset = 0;  // in the gathered buffer, as floats
   int64_t kv_offset = 0;     // in the gathered buffer, as bf16, if it travels
-  size_t part = 0;
 };
 
 // In the plan's order.
@@ -89,28 +89,6 @@ std::vector<std::vector<Row*>> place_rows(std::vector<Row>& rows, const HeadShap
     layout.gathered.add(floats - layout.gathered.total());
   }
   return by_rank;
-}
-
-// Parts are cut from the end of each rank's block, where the tails are.
-void cut_parts(const std::vector<std::vector<Row*>>& by_rank, int64_t max_parts,
-               StepLayout& layout) {
-  const int64_t num_parts = std::clamp<int64_t>(layout.rows.total() / kMinPartRows, 1, max_parts);
-  layout.parts.resize(num_parts);
-  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
-    const std::vector<Row*>& owned = by_rank[rank];
-    const int64_t num_chunk_rows = std::ranges::count(owned, RowKind::chunk, &Row::kind);
-    const auto offset = [&](int64_t index) {
-      return index < std::ssize(owned) ? owned[index]->query_offset : layout.gathered.ends[rank];
-    };
-    int64_t end = std::ssize(owned);
-    for (int64_t part = 0; part < num_parts; ++part) {
-      const int64_t first = num_chunk_rows * (num_parts - 1 - part) / num_parts;
-      for (int64_t i = first; i < end; ++i) owned[i]->part = part;
-      layout.parts[part].rows.add_at(layout.rows.starts[rank] + first, end - first);
-      layout.parts[part].gathered.add_at(offset(first), offset(end) - offset(first));
-      end = first;
-    }
-  }
 }
 
 void add_scored_row(const Row& row, StepLayout& layout) {
@@ -184,14 +162,15 @@ void add_tail_rows(const SpanLayout& span, std::span<const Row> rows, const Head
   }
 }
 
-// The chunk and the tail are separate groups.
-void add_groups(const SpanLayout& span, std::span<const Row> rows, size_t part,
+// For the rows of `owner`, or for all. The chunk and the tail are separate groups.
+void add_groups(const SpanLayout& span, std::span<const Row> rows, std::optional<int> owner,
                 const HeadShape& heads, AttentionTables& tables) {
   for (const Row& row : rows.first(span.span->num_chunk_rows())) {
-    if (row.part == part) tables.rows.push_back({row.query_offset, row.index, row.position});
+    if (owner.value_or(row.owner) == row.owner)
+      tables.rows.push_back({row.query_offset, row.index, row.position});
   }
   tables.close_group(span.first_page);
-  if (part > 0) return;
+  if (owner && owner != span.sequence->decoding_rank()) return;
   add_tail_rows(span, rows, heads, tables);
   tables.close_group(span.first_page + span.num_shared_here);
 }
@@ -218,7 +197,7 @@ void add_shared_group(const std::vector<SpanLayout*>& sharers, std::span<const R
   if (first.num_shared_here == 0) return;
   AttentionTables& tables = layout.shared;
   const size_t first_page = tables.pages.size();
-  const auto pages = layout.parts.front().attention.pages.begin() + first.first_page;
+  const auto pages = layout.parts.front().pages.begin() + first.first_page;
   tables.pages.insert(tables.pages.end(), pages, pages + first.num_shared_here);
   for (const SpanLayout* span : sharers)
     add_tail_rows(*span, std::ranges::equal_range(all, span, {}, &Row::span), heads, tables);
@@ -232,13 +211,12 @@ int64_t evidence_size(const HeadShape& heads, int64_t num_rows, int64_t num_page
 }
 
 StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config, int rank,
-                       int num_ranks, int max_parts) {
+                       int num_ranks, bool may_relay) {
   const PageLayout pages(config);
   for (const Span& span : plan.spans) spans.push_back({&span, &sequences.at(span.sequence)});
   std::vector<Row> all = list_rows(plan, spans);
   even_out(all, num_ranks);
   const std::vector<std::vector<Row*>> by_rank = place_rows(all, config.heads, num_ranks, *this);
-  cut_parts(by_rank, max_parts, *this);
   for (const Row* row : by_rank[rank]) add_own_row(*row, pages, *this);
   for (const Row& row : all) {
     const bool page_is_here = row.span->sequence->table.pages()[row.page_index].owner == rank;
@@ -246,6 +224,8 @@ StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig
   }
 
   const auto sharers = find_sharers(spans);
+  parts.resize(
+      may_relay && sharers.empty() && rows.total() >= num_ranks * kMinRelayedRows ? num_ranks : 1);
   std::span<const Row> rest = all;
   for (SpanLayout& layout : spans) {
     const Span& span = *layout.span;
@@ -257,9 +237,10 @@ StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig
       evidence_size += sfi::evidence_size(config.heads, span.num_selecting_rows(),
                                           sequence.table.most_pages_on_a_rank());
     }
-    for (size_t part = 0; part < parts.size(); ++part) {
-      add_pages(layout, rank, parts[part].attention);
-      add_groups(layout, rest.first(span.num_rows), part, config.heads, parts[part].attention);
+    for (int part = 0; part < std::ssize(parts); ++part) {
+      add_pages(layout, rank, parts[part]);
+      add_groups(layout, rest.first(span.num_rows),
+                 is_relayed() ? std::optional(part) : std::nullopt, config.heads, parts[part]);
     }
     rest = rest.subspan(span.num_rows);
   }

@@ -34,26 +34,23 @@ struct ScoredRun {
   std::vector<SampleRow> rows;
 };
 
-// Some of each rank's rows, which go round the ring together while another part attends.
-struct StepPart {
-  Blocks rows;
-  Blocks gathered;
-  AttentionTables attention;  // every part lists the same pages
-};
-
 // A rank's rows are the chunk rows of its own pages, then those that it takes over from busier
 // ranks, then its tail rows, with those that sample last. Its block of the gathered buffer holds
 // its rows' queries, then the keys and values of all but the first kind, which travel.
 struct StepLayout {
   StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config, int rank,
-             int num_ranks, int max_parts);
+             int num_ranks, bool may_relay);
+
+  bool is_relayed() const { return parts.size() > 1; }
 
   std::vector<SpanLayout> spans;
   Blocks rows;
-  Blocks gathered;              // in floats
-  Blocks travelling_kv;         // within those
-  std::vector<StepPart> parts;  // the first has all the rows whose KV travels
-  AttentionTables shared;       // merged into the first part's results
+  Blocks gathered;       // in floats
+  Blocks travelling_kv;  // within those
+  // One attention call for all rows, or in a step that is relayed, one for each rank's. They all
+  // list the same pages.
+  std::vector<AttentionTables> parts;
+  AttentionTables shared;  // merged into the results; a step that has any is not relayed
 
   Forward::Input input;
   std::vector<ScoredRun> scored;

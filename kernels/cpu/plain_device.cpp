@@ -155,6 +155,27 @@ void PlainDevice::merge(const HeadShape& heads, DeviceSpan<const float> from,
   });
 }
 
+void PlainDevice::pack(const PackArgs& args) {
+  for (int64_t row = 0; row < args.rows.count; ++row) {
+    const float* from = args.rows.data.address() + row * args.rows.stride;
+    auto* to = reinterpret_cast<Bf16*>(args.packed.address() + row * args.row_bytes());
+    for (int64_t i = 0; i < args.num_narrow; ++i) to[i] = to_bf16(from[i]);
+    std::copy(from + args.num_narrow, from + args.rows.stride,
+              reinterpret_cast<float*>(to + args.num_narrow));
+  }
+}
+
+void PlainDevice::unpack(const PackArgs& args) {
+  for (int64_t row = 0; row < args.rows.count; ++row) {
+    const auto* from =
+        reinterpret_cast<const Bf16*>(args.packed.address() + row * args.row_bytes());
+    float* to = args.rows.data.address() + row * args.rows.stride;
+    for (int64_t i = 0; i < args.num_narrow; ++i) to[i] = to_float(from[i]);
+    std::copy_n(reinterpret_cast<const float*>(from + args.num_narrow),
+                args.rows.stride - args.num_narrow, to + args.num_narrow);
+  }
+}
+
 void PlainDevice::copy_kv(const CopyKvArgs& args) {
   constexpr int64_t kMovesPerTask = 4096;
   constexpr int64_t kLookahead = 8;  // rows lie far apart, so fetch several at once

@@ -61,6 +61,8 @@ class CudaDevice : public Device {
     cuda::merge(context(), heads, from, into);
   }
   void copy_kv(const CopyKvArgs& args) override { cuda::copy_kv(context(), args); }
+  void pack(const PackArgs& args) override { cuda::pack(context(), args); }
+  void unpack(const PackArgs& args) override { cuda::unpack(context(), args); }
   void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override {
     cuda::sum_logits(context(), args, lse);
   }

@@ -28,7 +28,7 @@ struct RouteLaunch {
 
 // Past the last row or expert, a warp repeats it and writes nothing.
 template <typename T>
-__global__ void __launch_bounds__(kExpertThreads) router_kernel(RouteLaunch p) {
+__global__ void __launch_bounds__(kExpertThreads, 1) router_kernel(RouteLaunch p) {
   const int first_row = static_cast<int>(blockIdx.x) * kRouterRows;
   const int first_expert = own_warp() * kWarpLines;
   if (first_expert >= p.num_experts) return;

@@ -59,6 +59,8 @@ void rotary(const Context& context, const RotaryArgs& args);
 // The head size is 64 or 128.
 void rotate(const Context& context, const RotateArgs& args);
 void copy_kv(const Context& context, const CopyKvArgs& args);
+void pack(const Context& context, const PackArgs& args);
+void unpack(const Context& context, const PackArgs& args);
 void sample(const Context& context, const SampleArgs& args);
 
 // The head size is 64 or 128. A `library`, which must be for these heads, takes what it can.

@@ -1,4 +1,5 @@
 // Merging partial results: of one call's splits, and of other ranks. A warp takes one head.
+// Also the form in which rows travel to other ranks.
 #include "kernels/cuda/attention_splits.cuh"
 
 namespace sfi::cuda {
@@ -140,7 +141,44 @@ __global__ void merge_kernel(MergeLaunch p) {
   into.set_lse(log_add(own_lse, other_lse));
 }
 
+constexpr int kPackThreads = 256;
+
+// The grid is [rows][pieces of four values / kPackThreads].
+template <bool kPacks>
+__global__ void pack_kernel(PackArgs args) {
+  const int64_t at = 4 * (int64_t{blockIdx.y} * kPackThreads + threadIdx.x);
+  if (at >= args.rows.stride) return;
+  auto& values = *reinterpret_cast<float4*>(row_of(args.rows, blockIdx.x) + at);
+  std::byte* row = args.packed.address() + blockIdx.x * args.row_bytes();
+  if (at < args.num_narrow) {
+    auto& pairs = *reinterpret_cast<uint2*>(row + 2 * at);
+    if constexpr (kPacks) {
+      pairs = {pack_bf16(values.x, values.y), pack_bf16(values.z, values.w)};
+    } else {
+      values = {low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y)};
+    }
+    return;
+  }
+  auto* wide = reinterpret_cast<float2*>(row + 4 * at - 2 * args.num_narrow);
+  if constexpr (kPacks) {
+    wide[0] = {values.x, values.y};
+    wide[1] = {values.z, values.w};
+  } else {
+    values = {wide[0].x, wide[0].y, wide[1].x, wide[1].y};
+  }
+}
+
+Grid pack_grid(const Rows& rows) { return {rows.count, ceil_div(rows.stride / 4, kPackThreads)}; }
+
 }  // namespace
+
+void pack(const Context& context, const PackArgs& args) {
+  launch(context, pack_kernel<true>, pack_grid(args.rows), kPackThreads, 0, args);
+}
+
+void unpack(const Context& context, const PackArgs& args) {
+  launch(context, pack_kernel<false>, pack_grid(args.rows), kPackThreads, 0, args);
+}
 
 void combine_splits(const Context& context, const SplitAttention& attention) {
   launch_early(context,

@@ -70,6 +70,27 @@ TEST(Communicator, WorkAsideFollowsWhatCameBeforeItAndPrecedesWhatFollowsItsJoin
   });
 }
 
+TEST(Communicator, AHopAndADirectAllGatherShareOneCall) {
+  on_every_rank([](const Rank& rank) {
+    const auto& [device, control, communicator] = rank;
+    if (control.size() == 1) return;
+    const int previous = (control.rank() + control.size() - 1) % control.size();
+    DeviceArray<int32_t> buffer(device), outgoing(device), incoming(device);
+    for (uint64_t seed = 0; seed < 6; ++seed) {
+      const Blocks blocks = random_blocks(control.size(), seed, 100'000);
+      const Blocks passed = random_blocks(control.size(), seed + 10, 100'000);
+      communicator.pass_and_spread(
+          outgoing.assign(std::vector(passed.size(control.rank()), control.rank())).as<std::byte>(),
+          incoming.resize(passed.size(previous)).as<std::byte>(),
+          buffer.assign(own_block(blocks, control.rank())).as<std::byte>(),
+          blocks.times(sizeof(int32_t)));
+      device.synchronize();
+      EXPECT_EQ(download(device, buffer.span()), all_blocks(blocks));
+      EXPECT_THAT(download(device, incoming.span()), testing::Each(previous));
+    }
+  });
+}
+
 TEST(Communicator, CollectSendsEachBlockOnce) {
   on_every_rank([](const Rank& rank) {
     const auto& [device, control, communicator] = rank;

@@ -113,6 +113,21 @@ TEST_P(RowOps, CopiesRowsOutOfAPageAndNothingElse) {
   EXPECT_TRUE(all_near(as_floats(bench.get(packed)), expected, 0));
 }
 
+TEST_P(RowOps, PackingRoundsOnlyTheNarrowValues) {
+  Bench bench(GetParam());
+  constexpr int64_t kRows = 3, kNarrow = 1028, kStride = 1036;
+  std::vector<float> values = Random(4).floats(kRows * kStride);
+  PackArgs args{{bench.put(values), kRows, kStride}, kNarrow};
+  args.packed = bench.room<std::byte>(args.packed_bytes());
+  bench->pack(args);
+  args.rows.data = bench.room<float>(std::ssize(values));
+  bench->unpack(args);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    if (i % kStride < kNarrow) values[i] = to_float(to_bf16(values[i]));
+  }
+  EXPECT_EQ(bench.get(args.rows.data), values);
+}
+
 SFI_FOR_EVERY_DEVICE(RowOps);
 
 }  // namespace

@@ -16,6 +16,7 @@ from support.processes import BUILD, ROOT
 LIBRARY = "libsfi_cuda_emulated.so"
 ATTENTION, NCCL = "kernels/cuda/attention.cu", "comm/nccl.cpp"
 TILES = "kernels/cuda/attention_tiles.cuh"
+FEW_ROWS = "kernels/cuda/few_rows.cu"
 DEVICE = "kernels/cuda/cuda_device.cpp"
 WAIT = "wait_for_copies<0>();"
 ATTENTION_TESTS, RING_TESTS = "*Attention.*/EmulatedCuda", "Communicator.AllGather*"
@@ -53,6 +54,22 @@ FAULTS = {
     "nothing waits for work aside": (
         "Communicator.WorkAside*",
         [(DEVICE, "cudaStreamWaitEvent(stream_.get(), done.get(), 0)", "cudaSuccess")],
+    ),
+    "an early kernel that never waits": (
+        "*Linear.FewRows*/EmulatedCuda",
+        [(FEW_ROWS, "wait_for_earlier_kernels();", "")],
+    ),
+    "no barrier before the warps' sums are added": (
+        "*Linear.FewRows*/EmulatedCuda",
+        [(FEW_ROWS, "__syncthreads();  // every warp's sums", "//")],
+    ),
+    "no barrier between a block's groups": (
+        ATTENTION_TESTS,
+        [(ATTENTION, "__syncthreads();  // the next group", "//")],
+    ),
+    "no barrier before the lists are merged": (
+        "*Support.TheBest*/EmulatedCuda",
+        [("kernels/cuda/support.cu", "__syncthreads();  // the followers", "//")],
     ),
     "no wait for cp.async": (ATTENTION_TESTS, [(ATTENTION, WAIT, "")]),
     "a miscounted wait": (ATTENTION_TESTS, [(ATTENTION, WAIT, "wait_for_copies<1>();")]),

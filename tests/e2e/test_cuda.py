@@ -11,7 +11,7 @@ from support.cuda import cute_verdict, needs_cuda, packaged_file
 from support.models import write_random_model
 from support.oracle import Yardstick
 from support.probe import make_case
-from support.processes import BUILD, EMULATED, Server, only_error, run
+from support.processes import BUILD, EMULATED, ROOT, Server, only_error, run
 from support.replay import replay
 
 pytestmark = needs_cuda
@@ -72,6 +72,46 @@ def test_a_wrong_kernel_never_serves(probe_model):
     assert "in: matrix products." in only_error(result)
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("none", "goes through cuDNN 9.19"),
+        ("wrong-cudnn", "the built-in kernel, which may be slower: cuDNN 9.19 gives other results"),
+        ("old-cudnn", "the built-in kernel, which may be slower: cuDNN 9.8 is too old"),
+    ],
+)
+def test_cudnn_is_used_only_if_it_agrees_with_the_built_in_kernel(probe_model, fault, words):
+    case = make_case(900, seed=0)
+    flags = ["--model", probe_model, "--temperature", 0, "--max-tokens", 6, case["prompt"]]
+    result = run("run", *flags, env=EMULATED | {"SFI_EMULATOR_FAULT": fault})
+    if "this build has no cuDNN" in result.stderr:
+        pytest.skip("this build has no cuDNN")
+    assert words in result.stderr
+    assert result.stdout == case["answer"][:6] + "\n"
+
+
+@pytest.mark.heavy
+def test_the_kernels_of_a_step_at_128k_would_fill_an_h100(tmp_path):
+    flags = ["--model", ROOT / "measure/gpu_report/llama-8b.json", "--random-weights"]
+    flags += ["--prefill", 0, "--context", 131072, "--mode", "sfi,exact", "--repeats", 1]
+    flags += ["--tokens", 4, "--gap", 2, "--kv-host", 0, "--kv-disk", 0]
+    result = run("bench", *flags, env=EMULATED | {"SFI_EMULATOR_LAUNCHES": str(tmp_path / "list")})
+    assert result.returncode == 0, result.stderr
+    listed = (tmp_path / "list").read_text()
+    most_blocks = {}
+    # The start-up trial and the warm-up come before the limits are measured.
+    for line in listed[listed.index("ReadLaunch") :].splitlines():
+        name, address, blocks = line.rpartition("::")[2].split("\t")
+        most_blocks[name, address] = max(most_blocks.get((name, address), 0), int(blocks))
+    # Each of these reads only a step's own rows, or the sums that a wider kernel left.
+    of_rows = {"EmbedLaunch", "RotaryArgs", "ConvertLaunch", "RotateLaunch"}
+    of_sums = {"SplitAttention", "SumLaunch", "WeighLaunch", "ScoreLaunch", "SampleLaunch"}
+    narrow = {name for (name, _), blocks in most_blocks.items() if blocks < 132 / 2}
+    wide = {name for (name, _), blocks in most_blocks.items() if blocks >= 132 / 2}
+    assert narrow <= of_rows | of_sums
+    assert wide >= of_sums | {"FewRowsLaunch", "PartsLaunch", "FinishLaunch"}
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("env", "words"),
@@ -99,7 +139,8 @@ def test_an_nccl_error_on_one_rank_ends_the_others_wait():
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "fault", ["stalled-link", pytest.param("stuck-driver", marks=pytest.mark.long)]
+    "fault",
+    ["stalled-connection", "stalled-link", pytest.param("stuck-driver", marks=pytest.mark.long)],
 )
 def test_a_stall_with_every_rank_alive_ends_the_job(fault):
     env = EMULATED | {"SFI_EMULATOR_FAULT": fault}
@@ -145,7 +186,7 @@ def test_the_real_library_loads_and_finds_a_gpu_or_says_why_not(probe_model):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architecture):
     tools = {
         name: packaged_file(f"nvidia-cuda-{name}", f"bin/{name}")
@@ -160,7 +201,7 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
         [code for code in sass.split("Function : ") if name in code.split("\n")[0]]
         for name in ("attention_kernel", "expert_tile_kernel")
     )
-    assert len(attention) == 8  # two head sizes and two KV types, for prefill and for decoding
+    assert len(attention) == 16  # two head sizes, two KV types, and 16 to 128 queries
     assert len(experts) == 6  # bf16, f16 and int8, with and without the gate
     for code in attention + experts:
         assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\w+", code))

@@ -6,7 +6,7 @@ namespace sfi::emulator {
 
 // What the calling thread has asked of its GPU so far.
 struct Counters {
-  int64_t graphs_launched, kernels_launched, allocations;
+  int64_t graphs_launched, kernels_launched, allocations, nccl_groups;
   int64_t waits;  // those that found work queued
 };
 

@@ -127,6 +127,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   gpu.check_range(a, left.bytes());
   gpu.check_range(b, right.bytes());
   gpu.check_range(c, (int64_t{n - 1} * ldc + m) * (is_narrow ? sizeof(sfi::Bf16) : sizeof(float)));
+  if (sfi::emulator::only_lists_launches()) return CUBLAS_STATUS_SUCCESS;
   const float scale =
       *static_cast<const float*>(alpha) * (sfi::emulator::suffers("wrong-product") ? 1.1F : 1);
   gpu.enqueue(handle->stream, [=, &gpu, kept = *static_cast<const float*>(beta)] {

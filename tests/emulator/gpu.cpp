@@ -3,7 +3,9 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <boost/core/demangle.hpp>
 #include <cstring>
+#include <fstream>
 #include <thread>
 
 #include "common/machine.h"
@@ -27,6 +29,13 @@ Gpu& Gpu::current() {
 
 bool suffers(const char* trouble) { return environment_variable("SFI_EMULATOR_FAULT") == trouble; }
 
+bool only_lists_launches() {
+  static const bool lists = environment_variable("SFI_EMULATOR_LAUNCHES").has_value();
+  return lists;
+}
+
+size_t Gpu::total_bytes() { return (only_lists_launches() ? 80 : 16) * kGiB; }
+
 // An allocation ends at a guard page, as near as its alignment allows.
 void* Gpu::allocate(size_t bytes) {
   if (bytes > free_bytes()) return nullptr;
@@ -35,7 +44,8 @@ void* Gpu::allocate(size_t bytes) {
   void* mapping = ::mmap(nullptr, mapped + kPageBytes, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping == MAP_FAILED) return nullptr;
-  std::memset(mapping, 0xFF, std::min<size_t>(mapped, kMostPoisonedBytes));
+  if (!only_lists_launches())
+    std::memset(mapping, 0xFF, std::min<size_t>(mapped, kMostPoisonedBytes));
   ::mprotect(mapping, mapped + kPageBytes, PROT_NONE);
   std::byte* address = static_cast<std::byte*>(mapping) + (mapped - aligned);
   allocations_[address] = {static_cast<std::byte*>(mapping), static_cast<size_t>(mapped), bytes};
@@ -51,7 +61,7 @@ void Gpu::free(void* address) {
 }
 
 size_t Gpu::free_bytes() const {
-  size_t left = suffers("full") ? 64 * kMiB : kTotalBytes;
+  size_t left = suffers("full") ? 64 * kMiB : total_bytes();
   for (const auto& [address, allocation] : allocations_) left -= allocation.bytes;
   return left;
 }
@@ -115,8 +125,8 @@ bool Gpu::is_capturing() const {
       streams, [](cudaStream_t stream) { return stream->queue->captured.has_value(); });
 }
 
-void launch(const void* kernel, dim3 grid, unsigned threads, size_t shared_bytes,
-            cudaStream_t stream, std::function<void()> run) {
+void launch(const void* kernel, const std::type_info& argument, dim3 grid, unsigned threads,
+            size_t shared_bytes, cudaStream_t stream, std::function<void()> run) {
   Gpu& gpu = Gpu::current();
   if (threads == 0 || threads > 1024 || grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 ||
       grid.y > 65535 || grid.z == 0 || grid.z > 65535) {
@@ -129,6 +139,13 @@ void launch(const void* kernel, dim3 grid, unsigned threads, size_t shared_bytes
   }
   require(threads % kLanes == 0, "only whole warps are emulated");
   ++gpu.counters.kernels_launched;
+  if (only_lists_launches()) {
+    static std::ofstream list(environment_variable("SFI_EMULATOR_LAUNCHES").value_or(""));
+    list << boost::core::demangle(argument.name()) << '\t' << kernel << '\t'
+         << uint64_t{grid.x} * grid.y * grid.z << '\n'
+         << std::flush;
+    return;
+  }
   gpu.enqueue(stream, [=, &gpu, run = std::move(run)] {
     gpu.open_memory();
     run_grid(grid, threads, shared_bytes, run);

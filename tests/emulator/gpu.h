@@ -13,6 +13,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -50,7 +51,7 @@ class Gpu {
   void finish(Queue& queue);
   bool is_capturing() const;
 
-  static constexpr size_t kTotalBytes = size_t{16} << 30;
+  static size_t total_bytes();
   std::set<cudaStream_t> streams;
   std::map<const void*, size_t> pinned;
   std::map<const void*, size_t> shared_bytes_allowed;  // by kernel
@@ -70,8 +71,13 @@ class Gpu {
   bool memory_is_open_ = false;
 };
 
-void launch(const void* kernel, dim3 grid, unsigned threads, size_t shared_bytes,
-            cudaStream_t stream, std::function<void()> run);
+// With SFI_EMULATOR_LAUNCHES, the GPU is as large as an H100 and computes nothing. It only lists
+// its launches in the file of that name: the type of each kernel's argument, its address and its
+// blocks.
+bool only_lists_launches();
+
+void launch(const void* kernel, const std::type_info& argument, dim3 grid, unsigned threads,
+            size_t shared_bytes, cudaStream_t stream, std::function<void()> run);
 
 // Whether SFI_EMULATOR_FAULT names this trouble.
 bool suffers(const char* trouble);

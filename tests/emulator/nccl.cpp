@@ -1,8 +1,7 @@
 // Stand-ins for NCCL, declared by NVIDIA's own header.
 //
 // A message is a file in a folder that the unique id names, so ranks may be threads or processes.
-// As in NCCL, a send ends only once it has been received, both ends must give the same size, and a
-// non-blocking call queues nothing until its communicator has been polled to success.
+// As in NCCL, a send ends only once it has been received, and both ends must give the same size.
 #include <fmt/format.h>
 #include <nccl.h>
 #include <unistd.h>
@@ -24,8 +23,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   fs::path folder;
   int rank, size;
   std::vector<int64_t> num_sent, num_received;  // by peer
-  std::function<void()> in_progress;
-  int polls_left = 0;
+  int64_t num_groups = 0;
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
 };
 
@@ -68,7 +66,6 @@ thread_local Group group;
 
 ncclResult_t post(const void* data, size_t count, ncclDataType_t type, int peer,
                   ncclComm_t communicator, cudaStream_t stream, bool sends) {
-  require(communicator->polls_left == 0, "an NCCL call comes before the last one has settled");
   require(type == ncclUint8, "only bytes are emulated");
   if (peer < 0 || peer >= communicator->size) return ncclInvalidArgument;
   Gpu::current().check_range(data, count);
@@ -111,20 +108,19 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
   if (config->magic != initialised.magic || rank < 0 || rank >= size ||
       !fs::is_directory(id.internal))
     return ncclInvalidArgument;
-  require(config->blocking == 0, "a blocking communicator can wait for ever");
-  *made = new ncclComm{
-      id.internal, rank, size, std::vector<int64_t>(size), std::vector<int64_t>(size), [] {}, 2};
+  require(config->blocking == 1, "only blocking communicators are emulated");
+  // One rank gets an error, and the others wait for it without end.
+  if (sfi::emulator::suffers("no-network") && rank == 1) return ncclSystemError;
+  while (sfi::emulator::suffers("no-network") || sfi::emulator::suffers("stalled-connection"))
+    ::pause();
+  *made =
+      new ncclComm{id.internal, rank, size, std::vector<int64_t>(size), std::vector<int64_t>(size)};
   const std::ofstream mark((*made)->folder / fmt::format("rank-{}", rank));
-  return ncclInProgress;
+  return ncclSuccess;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
-  if (communicator->polls_left == 1) communicator->in_progress();
-  communicator->polls_left = std::max(communicator->polls_left - 1, 0);
-  *state = communicator->polls_left > 0 ? ncclInProgress : ncclSuccess;
-  // One rank gets an error, and the others wait for it without end.
-  if (sfi::emulator::suffers("no-network"))
-    *state = communicator->rank == 1 ? ncclSystemError : ncclInProgress;
+ncclResult_t ncclCommGetAsyncError(ncclComm_t /*communicator*/, ncclResult_t* state) {
+  *state = ncclSuccess;
   return ncclSuccess;
 }
 
@@ -154,11 +150,14 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) return ncclInvalidUsage;
   if (--group.depth > 0 || group.messages.empty()) return ncclSuccess;
-  const sfi::emulator::Operation transfer = [messages = std::exchange(group.messages, {}),
+  ++Gpu::current().counters.nccl_groups;
+  const bool stalls =
+      group.communicator->num_groups++ > 0 &&
+      (sfi::emulator::suffers("stalled-link") || sfi::emulator::suffers("stuck-driver"));
+  const sfi::emulator::Operation transfer = [stalls, messages = std::exchange(group.messages, {}),
                                              aborted = group.communicator->aborted]() mutable {
     if (*aborted) return true;
-    if (sfi::emulator::suffers("stalled-link") || sfi::emulator::suffers("stuck-driver"))
-      return false;
+    if (stalls) return false;
     std::vector<Message> left;
     for (Message& message : messages) {
       if (!message.advance()) left.push_back(message);
@@ -167,11 +166,8 @@ ncclResult_t ncclGroupEnd() {
     if (!messages.empty()) std::this_thread::sleep_for(std::chrono::microseconds(100));
     return messages.empty();
   };
-  group.communicator->in_progress = [transfer, stream = group.stream] {
-    Gpu::current().enqueue(stream, transfer);
-  };
-  group.communicator->polls_left = 2;
-  return ncclInProgress;
+  Gpu::current().enqueue(group.stream, transfer);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer,

@@ -8,6 +8,7 @@
 #include "tests/emulator/threads.h"
 
 using sfi::emulator::Gpu;
+using sfi::emulator::only_lists_launches;
 using sfi::emulator::Operation;
 using sfi::emulator::Queue;
 using sfi::emulator::require;
@@ -94,19 +95,24 @@ cudaError_t cudaSetDevice(int device) {
   return device >= 0 && device < visible_gpus() ? cudaSuccess : fail(cudaErrorInvalidDevice);
 }
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;  // each thread has a GPU of its own, whatever its number
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   if (device < 0 || device >= visible_gpus()) return fail(cudaErrorInvalidDevice);
   *properties = {};
   std::ranges::copy("emulated GPU " + std::to_string(device), properties->name);
   properties->major = suffers("old-gpu") ? 7 : 8;
-  properties->multiProcessorCount = 4;
-  properties->totalGlobalMem = Gpu::kTotalBytes;
+  properties->multiProcessorCount = only_lists_launches() ? 132 : 4;
+  properties->totalGlobalMem = Gpu::total_bytes();
   return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *free = gpu().free_bytes();
-  *total = Gpu::kTotalBytes;
+  *total = Gpu::total_bytes();
   return cudaSuccess;
 }
 
@@ -157,6 +163,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   require(is_pinned(uploads ? from : to, bytes),
           "a copy from or to pageable memory would block the host");
   gpu().check_range(uploads ? to : from, bytes);
+  if (only_lists_launches() && bytes >= 1'000'000) return cudaSuccess;  // weights
   gpu().enqueue(stream, [=] {
     thread_local uint64_t num_tries = 0;
     if (sfi::random_bits(1, num_tries++) % 4 == 0) return false;

@@ -62,8 +62,8 @@ template <typename Args>
 void launch_kernel(void (*kernel)(Args), dim3 grid, unsigned threads, size_t shared_bytes,
                    cudaStream_t stream, bool starts_early, const Args& args) {
   static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= 4096);
-  emulator::launch(reinterpret_cast<const void*>(kernel), grid, threads, shared_bytes, stream,
-                   [kernel, args, starts_early] {
+  emulator::launch(reinterpret_cast<const void*>(kernel), typeid(Args), grid, threads, shared_bytes,
+                   stream, [kernel, args, starts_early] {
                      emulator::has_waited() = false;
                      kernel(args);
                      emulator::require(emulator::has_waited() || !starts_early,
