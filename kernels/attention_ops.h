@@ -86,13 +86,15 @@ struct AttentionRow {
 
 // Rows, from any sequences, that attend to the same pages.
 struct AttentionGroup {
+  static constexpr int32_t kMaxTailRows = 64;
+
   int32_t first_row, num_rows;
   int32_t first_page, num_pages;
 
   // A group with more rows than any tail is a prefill's, and a back end may take it in runs of
   // kPageTokens rows.
   constexpr int32_t num_runs() const {
-    return num_rows > 64 ? (num_rows + kPageTokens - 1) / kPageTokens : 0;
+    return num_rows > kMaxTailRows ? (num_rows + kPageTokens - 1) / kPageTokens : 0;
   }
 };
 

@@ -14,7 +14,6 @@ namespace sfi::cuda {
 namespace {
 
 constexpr int kWarpQueries = 16;
-constexpr int kPrefillQueries = 128;
 constexpr float kLn2 = 0.69314718F;
 
 template <KvType kType, int kHeadDim, int kBlockQueries>
@@ -331,11 +330,11 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 }
 
 // How many groups end at or before `tile`, when all groups' tiles lie end to end.
-__device__ int count_groups_before(const SplitAttention& p, int tile) {
+__device__ int count_groups_before(const SplitAttention& p, int tile, int first_query) {
   int count = 0;
   for (int first = 0, passed = 0; first < p.args.groups.size() && passed <= tile;
        first += kWarpSize) {
-    const int own = p.num_tiles(first + lane_index());
+    const int own = p.num_tiles(first + lane_index(), first_query);
     const Scanned<int> tiles = warp_scan(own, 0, Add());
     count += __popc(__ballot_sync(kWholeWarp, passed + tiles.before + own <= tile));
     passed += tiles.total;
@@ -343,19 +342,22 @@ __device__ int count_groups_before(const SplitAttention& p, int tile) {
   return count;
 }
 
-// The grid is [splits][KV heads].
+// The grid is [splits][KV heads][slices of queries].
 template <typename S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     decode_attention_kernel(const __grid_constant__ SplitAttention p) {
   let_next_kernel_start();
   const auto block = static_cast<int>(blockIdx.x);
-  int left = p.tiles_per_block();
-  int index = count_groups_before(p, block * left);
-  int first = block * left - p.tiles_before(index);
+  const int first_query =
+      S::kQueries == kPrefillQueries ? static_cast<int>(blockIdx.z) * S::kQueries : 0;
+  int left = p.tiles_per_block(first_query);
+  int index = count_groups_before(p, block * left, first_query);
+  int first = block * left - p.tiles_before(index, first_query);
   for (; left > 0 && index < p.args.groups.size(); ++index, first = 0) {
-    const int count = Min()(p.num_tiles(index) - first, left);
+    const int count = Min()(p.num_tiles(index, first_query) - first, left);
     if (count == 0) continue;
-    Block<S>(p, p.args.groups.address()[index], 0).run(first, first + count, block + index);
+    Block<S>(p, p.args.groups.address()[index], first_query)
+        .run(first, first + count, block + index);
     left -= count;
     __syncthreads();  // the next group may use the shared memory
   }
@@ -364,7 +366,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 
 template <typename S>
 void prefill(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
-  SplitAttention p{args, false, args.bounds.group_rows * args.heads.group_size()};
+  SplitAttention p{args, GroupKind::prefill, args.bounds.group_rows * args.heads.group_size()};
   if (library != nullptr) p.library = library->start(context, args);
   const int64_t unsplit =
       ceil_div(args.rows.size() * args.heads.group_size(), S::kQueries) * args.heads.num_kv_heads;
@@ -381,13 +383,15 @@ void prefill(const Context& context, const AttentionArgs& args, LibraryAttention
 
 template <typename S>
 void decode(const Context& context, const AttentionArgs& args, int max_queries) {
-  constexpr int kBlocksPerMultiprocessor = 2;
+  constexpr bool kIsLong = S::kQueries == kPrefillQueries;
+  constexpr int kBlocksPerMultiprocessor = kIsLong ? 1 : 2;
   SplitAttention p{
-      args, true, max_queries,
+      args, kIsLong ? GroupKind::long_tail : GroupKind::few_queries, max_queries,
       std::max(kBlocksPerMultiprocessor * context.num_multiprocessors / args.heads.num_kv_heads,
                1)};
   p.results = context.scratch_for<float>(p.results_size());
-  launch_early(context, decode_attention_kernel<S>, {p.num_splits, args.heads.num_kv_heads},
+  launch_early(context, decode_attention_kernel<S>,
+               {p.num_splits, args.heads.num_kv_heads, ceil_div(max_queries, S::kQueries)},
                S::kThreads, sizeof(Shared<S>), p);
   combine_splits(context, p);
 }
@@ -395,9 +399,16 @@ void decode(const Context& context, const AttentionArgs& args, int max_queries) 
 template <KvType kType, int kDim>
 void attend_with(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
   const int most = args.bounds.group_rows * args.heads.group_size();
-  if (most > kMaxDecodeQueries) {
+  const int longest_tail =
+      std::min(args.bounds.group_rows, AttentionGroup::kMaxTailRows) * args.heads.group_size();
+  const bool is_alone = args.groups.size() == 1;
+  if (args.bounds.group_rows > AttentionGroup::kMaxTailRows) {
     prefill<Shape<kType, kDim, kPrefillQueries>>(context, args, library);
-    if (args.groups.size() == 1) return;
+    if (is_alone) return;
+  }
+  if (longest_tail > kMaxDecodeQueries) {
+    decode<Shape<kType, kDim, kPrefillQueries>>(context, args, longest_tail);
+    if (is_alone) return;
   }
   if (most <= kWarpQueries) {
     decode<Shape<kType, kDim, kWarpQueries>>(context, args, most);

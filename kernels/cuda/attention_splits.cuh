@@ -6,11 +6,16 @@
 
 namespace sfi::cuda {
 
-// A "query" is one head of one row; a group's queries for a KV head are numbered row by row. Groups
-// with up to this many go to the decode kernel, and the others to the prefill kernel.
+// A "query" is one head of one row; a group's queries for a KV head are numbered row by row. A
+// block of four warps takes up to this many, and one of eight warps twice as many.
 inline constexpr int kMaxDecodeQueries = 64;
+inline constexpr int kPrefillQueries = 128;
 inline constexpr int kTileTokens = 64;
 inline constexpr int kTilesPerPage = kPageTokens / kTileTokens;
+
+// Each kind of group has a launch of its own, so that a few rows over a long context fill the GPU
+// even beside a prefill.
+enum class GroupKind : uint8_t { few_queries, long_tail, prefill };
 
 // Results that follow each other in a query's list.
 struct SplitRange {
@@ -20,48 +25,53 @@ struct SplitRange {
 // The prefill kernel cuts every group's pages into `num_splits` parts. The decode kernel lays all
 // its groups' tiles end to end, and gives an equal share to each of `num_splits` blocks, so that
 // long and short sequences together fill the GPU. The device works those shares out, since one
-// recording serves tables of any contents.
+// recording serves tables of any contents. It does so for each slice of kPrefillQueries queries.
 struct SplitAttention {
   AttentionArgs args;
-  bool decodes;
+  GroupKind kind;
   int max_queries;  // of any group that this launch takes
   int num_splits;
   float* results;  // each is the output, then the log-sum-exp
   LibraryWork library;
 
-  // Zero for a group that belongs to the other kernel.
+  constexpr bool decodes() const { return kind != GroupKind::prefill; }
+
+  // Zero for a group that belongs to another launch.
   __device__ int num_queries(const AttentionGroup& group) const {
     const int count = group.num_rows * args.heads.group_size();
-    return (count <= kMaxDecodeQueries) == decodes ? count : 0;
+    const GroupKind short_kind =
+        count <= kMaxDecodeQueries ? GroupKind::few_queries : GroupKind::long_tail;
+    return (group.num_runs() > 0 ? GroupKind::prefill : short_kind) == kind ? count : 0;
   }
 
-  // Zero past the last group too.
-  __device__ int num_tiles(int group_index) const {
+  // For the slice that starts at `first_query`. Zero past the last group too.
+  __device__ int num_tiles(int group_index, int first_query) const {
     if (group_index >= args.groups.size()) return 0;
     const AttentionGroup& group = args.groups.address()[group_index];
-    return num_queries(group) > 0 ? group.num_pages * kTilesPerPage : 0;
+    return num_queries(group) > first_query ? group.num_pages * kTilesPerPage : 0;
   }
 
   // A whole warp calls these three.
-  __device__ int tiles_before(int group_index) const {
+  __device__ int tiles_before(int group_index, int first_query) const {
     int count = 0;
     for (int index = lane_index(); index < group_index; index += kWarpSize)
-      count += num_tiles(index);
+      count += num_tiles(index, first_query);
     return warp_reduce(count, Add());
   }
 
-  __device__ int tiles_per_block() const {
-    return Max()((tiles_before(static_cast<int>(args.groups.size())) + num_splits - 1) / num_splits,
-                 1);
+  __device__ int tiles_per_block(int first_query) const {
+    const int all = tiles_before(static_cast<int>(args.groups.size()), first_query);
+    return Max()((all + num_splits - 1) / num_splits, 1);
   }
 
   // A decode block's result for a group is numbered by the sum of their indexes, which no other
   // pair that meets can have.
-  __device__ SplitRange splits_of(int group_index) const {
-    if (!decodes) return {0, num_splits};
-    const int before = tiles_before(group_index);
-    const int each = tiles_per_block();
-    const int own = num_tiles(group_index);
+  __device__ SplitRange splits_of(int group_index, int query) const {
+    if (!decodes()) return {0, num_splits};
+    const int first_query = query / kPrefillQueries * kPrefillQueries;
+    const int before = tiles_before(group_index, first_query);
+    const int each = tiles_per_block(first_query);
+    const int own = num_tiles(group_index, first_query);
     return {before / each + group_index,
             own == 0 ? 0 : (before + own - 1) / each - before / each + 1};
   }
@@ -76,17 +86,17 @@ struct SplitAttention {
 
   constexpr int result_size() const { return args.heads.head_dim + 4; }
   constexpr int64_t results_per_query() const {
-    return num_splits + (decodes ? args.groups.size() : 0);
+    return num_splits + (decodes() ? args.groups.size() : 0);
   }
 
   __device__ float* result(const AttentionGroup& group, int kv_head, int query, int split) const {
-    const int64_t first = decodes ? 0 : int64_t{group.first_row} * args.heads.group_size();
+    const int64_t first = decodes() ? 0 : int64_t{group.first_row} * args.heads.group_size();
     const int64_t list = (first + query) * args.heads.num_kv_heads + kv_head;
     return results + (list * results_per_query() + split) * result_size();
   }
 
   int64_t results_size() const {
-    const int64_t queries = decodes ? max_queries : args.rows.size() * args.heads.group_size();
+    const int64_t queries = decodes() ? max_queries : args.rows.size() * args.heads.group_size();
     return queries * args.heads.num_kv_heads * results_per_query() * result_size();
   }
 };

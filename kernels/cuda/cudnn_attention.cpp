@@ -133,7 +133,8 @@ Descriptor make_plan(cudnnHandle_t handle, const Descriptor& operation) {
   engine.keep(heuristics);
   cudnnBackendDescriptor_t raw = engine.get();
   if (!heuristics.read_first(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, &raw))
-    throw LibraryError("cuDNN has no paged attention for this GPU and these heads");
+    throw LibraryError(
+        "cuDNN has no paged attention for this GPU and these heads, or cannot find libnvrtc");
 
   Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
   plan.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, &handle);

@@ -108,7 +108,7 @@ __global__ void combine_kernel(const __grid_constant__ SplitAttention p) {
     wait_for_earlier_kernels();
     return;
   }
-  const SplitRange splits = p.splits_of(group_index);
+  const SplitRange splits = p.splits_of(group_index, query);
   const HeadPartial into(p.args.heads, p.args.partials.address(), p.row(group, query).partial_index,
                          p.head(kv_head, query));
   wait_for_earlier_kernels();

@@ -55,5 +55,9 @@ int main(int argc, char** argv) {
       cuda ? open_nccl(*cuda, *job, *device, control) : job->open_tensors(*device, control));
   const test::Rank rank{*device, control, communicator};
   test::this_rank = &rank;
-  return RUN_ALL_TESTS();
+  const int status = RUN_ALL_TESTS();
+  // Closing NCCL drops what a peer has not yet received.
+  device->synchronize();
+  control.all_gather("");
+  return status;
 }

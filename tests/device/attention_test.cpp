@@ -189,6 +189,11 @@ TEST_P(Attention, DividesLongAndShortSequencesBetweenBlocks) {
   }
 }
 
+TEST_P(Attention, DividesLongTailsBesideAPrefill) {
+  EXPECT_TRUE(matches_plain(Problem(
+      {4, 1, 64}, {{17, 900, true}, {70, 300}, {3, 500}, {64, 700}, {33, 100, false, 1, 2}})));
+}
+
 TEST_P(Attention, ALibraryTakesThePagesThatNeedNoMask) {
   const auto agrees = [&](const HeadShape& heads, const std::vector<GroupCase>& cases) {
     const Problem problem(heads, cases);
