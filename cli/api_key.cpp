@@ -1,21 +1,50 @@
 #include "cli/api_key.h"
 
+#include <cstdlib>
+#include <sstream>
+
 #include "common/text_file.h"
 
 namespace sfi {
+namespace {
 
-std::string ApiKey::read() const {
-  const std::string text = file ? read_text_file(*file) : given;
-  const size_t begin = text.find_first_not_of(" \t\r\n");
-  if (begin == std::string::npos) {
-    if (file) refuse("--api-key-file {} is empty: write the key in it", *file);
-    if (!text.empty()) refuse("the API key is only white space: give another, or none");
-    return {};
+// A variable that is set and empty counts, since it is usually a secret that failed to expand.
+std::optional<std::string> read_text(const ApiKey& key) {
+  if (key.file) return read_text_file(*key.file);
+  if (key.given) return key.given;
+  const char* variable = std::getenv("SFI_API_KEY");  // NOLINT(concurrency-mt-unsafe): never set
+  return variable == nullptr ? std::nullopt : std::optional<std::string>(variable);
+}
+
+}  // namespace
+
+std::vector<std::string> ApiKey::read_for_server() const {
+  const std::optional<std::string> text = read_text(*this);
+  if (!text) return {};
+  std::vector<std::string> keys;
+  std::istringstream lines(*text);
+  for (std::string line; std::getline(lines, line);) {
+    const size_t begin = line.find_first_not_of(" \t\r");
+    if (begin == std::string::npos) continue;
+    keys.push_back(line.substr(begin, line.find_last_not_of(" \t\r") + 1 - begin));
+    if (file && keys.back().starts_with("# "))
+      keys.pop_back();  // a comment must not open the server
   }
-  std::string key = text.substr(begin, text.find_last_not_of(" \t\r\n") + 1 - begin);
-  if (key.find_first_of("\r\n") != std::string::npos)
-    refuse("the API key has several lines: give one key");
-  return key;
+  if (keys.empty() && file) refuse("--api-key-file {} is empty: write the key in it", *file);
+  if (keys.empty()) {
+    refuse("{} is empty or only white space: give a key, or leave it out altogether",
+           given ? "--api-key" : "SFI_API_KEY");
+  }
+  if (!file && (keys.size() > 1 || keys[0].find('\r') != std::string::npos))
+    refuse("the API key has several lines: give one key, or several in --api-key-file");
+  return keys;
+}
+
+std::string ApiKey::read_for_client() const {
+  if (!file && read_text(*this).value_or("").empty()) return {};
+  const std::vector<std::string> keys = read_for_server();
+  if (keys.size() > 1) refuse("--api-key-file has several lines: give a client one key");
+  return keys[0];
 }
 
 }  // namespace sfi

@@ -2,15 +2,19 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace sfi {
 
+// Where keys come from: the file, else the flag, else SFI_API_KEY. Throws InputError.
 struct ApiKey {
-  std::string given;  // by a flag or the environment
+  std::optional<std::string> given;
   std::optional<std::string> file;
 
-  // Empty if there is none. Throws InputError.
-  std::string read() const;
+  // One for each line of the file. Empty only if no source is set.
+  std::vector<std::string> read_for_server() const;
+  // Empty if there is none.
+  std::string read_for_client() const;
 };
 
 }  // namespace sfi

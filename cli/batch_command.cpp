@@ -6,61 +6,67 @@
 #include "cli/commands.h"
 #include "common/log.h"
 #include "common/progress.h"
+#include "common/utf8.h"
 #include "coordinator/api/answer.h"
 #include "coordinator/http/api_error.h"
+#include "coordinator/jobs/stored_request.h"
 
 namespace sfi {
 namespace {
 
 // What the engine has finished, on its way to the file.
 struct Finished {
-  std::string lines;
-  int64_t num_lines = 0;
+  std::string custom_id;
   int64_t num_sequences = 0;
   int64_t num_prompt_tokens = 0;
-  std::optional<std::string> failure;  // of the engine
+  std::shared_ptr<const Answer> answer;
 };
 
 struct Mailbag {
   std::mutex mutex;
   std::condition_variable filled;
-  Finished finished;
+  std::vector<Finished> finished;
 };
 
 class LineSink : public AnswerSink {
  public:
-  LineSink(std::shared_ptr<Mailbag> bag, std::string custom_id, const Request& request)
-      : bag_(std::move(bag)),
-        custom_id_(std::move(custom_id)),
-        num_sequences_(request.num_choices()),
-        num_prompt_tokens_(request.n * request.prompt_tokens()) {}
+  LineSink(std::shared_ptr<Mailbag> bag, Finished line)
+      : bag_(std::move(bag)), line_(std::move(line)) {}
 
   void on_end(const Answer& answer) override {
+    line_.answer = answer.shared_from_this();
     const std::lock_guard lock(bag_->mutex);
-    Finished& finished = bag_->finished;
-    if (answer.is_complete()) {
-      finished.lines += BatchOutput::line_for(custom_id_, json_response(answer.result()));
-    } else {
-      finished.failure = answer.outcome().error;
-    }
-    ++finished.num_lines;
-    finished.num_sequences += num_sequences_;
-    finished.num_prompt_tokens += num_prompt_tokens_;
+    bag_->finished.push_back(std::move(line_));
     bag_->filled.notify_one();
   }
 
  private:
   std::shared_ptr<Mailbag> bag_;
-  std::string custom_id_;
-  int64_t num_sequences_, num_prompt_tokens_;
+  Finished line_;
 };
+
+// An answer holds for one request to one model, with the flags that make that model what it is.
+BatchOutput::Digests digests_of(const BatchInput& input, const ServedModel& model,
+                                const NodeSettings& flags) {
+  const std::string served = dump_json(
+      {model_fingerprint(model.checkpoint).whole, flags.rope_scaling.value_or(""),
+       name_of(flags.kv_type), name_of(flags.weight_type),
+       repair_utf8(flags.chat_template.value_or("")), flags.template_variables.value_or("")});
+  BatchOutput::Digests digests;
+  for (const BatchLine& line : input.lines())
+    digests[line.custom_id] =
+        sha256_hex(std::string(line.digest.begin(), line.digest.end()) + served);
+  return digests;
+}
 
 class Batch {
  public:
-  Batch(Engine& engine, const ServedModel& model, BatchOutput& output, int64_t num_lines)
+  Batch(Engine& engine, const ServedModel& model, BatchOutput& output,
+        const BatchOutput::Digests& digests, int64_t num_lines)
       : engine_(engine),
         model_(model),
         output_(output),
+        digests_(digests),
         progress_("batch", num_lines, ProgressBar::Unit::requests) {}
 
   void add(const BatchLine& line) {
@@ -70,7 +76,8 @@ class Batch {
                                 line.text, model_);
       Answer::check(engine_, *request);
     } catch (const InputError& error) {
-      output_.append(BatchOutput::line_for(line.custom_id, error_response(error)));
+      output_.append(BatchOutput::line_for(line.custom_id, digests_.at(line.custom_id),
+                                           error_response(error)));
       ++num_refused_;
       progress_.update(++num_done_);
       return;
@@ -86,7 +93,8 @@ class Batch {
     }
     num_sequences_ += request->num_choices();
     num_tokens_ += num_tokens;
-    const auto sink = std::make_shared<LineSink>(bag_, line.custom_id, *request);
+    const auto sink = std::make_shared<LineSink>(
+        bag_, Finished{line.custom_id, request->num_choices(), num_tokens});
     Answer::start(engine_, model_.tokenizer(), *std::move(request), sink);
   }
 
@@ -99,19 +107,30 @@ class Batch {
  private:
   void store_finished(bool waits) {
     std::unique_lock lock(bag_->mutex);
-    bag_->filled.wait(lock, [&] { return !waits || bag_->finished.num_lines > 0; });
-    const Finished finished = std::exchange(bag_->finished, {});
+    bag_->filled.wait(lock, [&] { return !waits || !bag_->finished.empty(); });
+    const std::vector<Finished> finished = std::exchange(bag_->finished, {});
     lock.unlock();
-    output_.append(finished.lines);
-    if (finished.failure) throw PeerError(*finished.failure);
-    num_sequences_ -= finished.num_sequences;
-    num_tokens_ -= finished.num_prompt_tokens;
-    progress_.update(num_done_ += finished.num_lines);
+    std::string lines;
+    std::optional<std::string> failure;
+    for (const auto& [custom_id, num_sequences, num_prompt_tokens, answer] : finished) {
+      if (answer->is_complete()) {
+        lines += BatchOutput::line_for(custom_id, digests_.at(custom_id),
+                                       json_text_response(answer->result()));
+      } else {
+        failure = answer->outcome().error;
+      }
+      num_sequences_ -= num_sequences;
+      num_tokens_ -= num_prompt_tokens;
+    }
+    output_.append(lines);
+    if (failure) throw PeerError(*failure);
+    progress_.update(num_done_ += std::ssize(finished));
   }
 
   Engine& engine_;
   const ServedModel& model_;
   BatchOutput& output_;
+  const BatchOutput::Digests& digests_;
   ProgressBar progress_;
   const std::shared_ptr<Mailbag> bag_ = std::make_shared<Mailbag>();
   int64_t num_sequences_ = 0, num_tokens_ = 0;  // in the engine
@@ -124,27 +143,32 @@ void batch_command(Job& job, const BatchSettings& settings) {
   Node node(job, settings.node);
   std::optional<BatchInput> input;
   std::optional<BatchOutput> output;
-  std::vector<BatchLine> lines;
   node.on_first_rank([&] {
-    input.emplace(settings.input, settings.node.limits.json);
-    std::unordered_set<std::string> ids;
-    for (const BatchLine& line : input->lines()) ids.insert(line.custom_id);
-    output.emplace(settings.output, ids);
-    std::ranges::copy_if(input->lines(), std::back_inserter(lines),
-                         [&](const BatchLine& line) { return !output->has(line.custom_id); });
-    log_info("{} requests, of which {} are finished already", ids.size(),
-             ids.size() - lines.size());
+    input.emplace(settings.input, Encoding::from_flag(settings.encoding),
+                  settings.node.limits.json);
+    output.emplace(settings.output);
   });
   const ServedModel& model = node.load_model();
+  BatchOutput::Digests digests;
+  std::vector<BatchLine> lines;
+  node.on_first_rank([&] {
+    digests = digests_of(*input, model, settings.node);
+    const std::unordered_set<std::string> finished = output->keep_current(digests);
+    std::ranges::copy_if(input->lines(), std::back_inserter(lines),
+                         [&](const BatchLine& line) { return !finished.contains(line.custom_id); });
+    log_info("{} requests, of which {} are finished already", digests.size(), finished.size());
+  });
   node.open_kv_folder(Keeping::kept);
   node.check_device();
   node.run(model.max_context, [&](Engine& engine) {
     int64_t num_refused = 0;
     {
-      Batch batch(engine, model, *output, std::ssize(lines));
+      Batch batch(engine, model, *output, digests, std::ssize(lines));
       for (const BatchLine& line : lines) batch.add(line);
       num_refused = batch.finish();
     }
+    if (num_refused == std::ssize(digests))
+      refuse("every request was refused: their lines in {} say why", settings.output);
     log_info("answered {} requests in {}", std::ssize(lines) - num_refused, settings.output);
     if (num_refused > 0)
       log_warning("{} were refused: their lines there say why, and a rerun tries them again",

@@ -7,7 +7,6 @@
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 
-#include "common/text_file.h"
 #include "common/utf8.h"
 
 namespace sfi {
@@ -41,7 +40,7 @@ class PrefixNames {
 
 }  // namespace
 
-std::string_view BatchInput::read(const std::string& path) {
+std::string_view BatchInput::read(const std::string& path, const Encoding& encoding) {
   std::error_code unknown;
   if (path == "-") {
     converted_ = read_descriptor(STDIN_FILENO, "standard input", kMaxTextBytes);
@@ -51,19 +50,20 @@ std::string_view BatchInput::read(const std::string& path) {
     const std::span<const std::byte> bytes = mapped_.emplace(path).bytes();
     const std::string_view text = as_text(bytes);
     // Other encodings and bare carriage returns show in one of these ways.
-    if (text.find('\n') != std::string_view::npos && text.find('\0') == std::string_view::npos &&
-        is_utf8(text))
+    if (!encoding.name && text.find('\n') != std::string_view::npos &&
+        text.find('\0') == std::string_view::npos && is_utf8(text))
       return text;
     converted_ = read_file(path, kMaxTextBytes);
   }
-  return converted_ = decode_text(converted_, path);
+  return converted_ = decode_text(converted_, path, encoding).text;
 }
 
-BatchInput::BatchInput(const std::string& path, const JsonLimits& limits) {
+BatchInput::BatchInput(const std::string& path, const Encoding& encoding,
+                       const JsonLimits& limits) {
   std::vector<std::pair<std::vector<size_t>, BatchLine>> named;
   PrefixNames prefixes;
   std::unordered_map<std::string, int64_t> line_of;
-  std::string_view rest = read(path);
+  std::string_view rest = read(path, encoding);
   for (int64_t number = 1; !rest.empty(); ++number) {
     std::string_view text = rest.substr(0, rest.find('\n'));
     rest.remove_prefix(std::min(text.size() + 1, rest.size()));
@@ -75,7 +75,8 @@ BatchInput::BatchInput(const std::string& path, const JsonLimits& limits) {
     const auto [first, is_new] = line_of.try_emplace(id.string(), number);
     if (!is_new)
       id.reject(fmt::format("is that of line {} too: give each line its own", first->second));
-    named.emplace_back(prefixes.of(parsed, named.size()), BatchLine{id.string(), text});
+    named.emplace_back(prefixes.of(parsed, named.size()),
+                       BatchLine{id.string(), text, sha256(dump_json(parsed))});
   }
   if (named.empty()) refuse("{} holds no requests: write one JSON object on each line", path);
   std::ranges::sort(named, {}, [](const auto& entry) -> const auto& { return entry.first; });

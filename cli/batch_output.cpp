@@ -7,6 +7,7 @@
 #include "common/error.h"
 #include "common/ids.h"
 #include "common/json.h"
+#include "common/log.h"
 
 namespace sfi {
 namespace {
@@ -30,13 +31,11 @@ bool is_cut_off(std::string_view line) {
 
 }  // namespace
 
-BatchOutput::BatchOutput(const fs::path& path, const std::unordered_set<std::string>& requested) try
-    : file_(open_locked(path, 0)), is_regular_(fs::is_regular_file(path)) {
+BatchOutput::BatchOutput(const fs::path& path) : path_(path), file_(open_locked(path, 0)) {
+  std::error_code unknown;
+  is_regular_ = fs::is_regular_file(path, unknown);
   if (!is_regular_) return;
-  const MappedFile before(path);
-  std::vector<std::string_view> kept;
-  size_t kept_bytes = 0;
-  std::string_view rest = as_text(before.bytes());
+  std::string_view rest = as_text(before_.emplace(path).bytes());
   for (int64_t number = 1; !rest.empty(); ++number) {
     const std::string_view line = rest.substr(0, rest.find('\n'));
     rest.remove_prefix(std::min(line.size() + 1, rest.size()));
@@ -48,21 +47,59 @@ BatchOutput::BatchOutput(const fs::path& path, const std::unordered_set<std::str
       refuse("line {} of {} is not a batch's result: choose another -o, or remove the file", number,
              path.string());
     }
-    if (parsed["response"]["status_code"] != 200 && requested.contains(parsed["custom_id"]))
-      continue;
-    finished_.insert(parsed["custom_id"]);
-    kept.push_back(line);
-    kept_bytes += line.size() + 1;
+    const auto digest = parsed.find("request_digest");
+    lines_.push_back(
+        {line, parsed["custom_id"],
+         digest != parsed.end() && digest->is_string() ? digest->get<std::string>() : "",
+         parsed["response"]["status_code"] == 200});
   }
-  if (kept_bytes == before.bytes().size() &&
-      (kept.empty() || before.bytes().back() == std::byte{'\n'}))
-    return;
+}
 
-  const fs::path target = fs::canonical(path);
+std::unordered_set<std::string> BatchOutput::keep_current(const Digests& requested) {
+  std::unordered_set<std::string> finished;
+  std::vector<std::string_view> kept, stale;
+  size_t kept_bytes = 0;
+  int64_t num_unchecked = 0;
+  for (const Line& line : lines_) {
+    if (const auto asked = requested.find(line.custom_id); asked != requested.end()) {
+      if (!line.is_answer) continue;
+      if (!line.digest.empty() && line.digest != asked->second) {
+        stale.push_back(line.text);
+        continue;
+      }
+      num_unchecked += int{line.digest.empty()};
+      finished.insert(line.custom_id);
+    }
+    kept.push_back(line.text);
+    kept_bytes += line.text.size() + 1;
+  }
+  if (num_unchecked > 0)
+    log_info(
+        "{} answer(s) have no request_digest, and are taken to be current: delete their lines to "
+        "redo them",
+        num_unchecked);
+  if (!stale.empty()) {
+    const fs::path aside = path_.string() + ".replaced";
+    const FileDescriptor file(aside, O_WRONLY | O_CREAT | O_APPEND, 0600);
+    for (const std::string_view line : stale) file.write_all(std::string(line) + "\n");
+    file.sync();
+    log_info("{} answer(s) were to another request or model, and have moved to {}", stale.size(),
+             aside.string());
+  }
+  if (before_ && (kept_bytes != before_->bytes().size() ||
+                  (!kept.empty() && before_->bytes().back() != std::byte{'\n'})))
+    rewrite(kept);
+  lines_.clear();
+  before_.reset();
+  return finished;
+}
+
+void BatchOutput::rewrite(const std::vector<std::string_view>& lines) try {
+  const fs::path target = fs::canonical(path_);
   const fs::path draft = target.string() + ".draft";
   std::unique_ptr<FileDescriptor> rewritten = open_locked(draft, O_TRUNC);
   fs::permissions(draft, fs::status(target).permissions());
-  for (const std::string_view line : kept) rewritten->write_all(std::string(line) + "\n");
+  for (const std::string_view line : lines) rewritten->write_all(std::string(line) + "\n");
   rewritten->sync();
   fs::rename(draft, target);
   file_ = std::move(rewritten);
@@ -70,14 +107,15 @@ BatchOutput::BatchOutput(const fs::path& path, const std::unordered_set<std::str
   refuse("cannot write {}: {}", error.path1().string(), error.code().message());
 }
 
-std::string BatchOutput::line_for(const std::string& custom_id, const HttpResponse& response) {
+std::string BatchOutput::line_for(const std::string& custom_id, const std::string& digest,
+                                  const HttpResponse& response) {
   const std::string id = new_id("");
   const std::string error =
       response.status == 200 ? "null" : dump_json(Json::parse(response.body).at("error"));
   return fmt::format(
-      R"({}{}","custom_id":{},"response":{{"status_code":{},"request_id":"req_{}","body":{}}},"error":{}}})"
+      R"({}{}","custom_id":{},"response":{{"status_code":{},"request_id":"req_{}","body":{}}},"error":{},"request_digest":"{}"}})"
       "\n",
-      kLineStart, id, dump_json(custom_id), response.status, id, response.body, error);
+      kLineStart, id, dump_json(custom_id), response.status, id, response.body, error, digest);
 }
 
 void BatchOutput::append(const std::string& lines) {

@@ -2,8 +2,11 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
+#include <vector>
 
 #include "common/files.h"
 #include "coordinator/http/http.h"
@@ -13,21 +16,35 @@ namespace sfi {
 // A file of OpenAI's batch results, which a killed run's successor carries on. Throws InputError.
 class BatchOutput {
  public:
-  // Keeps the answers that it holds. A line that was cut off is dropped, and so are the errors of
-  // `requested` ids, which are tried again. Refuses a file that holds anything else, or that
-  // another run is writing.
-  BatchOutput(const std::filesystem::path& path, const std::unordered_set<std::string>& requested);
+  using Digests = std::unordered_map<std::string, std::string>;  // by custom_id
 
-  bool has(const std::string& custom_id) const { return finished_.contains(custom_id); }
+  // Refuses a file that holds anything else, or that another run is writing.
+  explicit BatchOutput(const std::filesystem::path& path);
 
-  static std::string line_for(const std::string& custom_id, const HttpResponse& response);
+  // Returns the ids whose answers still hold. It drops a line that was cut off, and the errors of
+  // requested ids. Answers that have another digest move to a file beside this one.
+  std::unordered_set<std::string> keep_current(const Digests& requested);
+
+  static std::string line_for(const std::string& custom_id, const std::string& digest,
+                              const HttpResponse& response);
   // They are on the disk when it returns.
   void append(const std::string& lines);
 
  private:
+  struct Line {
+    std::string_view text;
+    std::string custom_id;
+    std::string digest;  // empty in the files of releases that wrote none
+    bool is_answer;
+  };
+
+  void rewrite(const std::vector<std::string_view>& lines);
+
+  std::filesystem::path path_;
   std::unique_ptr<FileDescriptor> file_;
   bool is_regular_ = false;
-  std::unordered_set<std::string> finished_;
+  std::optional<MappedFile> before_;
+  std::vector<Line> lines_;  // of that
 };
 
 }  // namespace sfi

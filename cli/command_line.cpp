@@ -67,6 +67,8 @@ Command parse_command_line(int argc, const char* const* argv) {
       as_client(submit_command));
   add("jobs", "List, follow and cancel a server's jobs", add_jobs_flags, as_client(jobs_command));
   add("batch", "Answer a file of requests, without a server", add_batch_flags, batch_command);
+  add("cache", "Show or erase the pages that run and batch have stored", add_cache_flags,
+      as_client(cache_command));
   add("bench", "Time prefill and decoding", add_bench_flags, bench_command);
   add("eval", "Measure what sfi mode costs in quality", add_eval_flags, eval_command);
   add("plan", "Say whether a context fits on some hardware, and how fast it could run",

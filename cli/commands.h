@@ -17,7 +17,7 @@
 namespace sfi {
 
 struct ServeSettings {
-  NodeSettings node;
+  NodeSettings node{.engine = {.shares_queue = true, .expires_pages = true}};
   std::string host = "127.0.0.1";
   int port = 8000;
   ApiKey key;
@@ -29,19 +29,26 @@ struct ServeSettings {
 };
 
 struct RunSettings {
-  NodeSettings node;
+  NodeSettings node{.engine = {.expires_pages = true}};
   Question question;
 };
 
 struct BatchSettings {
-  NodeSettings node;
+  NodeSettings node{.engine = {.expires_pages = true}};
   std::string input, output;
+  std::optional<std::string> encoding;
+};
+
+struct CacheSettings {
+  std::string action = "show";
+  std::optional<std::string> folder;
 };
 
 struct BenchCommandSettings {
   NodeSettings node{.chats = false};
   BenchSettings bench;
   std::optional<std::string> file;  // with one, the benchmark is on real text
+  std::optional<std::string> encoding;
   TextBenchSettings text;
   bool random_weights = false;
   bool times_kernels = false;
@@ -52,6 +59,7 @@ struct EvalCommandSettings {
   NodeSettings node;
   EvalSettings eval;
   std::vector<std::string> files;
+  std::optional<std::string> encoding;
   bool json = false;
 };
 
@@ -79,7 +87,8 @@ void bench_command(Job& job, const BenchCommandSettings& settings);
 void text_bench_command(Job& job, const BenchCommandSettings& settings);
 void eval_command(Job& job, const EvalCommandSettings& settings);
 
-// These are clients of a server, and need no ranks.
+// These need no ranks.
+void cache_command(const CacheSettings& settings);
 void submit_command(const SubmitSettings& settings);
 void jobs_command(const JobsSettings& settings);
 

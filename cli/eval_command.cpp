@@ -16,7 +16,8 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
     if (settings.eval.num_questions == 0 && settings.eval.num_tokens == 0)
       refuse("--tokens and --questions are both 0, which leaves nothing to measure: raise one");
     variants = list_variants(settings.node.options, settings.node.storage(), settings.eval);
-    for (const std::string& path : settings.files) text += read_text_file(path) + "\n\n";
+    for (const std::string& path : settings.files)
+      text += read_text_file(path, Encoding::from_flag(settings.encoding)) + "\n\n";
   });
   const ServedModel& model = node.load_model();
   for (Variant& variant : variants)

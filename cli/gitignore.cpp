@@ -36,8 +36,10 @@ bool matches(const std::vector<std::string>& parts, std::span<const std::string>
 }  // namespace
 
 void IgnoreRules::add(const std::filesystem::path& folder, std::string_view text) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   std::istringstream lines{std::string(text)};
   for (std::string line; std::getline(lines, line);) {
+    if (line.ends_with('\r')) line.pop_back();
     while (line.ends_with(' ') && !line.ends_with("\\ ")) line.pop_back();
     if (line.empty() || line.starts_with('#')) continue;
     Rule rule{names_of(folder).size(), {}, line.starts_with('!'), line.ends_with('/')};

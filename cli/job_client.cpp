@@ -66,7 +66,7 @@ JobClient::JobClient(const ServerAddress& address) : url_(address.url) {
   if (url_.find("://") == std::string::npos) url_ = "http://" + url_;
   while (url_.ends_with('/')) url_.pop_back();
   if (url_.ends_with("/v1")) url_.resize(url_.size() - 3);  // as OpenAI's clients want it
-  if (std::string key = address.key.read(); !key.empty()) key_ = std::move(key);
+  if (std::string key = address.key.read_for_client(); !key.empty()) key_ = std::move(key);
 }
 
 std::string JobClient::path_of(const std::string& job_id) {

@@ -6,12 +6,13 @@
 #include <string>
 #include <vector>
 
+#include "cli/documents.h"
 #include "coordinator/api/request.h"
 
 namespace sfi {
 
 struct Question {
-  std::vector<std::string> files;
+  FileChoice files;
   std::optional<std::string> prompt;
   std::optional<std::string> system;
   bool raw = false;  // no chat template

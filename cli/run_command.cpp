@@ -28,7 +28,7 @@ class Terminal : public AnswerSink {
   void on_end(const Answer& answer) override {
     progress_.reset();
     if (answer.is_complete()) {
-      result_.set_value(answer.result());
+      result_.set_value(Json::parse(answer.result()));
     } else {
       result_.set_exception(std::make_exception_ptr(PeerError(answer.outcome().error)));
     }

@@ -52,11 +52,12 @@ void serve_command(Job& job, const ServeSettings& settings) {
   AccessRules access = settings.access;
   std::unique_ptr<HttpServer> server;
   std::optional<StateFolder> state;
+  std::vector<std::string> keys;
   node.on_first_rank([&] {
-    access.api_key = settings.key.read();
+    keys = settings.key.read_for_server();
     server = std::make_unique<HttpServer>(settings.host, settings.port, settings.http_limits);
     access.loopback = server->is_loopback();
-    if (!access.loopback && access.api_key.empty()) {
+    if (!access.loopback && keys.empty()) {
       log_warning("anyone who can reach {} can use this server: set --api-key", server->url());
     }
     state.emplace(settings.state_dir.value_or(default_state_folder(server->port())));
@@ -68,6 +69,7 @@ void serve_command(Job& job, const ServeSettings& settings) {
   node.on_first_rank([&] {
     recover(
         store.emplace(*state, model_fingerprint(model.checkpoint), settings.jobs.max_store_bytes));
+    access.keys = store->assign_tenants(keys);
   });
   node.check_device();
   const std::vector<RankInfo> ranks = node.describe_ranks();

@@ -44,7 +44,8 @@ void text_bench_command(Job& job, const BenchCommandSettings& settings) {
   node_settings.chats = true;
   Node node(job, node_settings);
   std::string text;
-  node.on_first_rank([&] { text = read_text_file(*settings.file); });
+  node.on_first_rank(
+      [&] { text = read_text_file(*settings.file, Encoding::from_flag(settings.encoding)); });
   const ServedModel& model = node.load_model();
   std::vector<BenchDocument> documents;
   node.on_first_rank([&] {

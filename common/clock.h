@@ -15,4 +15,8 @@ inline double seconds_since(Clock::time_point start) {
   return seconds_between(start, Clock::now());
 }
 
+inline int64_t unix_nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 }  // namespace sfi

@@ -5,18 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <optional>
 
 #include "common/files.h"
-#include "common/log.h"
 #include "common/utf8.h"
 
 namespace sfi {
 namespace {
 
 using std::string_view_literals::operator""sv;
-
-constexpr std::string_view kWindows1252 = "Windows-1252";
 
 struct Signature {
   std::string_view bytes;
@@ -38,84 +34,45 @@ constexpr auto kBinaryFormats = std::to_array<Signature>(
      {"\xFF\xD8\xFF", "an image, and the model reads only text: run OCR on it first"},
      {"\x1F\x8B", "compressed: unpack it with gunzip"}});
 
-std::optional<std::string> convert(std::string_view bytes, const char* encoding) {
-  iconv_t handle = ::iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(handle) == -1) return std::nullopt;
-  const std::unique_ptr<void, int (*)(iconv_t)> closer(handle, ::iconv_close);
+struct Converted {
+  std::string text;
+  size_t num_read;  // of the bytes; fewer than all if the next is not valid
+};
+
+// A slash would start one of iconv's options, which drop or replace what is not valid.
+Converted convert(std::string_view bytes, const std::string& encoding) {
+  iconv_t handle = ::iconv_open("UTF-8", encoding.c_str());
+  const std::unique_ptr<void, int (*)(iconv_t)> closer(
+      reinterpret_cast<intptr_t>(handle) == -1 ? nullptr : handle, ::iconv_close);
+  if (!closer || encoding.empty() || encoding.find_first_of("/\0"sv) != std::string::npos)
+    refuse("the encoding '{}' is not known: `iconv --list` has the names", excerpt(encoding));
   std::string text;
   std::array<char, 16 * kKiB> block{};
   char* in = const_cast<char*>(bytes.data());  // iconv does not write to it
-  for (size_t in_left = bytes.size(); in_left > 0;) {
+  size_t in_left = bytes.size();
+  // The last call, with no input, gives out a letter that was waiting for its accent.
+  for (bool is_over = false; !is_over;) {
     char* out = block.data();
     size_t out_left = block.size();
-    if (::iconv(handle, &in, &in_left, &out, &out_left) == SIZE_MAX && errno != E2BIG) {
-      return std::nullopt;
-    }
+    is_over = in_left == 0;
+    is_over |= ::iconv(handle, is_over ? nullptr : &in, &in_left, &out, &out_left) == SIZE_MAX &&
+               errno != E2BIG;
     text.append(block.data(), out);
   }
-  return text;
+  return {std::move(text), bytes.size() - in_left};
 }
 
-// Text holds no NUL, and few control characters but those of layout and colour.
+// Text in any encoding has no run of four zeros, and few control characters but those of layout and
+// colour.
 bool looks_binary(std::string_view bytes) {
   const auto is_odd = [](unsigned char c) {
-    return c < 0x20 && (c < '\b' || c > '\r') && c != 0x1B;
+    return c > 0 && c < 0x20 && (c < '\b' || c > '\r') && c != 0x1B;
   };
-  return bytes.find('\0') != std::string_view::npos ||
+  return bytes.find("\0\0\0\0"sv) != std::string_view::npos ||
          std::ranges::count_if(bytes, is_odd) > std::ssize(bytes) / 20 + 1;
 }
 
-// Without a mark, UTF-16 shows in Latin text as a zero in every other byte.
-const char* guess_utf16(std::string_view bytes) {
-  std::array<size_t, 2> zeros{};
-  for (size_t i = 0; i < bytes.size(); ++i) zeros[i % 2] += size_t{bytes[i] == '\0'};
-  if (std::max(zeros[0], zeros[1]) <= bytes.size() / 4) return nullptr;
-  return zeros[1] > zeros[0] ? "UTF-16LE" : "UTF-16BE";
-}
-
-// Western text has an accent here and there. Other scripts, in their own code pages, are nearly all
-// high bytes; and UTF-8 with a flaw still has more whole characters than bad bytes.
-bool may_be_windows_1252(std::string_view bytes) {
-  int64_t high_run = 0;
-  int64_t in_long_runs = 0;
-  int64_t high = 0;
-  for (const unsigned char c : bytes) {
-    high_run = c >= 0x80 ? high_run + 1 : 0;
-    high += int{c >= 0x80};
-    in_long_runs += int{high_run >= 3};
-  }
-  int64_t whole = 0;
-  int64_t bad = 0;
-  for (std::string_view rest = bytes; !rest.empty();) {
-    const Utf8Char c = first_char(rest);
-    (c.state == Utf8Char::State::valid ? whole : bad) += int{c.code >= 0x80};
-    rest.remove_prefix(c.size);
-  }
-  return in_long_runs <= high / 5 + 1 && whole < bad;
-}
-
-DecodedText to_utf8(std::string_view bytes, const std::string& name) {
-  for (const auto& [mark, encoding] : kByteOrderMarks) {
-    if (!bytes.starts_with(mark)) continue;
-    if (auto text = convert(bytes.substr(mark.size()), encoding))
-      return {*std::move(text), encoding};
-    throw NotText(fmt::format("{} starts as {} but is binary or damaged: save it again as UTF-8",
-                              name, encoding));
-  }
-  if (const char* encoding = guess_utf16(bytes)) {
-    if (auto text = convert(bytes, encoding)) return {*std::move(text), encoding};
-  }
-  if (looks_binary(bytes) || is_utf8(bytes)) return {std::string(bytes), "UTF-8"};
-  if (may_be_windows_1252(bytes)) {
-    if (auto text = convert(bytes, "WINDOWS-1252")) return {*std::move(text), kWindows1252};
-  }
-  refuse(
-      "{} is not valid UTF-8, UTF-16 or Windows-1252: convert it, for example with `iconv -f "
-      "ENCODING -t UTF-8`",
-      name);
-}
-
-// Files that were joined have a byte order mark in the middle too.
+// Byte order marks go too. Files that were joined have them in the middle.
 std::string with_plain_line_ends(std::string_view text) {
   constexpr std::string_view kMark = kByteOrderMarks[0].bytes;
   std::string plain;
@@ -134,26 +91,33 @@ std::string with_plain_line_ends(std::string_view text) {
 
 }  // namespace
 
-DecodedText decode_quietly(std::string_view bytes, const std::string& name) {
-  for (const auto& [signature, description] : kBinaryFormats) {
-    if (bytes.starts_with(signature)) throw NotText(fmt::format("{} is {}", name, description));
-  }
-  const auto [text, encoding] = to_utf8(bytes, name);
-  if (looks_binary(text)) {
-    throw NotText(name + " is binary, or UTF-16 without a byte order mark: save it as UTF-8 text");
-  }
-  return {with_plain_line_ends(text), encoding};
+DecodedText decode_text(std::string_view bytes, const std::string& name, const Encoding& encoding) {
+  const auto starts = [&](const Signature& signature) {
+    return bytes.starts_with(signature.bytes);
+  };
+  if (const auto* format = std::ranges::find_if(kBinaryFormats, starts);
+      format != kBinaryFormats.end())
+    throw NotText(fmt::format("{} is {}", name, format->name));
+  const auto* mark = std::ranges::find_if(kByteOrderMarks, starts);
+  const bool is_marked = mark != kByteOrderMarks.end();
+  std::string used = is_marked ? mark->name : encoding.name.value_or("UTF-8");
+  const Converted converted = convert(bytes, used);
+  const bool has_zero = converted.text.find('\0') != std::string::npos;
+  if (converted.num_read == bytes.size() && !has_zero && is_utf8(converted.text) &&
+      !looks_binary(converted.text))
+    return {with_plain_line_ends(converted.text), std::move(used)};
+  if (looks_binary(bytes)) throw NotText(name + " is binary: give a text file");
+  const size_t offset = has_zero ? bytes.find('\0') : converted.num_read;
+  if (is_marked || encoding.option.empty())
+    refuse("{} is not valid {} text at byte {}: save it again as UTF-8", name, used, offset);
+  refuse(
+      "{} is not valid {} text at byte {}: save it as UTF-8, or name its encoding with {}, such as "
+      "windows-1252 or utf-16le",
+      name, used, offset, encoding.option);
 }
 
-std::string decode_text(std::string_view bytes, const std::string& name) {
-  DecodedText decoded = decode_quietly(bytes, name);
-  if (decoded.encoding == kWindows1252)
-    log_info("{} is not UTF-8: reading it as {}", name, kWindows1252);
-  return std::move(decoded.text);
-}
-
-std::string read_text_file(const std::filesystem::path& path) {
-  return decode_text(read_file(path, kMaxTextBytes), path.string());
+std::string read_text_file(const std::filesystem::path& path, const Encoding& encoding) {
+  return decode_text(read_file(path, kMaxTextBytes), path.string(), encoding).text;
 }
 
 void append_document(std::string& prompt, std::string_view name, std::string_view text) {

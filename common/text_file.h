@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,7 +13,7 @@ namespace sfi {
 
 inline constexpr int64_t kMaxTextBytes = 256 * kMiB;
 
-// The bytes are no text at all, as opposed to text in an encoding that we cannot tell.
+// The bytes are no text at all, as opposed to text in another encoding.
 class NotText : public InputError {
  public:
   using InputError::InputError;
@@ -20,16 +21,22 @@ class NotText : public InputError {
 
 struct DecodedText {
   std::string text;
-  std::string_view encoding;  // that it was saved in
+  std::string encoding;  // that it was saved in
 };
 
-// Reads UTF-8, UTF-16 and UTF-32 (the last with a byte order mark) and Windows-1252, and refuses
-// what is none of these. `name` is for messages.
-DecodedText decode_quietly(std::string_view bytes, const std::string& name);
-// The same, but it logs that it took the bytes for Windows-1252, which is a guess.
-std::string decode_text(std::string_view bytes, const std::string& name);
+// The encoding of text that has no byte order mark. It is never guessed.
+struct Encoding {
+  std::optional<std::string> name;  // as iconv knows it; UTF-8 if not set
+  std::string_view option;          // that sets it, for messages; empty if none does
 
-std::string read_text_file(const std::filesystem::path& path);
+  static Encoding from_flag(const std::optional<std::string>& name) { return {name, "--encoding"}; }
+};
+
+// Throws InputError with the offset of the first bad byte. `name` is for messages.
+DecodedText decode_text(std::string_view bytes, const std::string& name,
+                        const Encoding& encoding = {});
+
+std::string read_text_file(const std::filesystem::path& path, const Encoding& encoding = {});
 
 // As a file stands in a prompt, before the next file or the question.
 void append_document(std::string& prompt, std::string_view name, std::string_view text);

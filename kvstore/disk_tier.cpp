@@ -32,7 +32,7 @@ std::vector<StoredPage> DiskTier::load(int rank, int num_ranks) {
   for (PageRecord& record : file_.read_records()) {
     const PageId id = -1 - (slots_.claim(record.slot) * num_ranks + rank);
     pages.push_back(
-        {{id, rank, static_cast<int32_t>(record.first_position)}, record.name, record.asked_at});
+        {{id, rank, static_cast<int32_t>(record.first_position)}, record.name, record.use});
     records_.emplace(id, std::move(record));
   }
   std::ranges::sort(pages, std::greater(), &StoredPage::recency);
@@ -101,7 +101,7 @@ void DiskTier::write(PageId id, const std::optional<StoredPage>& label,
   fill(blocks);
   const bool has_name = label && !folder_->is_temporary();
   const StoredPage stored = has_name ? *label : StoredPage{};
-  const PageRecord record{slots_.take(), stored.name, stored.page.first_position, stored.asked_at};
+  const PageRecord record{slots_.take(), stored.name, stored.page.first_position, stored.use};
   records_.emplace(id, record);
   writes_.push_back({id, buffer, writer_.run([=, this] {
                        make_room_for(record.slot);
@@ -133,20 +133,27 @@ std::vector<PageId> DiskTier::finish_writes(bool wait_for_one) {
   return failed;
 }
 
+void DiskTier::note_use(PageId id, const PageUse& use) {
+  writer_.run([this, slot = records_.at(id).slot, use] { file_.note_use(slot, use); });
+}
+
 void DiskTier::remove(PageId id) {
   const PageRecord record = records_.extract(id).mapped();
   const auto writing = std::ranges::find(writes_, std::optional(id), &Write::id);
   if (writing != writes_.end()) writing->id.reset();
   slots_.give_back(record.slot);
-  if (record.asked_at != 0) writer_.run([this, slot = record.slot] { file_.clear_record(slot); });
+  has_remains_ = true;
+  if (record.use.at != 0) writer_.run([this, slot = record.slot] { file_.clear_record(slot); });
 }
 
 void DiskTier::erase_removed(bool overwrites) {
+  if (!has_remains_) return;
   const auto erase = [&] {
     if (!file_.erase_all_but(slots_.used(), overwrites))
       refuse("cannot erase pages in {}: {}", folder_->path().string(), system_reason());
   };
   writer_.run(erase).get();
+  has_remains_ = !overwrites;
   measured_at_.reset();
 }
 

@@ -48,9 +48,10 @@ class DiskTier {
              const std::function<void(const HostBlocks&)>& fill);
   // Frees the buffers of writes that have ended, and returns the pages that could not be written.
   std::vector<PageId> finish_writes(bool wait_for_one);
+  void note_use(PageId id, const PageUse& use);
   void remove(PageId id);
 
-  // Waits for all writes, and gives back the space of removed pages. Throws InputError.
+  // Gives back the space of removed pages, once the writes before have ended. Throws InputError.
   void erase_removed(bool overwrites);
 
   const KvFolder& folder() const { return *folder_; }
@@ -79,6 +80,7 @@ class DiskTier {
   int64_t capacity_ = 0;
   std::optional<Clock::time_point> measured_at_, failed_at_;
   Slots slots_;
+  bool has_remains_ = true;  // of removed pages, perhaps from an earlier process
   std::unordered_map<PageId, PageRecord> records_;
   HostPages buffers_;
   std::deque<Write> writes_;

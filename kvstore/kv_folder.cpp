@@ -8,6 +8,7 @@
 #include <charconv>
 #include <map>
 
+#include "common/clock.h"
 #include "common/error.h"
 
 namespace sfi {
@@ -40,20 +41,65 @@ int64_t bytes_on_disk(const fs::path& file) {
   return ::lstat(file.c_str(), &status) == 0 ? status.st_blocks * 512 : 0;
 }
 
-// A file whose tenants cannot be told apart goes whole.
-int64_t erase_in(const fs::path& path, const std::optional<Digest>& tenant) {
+std::vector<fs::path> page_files_in(const fs::path& folder) {
+  std::vector<fs::path> files = entries_of(folder);
+  std::erase_if(files, [](const fs::path& file) {
+    std::error_code error;
+    return file.extension() != kExtension || !fs::is_regular_file(fs::symlink_status(file, error));
+  });
+  return files;
+}
+
+int64_t written_at(const fs::path& file) {
+  struct stat status{};
+  return ::lstat(file.c_str(), &status) == 0 ? status.st_mtim.tv_sec * 1'000'000'000 : 0;
+}
+
+// A file whose pages cannot be told apart goes whole. Lowers `oldest_use` to that of what it keeps.
+int64_t erase_in(const fs::path& path, const Erasure& erasure, int64_t& oldest_use) {
   const std::optional<PageFile> file = PageFile::from_header(std::make_unique<DirectFile>(path));
+  if (!file && written_at(path) >= erasure.used_before) {
+    oldest_use = std::min(oldest_use, written_at(path));
+    return 0;
+  }
   int64_t num_erased = 0;
   std::vector<bool> kept;
   for (const PageRecord& record : file ? file->read_records() : std::vector<PageRecord>()) {
     kept.resize(record.slot + 1);
-    kept.back() = tenant && record.name.tenant != *tenant;
+    kept.back() = !erasure.takes(record.name, record.use);
     num_erased += int{!kept.back()};
+    if (kept.back()) oldest_use = std::min(oldest_use, record.use.at);
   }
+  std::error_code error;
+  const fs::file_time_type age = fs::last_write_time(path, error);
   const bool done = std::ranges::count(kept, true) > 0 ? file->erase_all_but(kept, true)
                                                        : std::remove(path.c_str()) == 0;
   if (!done) refuse("cannot erase {}: {}", path.string(), system_reason());
+  fs::last_write_time(path, age, error);
   return num_erased;
+}
+
+// Format 1 did not record a page's use, so its pages count as used now, in the order in which they
+// were made. The file is renamed last, so an upgrade that is cut short is done again.
+void upgrade(const fs::path& path) {
+  const std::string name = path.filename();
+  if (!name.starts_with("v1-")) return;
+  std::error_code error;
+  const fs::file_time_type age = fs::last_write_time(path, error);
+  if (const auto file = PageFile::from_header(std::make_unique<DirectFile>(path))) {
+    std::vector<PageRecord> records = file->read_records();
+    std::ranges::sort(records, std::greater(),
+                      [](const PageRecord& record) { return record.use.at; });
+    int64_t time = unix_nanoseconds();
+    for (int64_t last = 0; PageRecord & record : records) {
+      time -= int{std::exchange(last, record.use.at) != record.use.at};
+      record.use.at = time;
+      file->write_record(record);
+    }
+    file->write_header();
+  }
+  fs::last_write_time(path, age, error);
+  fs::rename(path, path.parent_path() / fmt::format("v{}{}", kPageFormat, name.substr(2)), error);
 }
 
 }  // namespace
@@ -71,6 +117,16 @@ KvFolder::KvFolder(const fs::path& root, int rank, int num_ranks)
     refuse("another process keeps its pages in {}: stop it, or give this one its own --kv-dir",
            root.string());
   }
+  for (const Others others = find_others(); const fs::path& file : others.files) upgrade(file);
+}
+
+std::vector<fs::path> KvFolder::list_files(const fs::path& root) {
+  std::vector<fs::path> files;
+  for (const fs::path& folder : entries_of(root)) {
+    if (rank_of(folder)) std::ranges::copy(page_files_in(folder), std::back_inserter(files));
+  }
+  std::ranges::sort(files);
+  return files;
 }
 
 std::unique_ptr<DirectFile> KvFolder::open(const Digest& model, AccessHook hook) {
@@ -108,12 +164,10 @@ KvFolder::Others KvFolder::find_others(bool of_every_rank) const {
   for (const fs::path& folder : entries_of(path_.parent_path())) {
     const std::optional<int> rank = rank_of(folder);
     if (!rank || !may_take(folder, *rank)) continue;
-    for (const fs::path& file : entries_of(folder)) {
+    for (const fs::path& file : page_files_in(folder)) {
       std::error_code error;
-      if (file.extension() == kExtension && !fs::equivalent(file, own_file_, error) &&
-          fs::is_regular_file(fs::symlink_status(file, error))) {
+      if (!fs::equivalent(file, own_file_, error))
         by_age.emplace(fs::last_write_time(file, error), file);
-      }
     }
   }
   for (const auto& [age, file] : by_age) others.files.push_back(file);
@@ -148,10 +202,19 @@ void KvFolder::trim_others(int64_t bytes) const {
   }
 }
 
-int64_t KvFolder::erase_others(const std::optional<Digest>& tenant) const {
+// Reading every record is slow, so an expiry does that only when some page is due.
+int64_t KvFolder::erase_others(const Erasure& erasure) {
+  if (erasure.used_before <= oldest_use_) return 0;
   int64_t num_erased = 0;
-  for (const Others others = find_others(true); const fs::path& file : others.files)
-    num_erased += erase_in(file, tenant);
+  int64_t oldest_use = unix_nanoseconds();
+  for (const Others others = find_others(true); const fs::path& file : others.files) {
+    if (erasure.is_expiry() && file.filename().string().starts_with("v1-")) {
+      upgrade(file);
+    } else {
+      num_erased += erase_in(file, erasure, oldest_use);
+    }
+  }
+  oldest_use_ = oldest_use;
   return num_erased;
 }
 

@@ -12,7 +12,8 @@ namespace sfi {
 // longer exist, share its budget: they stay until the room is needed.
 class KvFolder {
  public:
-  // Makes `root`/rank-N, private to the user, and holds it for this process. Throws InputError.
+  // Makes `root`/rank-N, private to the user, and holds it for this process. Files of
+  // format 1 are upgraded. Throws InputError.
   KvFolder(const std::filesystem::path& root, int rank, int num_ranks);
   // For pages that go with the process. It leaves the files in `folder` alone.
   explicit KvFolder(const std::filesystem::path& folder);
@@ -23,7 +24,10 @@ class KvFolder {
   // One file at a time.
   std::unique_ptr<DirectFile> open(const Digest& model, AccessHook hook);
   // Once that file is out of use: it is then one of the others.
-  void close() { own_file_.clear(); }
+  void close() {
+    own_file_.clear();
+    oldest_use_ = 0;
+  }
 
   // What the disk can still take, less some room for everything else on it.
   int64_t free_bytes() const;
@@ -31,9 +35,12 @@ class KvFolder {
   int64_t other_bytes() const;
   // Cuts the oldest of those short until they take at most `bytes`.
   void trim_others(int64_t bytes) const;
-  // Erases one tenant's pages, or all, in them and in the files of ranks that are now on other
-  // hosts. Returns how many there were. Throws InputError.
-  int64_t erase_others(const std::optional<Digest>& tenant) const;
+  // Erases pages in them, and in the files of ranks that are now on other hosts. Returns how many
+  // there were. Throws InputError.
+  int64_t erase_others(const Erasure& erasure);
+
+  // Of every rank under `root`, whether or not a process holds it.
+  static std::vector<std::filesystem::path> list_files(const std::filesystem::path& root);
 
  private:
   // Files that no process is using, oldest first, and the locks that keep it so.
@@ -49,6 +56,7 @@ class KvFolder {
   std::optional<FileDescriptor> lock_;
   int rank_ = 0, num_ranks_ = 1;
   std::filesystem::path own_file_;
+  int64_t oldest_use_ = 0;  // no page of the other files was last used before this
 };
 
 }  // namespace sfi

@@ -22,11 +22,17 @@ struct FileHeader {
 };
 
 struct RecordStart {
-  PageName name;
-  int64_t first_position, asked_at;
+  Digest name, salt;
+  int64_t first_position, used_at;
 };
 
-static_assert(sizeof(FileHeader) == 72 && sizeof(RecordStart) == 80);
+// It follows the blocks' checksums.
+struct RecordEnd {
+  Tenant tenant;
+  int64_t is_plain;
+};
+
+static_assert(sizeof(FileHeader) == 72 && sizeof(RecordStart) == 80 && sizeof(RecordEnd) == 40);
 
 // Headers and records end in the checksum of all before it.
 uint64_t checksum_of(std::span<const std::byte> bytes, uint64_t seed) {
@@ -56,7 +62,8 @@ uint64_t block_checksum(std::span<const std::byte> block) {
 }
 
 int64_t FileGeometry::record_bytes() const {
-  return round_up(int64_t{sizeof(RecordStart)} + (num_layers + 1) * int64_t{sizeof(uint64_t)},
+  return round_up(int64_t{sizeof(RecordStart) + sizeof(RecordEnd)} +
+                      (num_layers + 1) * int64_t{sizeof(uint64_t)},
                   kDiskAlignment);
 }
 
@@ -65,7 +72,7 @@ std::optional<PageFile> PageFile::from_header(std::unique_ptr<DirectFile> file) 
   if (!file->read(0, memory.bytes()) || !has_checksum(memory.bytes(), 0)) return std::nullopt;
   FileHeader header{};
   std::memcpy(&header, memory.bytes().data(), sizeof header);
-  if (header.magic != kMagic || header.format != kPageFormat || !is_plausible(header.geometry))
+  if (header.magic != kMagic || header.format > kPageFormat || !is_plausible(header.geometry))
     return std::nullopt;
   return PageFile(std::move(file), header.model, header.geometry);
 }
@@ -96,7 +103,13 @@ std::optional<PageRecord> PageFile::parse_record(int64_t slot,
   if (start.first_position < 0 || start.first_position >= kMaxPositions) return std::nullopt;
   std::vector<uint64_t> checksums(geometry_.num_layers);
   std::memcpy(checksums.data(), &bytes[sizeof start], checksums.size() * sizeof(uint64_t));
-  return PageRecord{slot, start.name, start.first_position, start.asked_at, std::move(checksums)};
+  RecordEnd end{};
+  std::memcpy(&end, &bytes[sizeof start + checksums.size() * sizeof(uint64_t)], sizeof end);
+  return PageRecord{slot,
+                    {start.name, start.salt, end.tenant},
+                    start.first_position,
+                    {start.used_at, end.is_plain != 0},
+                    std::move(checksums)};
 }
 
 std::vector<PageRecord> PageFile::read_records() const {
@@ -117,12 +130,24 @@ std::vector<PageRecord> PageFile::read_records() const {
 
 bool PageFile::write_record(const PageRecord& record) const {
   const AlignedMemory memory(geometry_.record_bytes());
-  const RecordStart start{record.name, record.first_position, record.asked_at};
+  const RecordStart start{record.name.name, record.name.salt, record.first_position, record.use.at};
+  const RecordEnd end{record.name.tenant, int{record.use.is_plain}};
   std::memcpy(memory.bytes().data(), &start, sizeof start);
   std::memcpy(&memory.bytes()[sizeof start], record.checksums.data(),
               record.checksums.size() * sizeof(uint64_t));
+  std::memcpy(&memory.bytes()[sizeof start + geometry_.num_layers * sizeof(uint64_t)], &end,
+              sizeof end);
   add_checksum(memory.bytes(), seed_for(record.slot));
   return file_->write(geometry_.record_offset(record.slot), memory.bytes());
+}
+
+bool PageFile::note_use(int64_t slot, const PageUse& use) const {
+  const AlignedMemory memory(geometry_.record_bytes());
+  if (!file_->read(geometry_.record_offset(slot), memory.bytes())) return false;
+  std::optional<PageRecord> record = parse_record(slot, memory.bytes());
+  if (!record) return true;
+  record->use = use;
+  return write_record(*record);
 }
 
 bool PageFile::clear_record(int64_t slot) const {

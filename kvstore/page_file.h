@@ -11,7 +11,7 @@
 
 namespace sfi {
 
-inline constexpr uint64_t kPageFormat = 1;
+inline constexpr uint64_t kPageFormat = 2;
 
 // A header, then segments: a record for each slot, then blocks as [layer][slot].
 struct FileGeometry {
@@ -47,7 +47,7 @@ struct PageRecord {
   int64_t slot = 0;
   PageName name;
   int64_t first_position = 0;
-  int64_t asked_at = 0;             // Unix nanoseconds
+  PageUse use;  // its time is zero for a page with no name, whose record is not written
   std::vector<uint64_t> checksums;  // by layer
 };
 
@@ -59,7 +59,8 @@ class PageFile {
   // `model` is the KV's identity.
   PageFile(std::unique_ptr<DirectFile> file, const Digest& model, const FileGeometry& geometry)
       : file_(std::move(file)), model_(model), geometry_(geometry) {}
-  // Takes the last two from the header. Empty if that is damaged, or of another format.
+  // Takes the last two from the header. Empty if that is damaged, or of a later format.
+  // Format 1 differs only in that its records leave the tenant and `is_plain` as zeros.
   static std::optional<PageFile> from_header(std::unique_ptr<DirectFile> file);
 
   const DirectFile& file() const { return *file_; }
@@ -73,6 +74,8 @@ class PageFile {
   // These return false on failure, and leave the reason in errno.
   bool write_header() const;
   bool write_record(const PageRecord& record) const;
+  // It does nothing if the slot has no valid record.
+  bool note_use(int64_t slot, const PageUse& use) const;
   bool clear_record(int64_t slot) const;
   // Gives back the space of every slot that is not kept; those past the list are not. Where the
   // file system cannot, it writes zeros if `overwrites`, and else leaves the bytes.

@@ -52,7 +52,7 @@ void PageStore::leave_device(Entry& entry) {
 }
 
 void PageStore::leave_memory(Entry& entry) {
-  if (cold_.disk && !is_on_disk(entry)) {
+  if (cold_.disk && !is_on_disk(entry) && !entry.page.stays_in_memory) {
     while (!cold_.disk->has_free_buffer()) finish_writes(true);
     if (make_disk_room(entry, true)) write(entry);
   }

@@ -1,16 +1,29 @@
 #pragma once
 
+#include <algorithm>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "common/sha256.h"
 #include "kvstore/page_table.h"
 
 namespace sfi {
 
+// Whose jobs and pages something is. The first tenant, who owns all that was stored before there
+// were others, is all zeros.
+using Tenant = Digest;
+
 // What a full page of a prompt is stored under.
 struct PageName {
   Digest name{};  // see PageNames
-  Digest tenant{};
+  Digest salt{};  // from PageNames::salt_of
+  Tenant tenant{};
+};
+
+struct PageUse {
+  int64_t at = 0;         // the last, in Unix nanoseconds
+  bool is_plain = false;  // whether any request but a job has used it
 };
 
 // A full page of a prompt, as it goes to the disk or comes back. One that a rank found there at
@@ -18,10 +31,27 @@ struct PageName {
 struct StoredPage {
   Page page;
   PageName name;
-  int64_t asked_at = 0;  // when its prompt was admitted, in Unix nanoseconds
+  PageUse use;
 
   // The least is the first to make room: a prompt goes from its end.
-  std::pair<int64_t, int32_t> recency() const { return {asked_at, -page.first_position}; }
+  std::pair<int64_t, int32_t> recency() const { return {use.at, -page.first_position}; }
+};
+
+// Which idle pages to erase: those that meet every condition.
+struct Erasure {
+  std::optional<Tenant> tenant;
+  std::optional<Digest> salt;
+  int64_t used_before = INT64_MAX;
+  // If set, only pages that `job_pages` names, and that no plain request has used.
+  bool is_for_jobs = false;
+  std::vector<Digest> job_pages;  // sorted
+
+  bool is_expiry() const { return used_before != INT64_MAX; }
+  bool takes(const PageName& name, const PageUse& use) const {
+    return tenant.value_or(name.tenant) == name.tenant && salt.value_or(name.salt) == name.salt &&
+           use.at < used_before &&
+           (!is_for_jobs || (!use.is_plain && std::ranges::binary_search(job_pages, name.name)));
+  }
 };
 
 }  // namespace sfi

@@ -43,7 +43,8 @@ ByTier PageStore::num_pages() const {
 
 PageStore::Order PageStore::Entry::order() const {
   if (!is_held) return {Standing::idle, idle_since, page.id};
-  const Standing closed = is_full ? Standing::full : Standing::partial;
+  Standing closed = is_full ? Standing::full : Standing::partial;
+  if (page.stays_in_memory) closed = Standing::in_memory;
   return {is_open ? Standing::open : closed, -page.first_position, page.id};
 }
 
@@ -114,8 +115,12 @@ void PageStore::close(PageId id, bool is_full) {
 }
 
 void PageStore::seal(const StoredPage& label) {
-  entries_.at(label.page.id).label = label;
-  if (cold_.disk && !folder_->is_temporary()) unwritten_.push_back(label.page.id);
+  const auto found = entries_.find(label.page.id);
+  if (found == entries_.end()) return;
+  const bool had_name = std::exchange(found->second.label, label).has_value();
+  if (!cold_.disk || folder_->is_temporary() || label.page.stays_in_memory) return;
+  if (had_name && is_on_disk(found->second)) cold_.disk->note_use(label.page.id, label.use);
+  if (!had_name) unwritten_.push_back(label.page.id);
 }
 
 // A page from the host frees the slot that the next one's victim needs, so those go one at a time.
@@ -172,9 +177,9 @@ void PageStore::flush() try {
   log_warning("{}", error.what());
 }
 
-int64_t PageStore::erase(const std::optional<Digest>& tenant) {
+int64_t PageStore::erase(const Erasure& erasure) {
   if (cold_.disk) cold_.disk->erase_removed(true);
-  return folder_ ? folder_->erase_others(tenant) : 0;
+  return folder_ ? folder_->erase_others(erasure) : 0;
 }
 
 std::vector<PageId> PageStore::take_lost() {

@@ -50,7 +50,8 @@ class PageStore {
   // Keeps pages in device memory, to be written, until they are closed.
   void open(std::span<const PageId> pages);
   void close(PageId id, bool is_full);
-  // Gives a full page its name, and has it written behind.
+  // Gives a full page its name, and has it written behind; or records a later use of it, unless it
+  // has been removed since.
   void seal(const StoredPage& label);
   // Moves held pages to warmer tiers, first to last, while those have room or idle pages.
   void warm_up(std::span<const PageId> pages);
@@ -65,9 +66,9 @@ class PageStore {
   void write_all();
   // For later processes: writes all, and gives back the space of removed pages.
   void flush();
-  // Leaves nothing on the disk of removed pages, nor of one tenant's or all pages in other files.
+  // Leaves nothing on the disk of removed pages, nor of the erasure's pages in other files.
   // Returns how many of the latter there were. Throws InputError.
-  int64_t erase(const std::optional<Digest>& tenant);
+  int64_t erase(const Erasure& erasure);
 
   // Both are since the last call.
   std::vector<PageId> take_lost();
@@ -79,7 +80,7 @@ class PageStore {
   std::vector<ColdPage> locate_for_stream(std::span<const PageId> pages);
 
  private:
-  enum class Standing : uint8_t { idle, full, partial, open };
+  enum class Standing : uint8_t { idle, full, partial, in_memory, open };
   // The least leaves its tier first.
   struct Order {
     Standing standing;

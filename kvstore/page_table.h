@@ -15,6 +15,7 @@ struct Page {
   PageId id = 0;
   int32_t owner = 0;
   int32_t first_position = 0;
+  bool stays_in_memory = false;  // it is never written to the disk
 };
 
 // Where one sequence's context lives. Every rank holds the whole table.

@@ -7,14 +7,20 @@
 
 namespace sfi {
 
-Digest PageNames::tenant_of(std::string_view salt) {
-  return sha256(std::string("salt:").append(salt));
+Digest PageNames::salt_of(std::string_view cache_salt) {
+  return sha256(std::string("salt:").append(cache_salt));
 }
 
-// The labels keep a salt from posing as a link of another tenant's chain.
-PageNames PageNames::of(std::span<const Token> prompt, std::string_view salt) {
-  PageNames names{tenant_of(salt)};
-  Digest last = names.tenant;
+// The labels keep a salt from posing as a link of another chain.
+PageNames PageNames::of(std::span<const Token> prompt, std::string_view cache_salt,
+                        const Tenant& tenant, bool stays_in_memory) {
+  PageNames names{tenant, salt_of(cache_salt)};
+  Digest last = names.salt;
+  const auto text_of = [](const Digest& digest) {
+    return std::string(digest.begin(), digest.end());
+  };
+  if (tenant != Tenant{}) last = sha256("tenant:" + text_of(tenant) + text_of(last));
+  if (stays_in_memory) last = sha256("memory:" + text_of(last));
   for (; prompt.size() >= kPageTokens; prompt = prompt.subspan(kPageTokens)) {
     std::string link = "page:";
     link.append(last.begin(), last.end());
@@ -77,10 +83,12 @@ void PrefixIndex::set_idle(const Digest& name, Entry& entry, bool is_idle) {
 }
 
 std::optional<Page> PrefixIndex::add_stored(const StoredPage& stored) {
-  const auto& [name, tenant] = stored.name;
+  const Digest& name = stored.name.name;
   const std::optional<Page> replaced =
       entries_.contains(name) ? std::optional(erase(name)) : std::nullopt;
-  set_idle(name, insert(name, {{stored.page, true, kPageTokens}, tenant}), true);
+  set_idle(name,
+           insert(name, {{stored.page, true, kPageTokens}, stored.name, stored.use, stored.use.at}),
+           true);
   return replaced;
 }
 
@@ -95,8 +103,9 @@ std::vector<Page> PrefixIndex::hold(const PageNames& names,
       expect(entries_.at(name).num_holders == 0, "held pages to be dealt in turn");
       freed.push_back(erase(name));
     }
-    Entry& entry =
-        entries_.contains(name) ? entries_.at(name) : insert(name, {{make(index)}, names.tenant});
+    Entry& entry = entries_.contains(name)
+                       ? entries_.at(name)
+                       : insert(name, {{make(index)}, {name, names.salt, names.tenant}});
     if (entry.place_in_idle) changes_.push_back({entry.page, true});
     set_idle(name, entry, false);
     ++entry.num_holders;
@@ -125,10 +134,30 @@ Page PrefixIndex::evict() {
   return erase(idle_.front());
 }
 
-std::vector<Page> PrefixIndex::erase_idle(const std::optional<Digest>& tenant) {
+std::vector<StoredPage> PrefixIndex::note_use(const PageNames& names, const PageUse& use,
+                                              int64_t leeway) {
+  std::vector<StoredPage> outdated;
+  for (const Digest& name : names.pages) {
+    Entry& entry = entries_.at(name);
+    const bool is_news =
+        use.at - entry.stored_use_at > leeway || (use.is_plain && !entry.use.is_plain);
+    entry.use = {std::max(entry.use.at, use.at), entry.use.is_plain || use.is_plain};
+    if (is_news && entry.num_filled == kPageTokens) outdated.push_back(label(name));
+  }
+  return outdated;
+}
+
+StoredPage PrefixIndex::label(const Digest& name) {
+  Entry& entry = entries_.at(name);
+  entry.stored_use_at = entry.use.at;
+  return {entry.page, entry.name, entry.use};
+}
+
+std::vector<Page> PrefixIndex::erase_idle(const Erasure& erasure) {
   std::vector<Page> freed;
   for (const Digest& name : std::vector(idle_.begin(), idle_.end())) {
-    if (!tenant || entries_.at(name).tenant == *tenant) freed.push_back(erase(name));
+    const Entry& entry = entries_.at(name);
+    if (erasure.takes(entry.name, entry.use)) freed.push_back(erase(name));
   }
   return freed;
 }
@@ -145,7 +174,7 @@ std::optional<Page> PrefixIndex::empty_if_held(PageId id, PageId new_id) {
   const Digest name = found->second;
   Entry entry = entries_.at(name);
   const Page old = erase(name);
-  static_cast<SharedPage&>(entry) = {{new_id, old.owner, old.first_position}};
+  static_cast<SharedPage&>(entry) = {{new_id, old.owner, old.first_position, old.stays_in_memory}};
   insert(name, entry);
   return old;
 }

@@ -18,11 +18,14 @@ namespace sfi {
 // The names of a prompt's full pages. Each hashes the one before it with the page's tokens, so
 // equal names mean equal prompts up to there.
 struct PageNames {
-  Digest tenant{};  // of the cache's salt; the chain starts from it
+  Tenant tenant{};
+  Digest salt{};
   std::vector<Digest> pages;
 
-  static Digest tenant_of(std::string_view salt);
-  static PageNames of(std::span<const Token> prompt, std::string_view salt);
+  static Digest salt_of(std::string_view cache_salt);
+  // Pages that stay in memory have names of their own, so that no other request stores them.
+  static PageNames of(std::span<const Token> prompt, std::string_view cache_salt,
+                      const Tenant& tenant = {}, bool stays_in_memory = false);
 };
 
 // A page of dense KV that any sequence with its prefix reads, and may help to fill.
@@ -59,8 +62,12 @@ class PrefixIndex {
   std::vector<Page> release(const PageNames& names);
   // The one that has been idle longest. There is one.
   Page evict();
-  // The idle pages of one tenant, or of all.
-  std::vector<Page> erase_idle(const std::optional<Digest>& tenant);
+  // Of held pages. Returns the full ones whose stored use is now out of date: by more than
+  // `leeway` nanoseconds, or because this is the first plain one.
+  std::vector<StoredPage> note_use(const PageNames& names, const PageUse& use, int64_t leeway);
+  // Of a page that is known, which is then taken to be stored so.
+  StoredPage label(const Digest& name);
+  std::vector<Page> erase_idle(const Erasure& erasure);
   // Forgets the page if it is idle.
   std::optional<Page> forget_if_idle(PageId id);
   // If the page is held, an empty one with `new_id` takes its place.
@@ -74,7 +81,9 @@ class PrefixIndex {
 
  private:
   struct Entry : SharedPage {
-    Digest tenant;
+    PageName name;
+    PageUse use;
+    int64_t stored_use_at = 0;
     int64_t num_holders = 0;
     std::optional<std::list<Digest>::iterator> place_in_idle;
   };

@@ -13,12 +13,14 @@ template <typename Archive, typename T>
 void visit_fields(Archive& archive, T& value) {
   using Plain = std::remove_const_t<T>;
   if constexpr (std::is_same_v<Plain, Plan>) {
-    archive(value.number, value.sealed, value.holds, value.released, value.freed, value.erasure,
+    archive(value.number, value.sealed, value.holds, value.released, value.freed, value.erasures,
             value.last, value.measured_bytes, value.measures_disk, value.admitted, value.pages,
             value.streams, value.spans, value.tokens, value.run_seconds, value.traces);
   } else if constexpr (std::is_same_v<Plain, Admission>) {
     archive(value.sequence, value.settings, value.decoding_rank, value.num_working_pages,
             value.edits, value.replayed, value.prompt_tail);
+  } else if constexpr (std::is_same_v<Plain, Erasure>) {
+    archive(value.tenant, value.salt, value.used_before, value.is_for_jobs, value.job_pages);
   } else if constexpr (std::is_same_v<Plain, Observation>) {
     archive(value.sequence, value.position, value.values);
   } else if constexpr (std::is_same_v<Plain, SupportShares>) {

@@ -60,10 +60,6 @@ struct NewPage {
   bool synthetic = false;   // filled with random KV, for timing
 };
 
-struct Erasure {
-  std::optional<Digest> tenant;  // or all
-};
-
 // One sequence's rows in a slow step: a prefill chunk, then a tail; either may be empty. The tail
 // belongs to the decoding rank, and its last row samples. In exact mode it may end in drafts:
 // then every row samples.
@@ -95,12 +91,14 @@ struct Span {
 // Carried out in the order of its fields.
 struct Plan {
   int64_t number = 0;
-  std::vector<StoredPage> sealed;  // shared pages that the last slow step filled soundly
+  std::vector<StoredPage>
+      sealed;  // shared pages that the last slow step filled soundly, or used anew
   std::vector<HoldChange> holds;
   std::vector<SequenceId> released;  // with their working sets
   std::vector<Page> freed;
-  std::optional<Erasure> erasure;  // of what the disk still has of freed pages, and of other files
-  bool last = false;               // the workers store what is left, and return
+  // Of what the disk still has of freed pages, and of other files.
+  std::vector<Erasure> erasures;
+  bool last = false;  // the workers store what is left, and return
   // If positive, the pools are empty, and each rank measures its device's limits in that much of
   // its.
   int64_t measured_bytes = 0;

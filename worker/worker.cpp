@@ -71,7 +71,7 @@ void Worker::let_go(const Plan& plan, Report& report) {
     if (page.owner == control_.rank()) store_.remove(page.id);
   }
   try {
-    if (plan.erasure) report.num_erased = store_.erase(plan.erasure->tenant);
+    for (const Erasure& erasure : plan.erasures) report.num_erased += store_.erase(erasure);
   } catch (const InputError& error) {
     report.error = error.what();
   }

@@ -6,9 +6,15 @@ namespace {
 
 void add_question_flags(CLI::App& app, Question& question) {
   app.add_option("prompt", question.prompt, "The question; it follows the files");
-  app.add_option("-f,--file", question.files, "A text file, a folder, or - for standard input")
+  app.add_option("-f,--file", question.files.paths,
+                 "A text file, a folder, or - for standard input")
       ->allow_extra_args(false)
       ->default_str("");
+  app.add_option("--exclude", question.files.excluded,
+                 "Files to leave out of folders, as a line of .gitignore")
+      ->allow_extra_args(false)
+      ->default_str("");
+  add_encoding_flag(app, question.files.encoding);
   app.add_option("--system", question.system, "A system message");
   app.add_flag("--raw,--no-chat-template", question.raw,
                "Continue the text, with no chat template");
@@ -38,6 +44,11 @@ void add_server_flags(CLI::App& app, ServerAddress& server) {
 }
 
 }  // namespace
+
+void add_encoding_flag(CLI::App& app, std::optional<std::string>& encoding) {
+  app.add_option("--encoding", encoding,
+                 "Of files with no byte order mark, such as windows-1252 (default: UTF-8)");
+}
 
 void add_run_flags(CLI::App& app, RunSettings& run) {
   add_question_flags(app, run.question);

@@ -12,6 +12,7 @@ namespace sfi {
 // All of a command's flags. Parsing writes to the settings.
 void add_serve_flags(CLI::App& app, ServeSettings& serve);
 void add_batch_flags(CLI::App& app, BatchSettings& batch);
+void add_cache_flags(CLI::App& app, CacheSettings& cache);
 void add_run_flags(CLI::App& app, RunSettings& run);
 void add_submit_flags(CLI::App& app, SubmitSettings& submit);
 void add_jobs_flags(CLI::App& app, JobsSettings& jobs);
@@ -29,6 +30,7 @@ void add_device_flags(CLI::App& app, NodeSettings& node);
 void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own = {});
 void add_template_flags(CLI::App& app, NodeSettings& node);
 void add_key_flags(CLI::App& app, ApiKey& key);
+void add_encoding_flag(CLI::App& app, std::optional<std::string>& encoding);
 
 // `kv` and `weights` are each a type, or a list of them.
 void add_type_flags(CLI::App& app, auto& kv, auto& weights) {

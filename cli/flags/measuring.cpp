@@ -37,6 +37,7 @@ void add_text_bench_flags(CLI::App& app, BenchCommandSettings& command) {
         "--mix-context", "--mix-interval", "--random-weights", "--kernels"}) {
     file->excludes(flag);
   }
+  add_encoding_flag(app, command.encoding);
   add_type(app, "--task", command.text.tasks, kTextTasks, "Requests to make about the text");
   app.get_option("--task")->default_str("all")->needs(file);
   app.add_flag("--separate-documents", command.text.separate_documents,
@@ -99,6 +100,7 @@ void add_eval_flags(CLI::App& app, EvalCommandSettings& command) {
       ->required()
       ->allow_extra_args(false)
       ->default_str("");
+  add_encoding_flag(app, command.encoding);
   add_number(app, "--context", eval.context, "Tokens in each document, with its answers",
              4 * kPageTokens, kMaxPositions);
   add_number(app, "--documents", eval.num_documents,

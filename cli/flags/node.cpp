@@ -62,6 +62,8 @@ void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own) {
            "KV on its disk; 0 stores none (default: its share of a tenth of what is free)");
   app.add_option("--kv-dir", node.tiers.folder,
                  "Folder for that (default: inside --state-dir, else ~/.local/state/sfi/kv)");
+  add_number(app, "--kv-retention", node.engine.scheduler.page_retention,
+             "Seconds to keep a stored page after its last use", 1, 1e9);
   if (!own.types) add_type_flags(app, node.kv_type, node.weight_type);
   add_number(app, "--latency-target", node.engine.scheduler.latency_target,
              "Seconds that a slow step, or a run of fast steps, should take", 0, 1e6);

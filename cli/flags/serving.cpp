@@ -21,6 +21,7 @@ void add_request_flags(CLI::App& app, NodeSettings& node) {
   add_number(app, "--max-choices", node.limits.max_choices, "n times the prompts of a request", 1,
              1e6);
   add_number(app, "--max-stops", node.limits.max_stops, "Stop strings of a request", 1, 1e4);
+  add_size(app, "--max-reply-size", node.limits.max_reply_bytes, "A reply that does not stream");
   add_number(app, "--max-json-depth", node.limits.json.max_depth, "Nesting of a body", 4, 1000);
   add_number(app, "--max-json-values", node.limits.json.max_values, "Values in a body", 100, 1e9);
 }
@@ -28,8 +29,13 @@ void add_request_flags(CLI::App& app, NodeSettings& node) {
 }  // namespace
 
 void add_key_flags(CLI::App& app, ApiKey& key) {
-  app.add_option("--api-key", key.given, "The API's key")->envname("SFI_API_KEY");
-  app.add_option("--api-key-file", key.file, "File that holds the key; wins over --api-key");
+  // CLI11 would take an empty value for none.
+  app.add_option_function<std::string>(
+      "--api-key", [&key](const std::string& text) { key.given = text; },
+      "The API's key (default: SFI_API_KEY)");
+  app.add_option_function<std::string>(
+      "--api-key-file", [&key](const std::string& path) { key.file = path; },
+      "File with the key, or a server's keys a line each; wins over --api-key");
 }
 
 void add_serve_flags(CLI::App& app, ServeSettings& serve) {
@@ -45,7 +51,7 @@ void add_serve_flags(CLI::App& app, ServeSettings& serve) {
   add_number(app, "--job-retention", serve.jobs.retention, "Seconds to keep a job after it ends", 1,
              1e10);
   add_number(app, "--drain-timeout", serve.drain_timeout,
-             "Seconds that running requests get after SIGTERM or SIGUSR1", 0, 1e6);
+             "Seconds that running requests get after SIGTERM, SIGHUP or SIGUSR1", 0, 1e6);
   add_request_flags(app, serve.node);
 
   HttpLimits& http = serve.http_limits;
@@ -63,7 +69,13 @@ void add_batch_flags(CLI::App& app, BatchSettings& batch) {
   app.add_option("-i,--input", batch.input, "Lines of {custom_id, url, body}")->required();
   app.add_option("-o,--output", batch.output, "Their results; a rerun adds those that it lacks")
       ->required();
+  add_encoding_flag(app, batch.encoding);
   add_request_flags(app, batch.node);
+}
+
+void add_cache_flags(CLI::App& app, CacheSettings& cache) {
+  app.add_option("action", cache.action, "What to do")->check(CLI::IsMember({"show", "erase"}));
+  app.add_option("--kv-dir", cache.folder, "The pages' folder (default: ~/.local/state/sfi/kv)");
 }
 
 }  // namespace sfi

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <openssl/crypto.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -38,7 +39,25 @@ bool carries_key(const std::string& authorization, const std::string& key) {
          CRYPTO_memcmp(authorization.data() + kScheme.size(), key.data(), key.size()) == 0;
 }
 
+std::optional<Tenant> tenant_with_key(const std::map<std::string, Tenant>& keys,
+                                      const HttpRequest& head) {
+  const std::string authorization = head.header("authorization");
+  std::optional<Tenant> found;
+  for (const auto& [key, tenant] : keys) {
+    if (carries_key(authorization, key)) found = tenant;
+  }
+  return found;
+}
+
 }  // namespace
+
+// With no keys, each user of this machine is a tenant, and all other machines' clients are one.
+Tenant AccessRules::tenant_of(const HttpRequest& request) const {
+  if (const std::optional<Tenant> tenant = tenant_with_key(keys, request)) return *tenant;
+  const std::optional<uid_t> user = request.peer->local_user();
+  if (!user) return sha256("remote");
+  return *user == ::geteuid() ? Tenant{} : sha256(fmt::format("user:{}", *user));
+}
 
 std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head, Key key) const {
   const std::string host = head.header("host");
@@ -60,8 +79,7 @@ std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head, Key key
                         {{"Access-Control-Allow-Methods", "GET, POST, DELETE"},
                          {"Access-Control-Allow-Headers", "Authorization, *"}}};
   }
-  if (!api_key.empty() && key == Key::needed &&
-      !carries_key(head.header("authorization"), api_key)) {
+  if (!keys.empty() && key == Key::needed && !tenant_with_key(keys, head)) {
     HttpResponse response = error_response(
         401, "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'", "",
         "invalid_api_key");

@@ -6,19 +6,22 @@
 #include <vector>
 
 #include "coordinator/http/http.h"
+#include "kvstore/page_name.h"
 
 namespace sfi {
 
 enum class Key : uint8_t { needed, not_needed };
 
 struct AccessRules {
-  std::string api_key;               // empty if none is needed
-  std::vector<std::string> origins;  // other sites whose pages may call, or "*"
-  std::vector<std::string> hosts;    // other names of a loopback server, or "*"
+  std::map<std::string, Tenant> keys;  // empty if none is needed
+  std::vector<std::string> origins;    // other sites whose pages may call, or "*"
+  std::vector<std::string> hosts;      // other names of a loopback server, or "*"
   bool loopback = true;
 
   // A refusal, or the answer to a browser's preflight.
   std::optional<HttpResponse> screen(const HttpRequest& head, Key key) const;
+  // Of a request that passed `screen` with a key needed. It may read a file. Throws InputError.
+  Tenant tenant_of(const HttpRequest& request) const;
   std::map<std::string, std::string> cors_headers(const HttpRequest& head) const;
 };
 

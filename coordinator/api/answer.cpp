@@ -4,6 +4,7 @@
 
 #include "common/log.h"
 #include "common/random.h"
+#include "coordinator/http/api_error.h"
 
 namespace sfi {
 
@@ -35,9 +36,14 @@ class Answer::ChoiceListener : public Listener {
 
   void on_end(const Outcome& outcome) override {
     if (outcome.ending == Ending::stop || outcome.ending == Ending::length) {
-      echo({});
-      answer_->progress_[index_] = {prompt_tokens_, 0.0};
-      answer_->deliver(index_, choice_.finish(outcome.ending));
+      try {
+        echo({});
+        answer_->progress_[index_] = {prompt_tokens_, 0.0};
+        answer_->deliver(index_, choice_.finish(outcome.ending));
+      } catch (const std::bad_alloc&) {
+        answer_->end_choice({.ending = Ending::failed, .error = kOutOfMemory});
+        return;
+      }
     }
     // Usage counts each prompt once, and later choices share the first one's pages.
     if (index_ % answer_->request_.n == 0) answer_->outcome_.cached_tokens += outcome.cached_tokens;
@@ -100,7 +106,13 @@ void Answer::add_choices(size_t prompt_index, const std::shared_ptr<Answer>& sel
   for (const auto& [token, bias] : request_.biases) edits.add_bias(token, bias);
   first.edits = edits.edits();
   first.scores_prompt = request_.reply.echo && first.settings.sampling.logprobs;
-  if (!first.scores_prompt) first.names = PageNames::of(prompt, request_.cache_salt);
+  first.party = request_.party;
+  first.stays_in_memory = request_.retention == CacheRetention::in_memory;
+  if (request_.retention == CacheRetention::one_day)
+    first.retention = std::chrono::nanoseconds(std::chrono::hours(24)).count();
+  if (!first.scores_prompt)
+    first.names =
+        PageNames::of(prompt, request_.cache_salt, first.party.tenant, first.stays_in_memory);
   for (int64_t copy = 0; copy < request_.n; ++copy) {
     Submission made{.request = first,
                     .listener = std::make_shared<ChoiceListener>(self, std::ssize(submissions))};
@@ -132,7 +144,7 @@ void Answer::end_choice(const Outcome& outcome) {
   outcome_.traffic += outcome.traffic;
   outcome_.prefill_seconds = std::max(outcome_.prefill_seconds, outcome.prefill_seconds);
   outcome_.decode_seconds = std::max(outcome_.decode_seconds, outcome.decode_seconds);
-  if (++num_ended_ == std::ssize(progress_)) sink_->on_end(*this);
+  if (++num_ended_ == std::ssize(progress_)) std::exchange(sink_, nullptr)->on_end(*this);
 }
 
 AnswerProgress Answer::progress() const {
@@ -170,11 +182,8 @@ Json Answer::steps() const {
   return steps;
 }
 
-Json Answer::result() const {
-  Json reply = format_.whole(choices_);
-  reply["usage"] = usage();
-  reply["sfi"] = steps();
-  return reply;
+std::string Answer::result() const {
+  return format_.whole(choices_, {{"usage", usage()}, {"sfi", steps()}});
 }
 
 void Answer::log(const std::string& name) const {

@@ -20,7 +20,7 @@ struct AnswerProgress {
 };
 
 // Where an answer goes: a connection, a job, a batch or a terminal. It is called on the engine's
-// thread, and must neither block nor throw.
+// thread, and must not block.
 class AnswerSink {
  public:
   virtual ~AnswerSink() = default;
@@ -35,7 +35,7 @@ class AnswerSink {
 };
 
 // A request as it runs: a sequence for each choice.
-class Answer {
+class Answer : public std::enable_shared_from_this<Answer> {
  public:
   // Throws InputError if the engine can never run the request.
   static void check(const Engine& engine, const Request& request);
@@ -57,8 +57,9 @@ class Answer {
   }
   Json usage() const;
   Json steps() const;
-  // The whole reply, of a request that does not stream.
-  Json result() const;
+  // The whole reply as JSON, of a request that does not stream. It may take seconds, so a sink
+  // keeps the answer, which no longer changes, and calls this on another thread.
+  std::string result() const;
   // One line, with no text of the prompt or the answer.
   void log(const std::string& name) const;
 
@@ -74,9 +75,9 @@ class Answer {
   const Tokenizer& tokenizer_;
   const int64_t prompt_tokens_;
   const ReplyFormat format_;
-  const std::shared_ptr<AnswerSink> sink_;
-  std::vector<Delta> choices_;      // unless it streams
-  std::vector<Progress> progress_;  // by choice
+  std::shared_ptr<AnswerSink> sink_;  // until the end
+  std::vector<Delta> choices_;        // unless it streams
+  std::vector<Progress> progress_;    // by choice
   int64_t num_generated_ = 0;
   int64_t num_ended_ = 0;
   Outcome outcome_{.ending = Ending::stop};

@@ -80,11 +80,13 @@ std::map<std::string, std::string> Api::extra_headers(const HttpRequest& head) c
 
 void Api::handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) try {
   const ApiRoute& route = *find_route(request);
-  route.answer({request, *match(route.path, request.path), reply});
+  route.answer({request, *match(route.path, request.path), reply, access_});
 } catch (const InputError& error) {
   reply->send(logged(request, error_response(error)));
 } catch (const PeerError& error) {
   reply->send(logged(request, error_response(503, error.what())));
+} catch (const std::bad_alloc&) {
+  reply->send(logged(request, error_response(503, kOutOfMemory)));
 } catch (const std::exception& error) {
   log_line(LogLevel::error, fmt::format("{} failed: {}", excerpt(request.path), error.what()));
   reply->send(

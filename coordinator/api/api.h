@@ -12,6 +12,9 @@ struct Call {
   const HttpRequest& request;
   std::string id;  // what stands for {id} in the route's path
   std::shared_ptr<HttpReply> reply;
+  const AccessRules& access;
+
+  Tenant tenant() const { return access.tenant_of(request); }
 };
 
 struct ApiRoute {
@@ -35,6 +38,9 @@ class Api : public HttpHandler {
   std::optional<HttpResponse> screen(const HttpRequest& head) const override;
   std::map<std::string, std::string> extra_headers(const HttpRequest& head) const override;
   bool is_instant(const HttpRequest& request) const override { return request.path == "/health"; }
+  bool is_monitoring(const HttpRequest& head) const override {
+    return head.method != "POST" && (head.path == "/health" || head.path == "/metrics");
+  }
   void handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) override;
 
  private:

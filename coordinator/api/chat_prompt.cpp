@@ -23,14 +23,72 @@ std::string read_content(const JsonField& content) {
   return text;
 }
 
+constexpr std::array<std::string_view, 7> kEfforts{"none", "minimal", "low", "medium",
+                                                   "high", "xhigh",   "max"};
+
 // Templates differ in how they take an assistant's tool calls.
 struct CallStyle {
   bool keeps_null_content;
   bool parses_arguments;
+  bool splits_turns = false;
 };
 
-// As transformers has it, as DeepSeek's templates want it, and with no null at all.
-constexpr std::array<CallStyle, 3> kCallStyles{{{true, true}, {true, false}, {false, true}}};
+// As transformers has it, as DeepSeek's templates want it, with no null at all, and with one
+// call a turn as Llama 3.2's does.
+constexpr std::array<CallStyle, 4> kCallStyles{
+    {{true, true}, {true, false}, {false, true}, {false, true, true}}};
+
+// As in transformers, this follows a last message that is to be continued, and shows where to cut.
+constexpr std::string_view kContinueMark = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+bool continues(const JsonField& body) { return body.boolean_or("continue_final_message", false); }
+
+// A template that trims the mark's space would have trimmed the message too.
+void cut_at_mark(QuotedText& prompt, const JsonField& body) {
+  size_t end = prompt.text.rfind(kContinueMark.substr(0, kContinueMark.size() - 1));
+  if (end == std::string::npos) {
+    body.at("continue_final_message")
+        .reject("needs a template that shows the last message, and this model's does not");
+  }
+  if (!std::string_view(prompt.text).substr(end).starts_with(kContinueMark))
+    end = std::string_view(prompt.text).substr(0, end).find_last_not_of(" \t\r\n") + 1;
+  prompt.text.resize(end);
+  std::erase_if(prompt.quoted, [&](const ByteRange& range) { return range.begin >= end; });
+  if (!prompt.quoted.empty()) prompt.quoted.back().end = std::min(prompt.quoted.back().end, end);
+}
+
+// For a template that takes one call a turn: each call gets a turn, followed by its result.
+std::vector<Value> with_single_calls(const std::vector<Value>& messages) {
+  const auto text_of = [](const Value& value) {
+    return value.is<jinja::Text>() ? std::string(value.as_text().view()) : std::string();
+  };
+  std::vector<Value> split;
+  for (size_t next = 0; next < messages.size();) {
+    const Value& message = messages[next++];
+    const Value listed = message.member("tool_calls");
+    const auto* calls = listed.get<jinja::List>();
+    if (calls == nullptr) {
+      split.push_back(message);
+      continue;
+    }
+    std::multimap<std::string, Value> results;  // by their calls' ids
+    for (; next < messages.size() && text_of(messages[next].member("role")) == "tool"; ++next)
+      results.emplace(text_of(messages[next].member("tool_call_id")), messages[next]);
+    for (bool is_first = true; const Value& call : *calls) {
+      Value::Items turn = message.items();
+      if (!std::exchange(is_first, false))
+        turn = {{"role", Value::text("assistant")}, {"content", Value::text("")}};
+      turn.emplace_back("tool_calls", Value::list({call}));
+      split.push_back(Value::dict(std::move(turn)));
+      const std::string id = text_of(call.member("id"));
+      if (const auto result = results.lower_bound(id);
+          result != results.end() && result->first == id)
+        split.push_back(results.extract(result).mapped());
+    }
+    for (const auto& [id, result] : results) split.push_back(result);
+  }
+  return split;
+}
 
 // Reads OpenAI's messages into what transformers gives a template.
 class ConversationReader {
@@ -38,20 +96,31 @@ class ConversationReader {
   ConversationReader(const RequestBody& body, const ServedModel& model, CallStyle style)
       : body_(body), model_(model), template_(*model.chat_template), style_(style) {}
 
-  bool met_null_content() const { return met_null_content_; }
+  // Whether another style would give another conversation.
+  bool style_matters() const { return style_matters_; }
 
-  Conversation read(OutputFormat& output) {
+  Conversation read(ChatPrompt& prompt) {
     const JsonField& fields = body_.fields;
     Conversation conversation{
-        .add_generation_prompt = fields.boolean_or("add_generation_prompt", true),
+        .add_generation_prompt = fields.boolean_or("add_generation_prompt", !continues(fields)),
         .variables = read_variables()};
-    if (read_tools(output)) conversation.tools = in_order().member("tools");
+    if (conversation.add_generation_prompt && continues(fields))
+      fields.at("continue_final_message").reject("needs 'add_generation_prompt' to be false");
+    if (read_tools(prompt)) conversation.tools = in_order().member("tools");
     std::vector<Value> messages;
     for (const JsonField& message : fields.at("messages").elements()) {
       messages.push_back(read_message(message, messages.size()));
     }
     if (messages.empty()) fields.at("messages").reject("is empty: give at least one message");
-    conversation.messages = Value::list(std::move(messages));
+    if (continues(fields)) {
+      Value::Items last = messages.back().items();
+      const std::string content =
+          read_content(fields.at("messages").elements().back().at("content"));
+      last.emplace_back("content", Value::quoted(content + std::string(kContinueMark)));
+      messages.back() = Value::dict(std::move(last));
+    }
+    conversation.messages =
+        Value::list(style_.splits_turns ? with_single_calls(messages) : std::move(messages));
     return conversation;
   }
 
@@ -66,12 +135,16 @@ class ConversationReader {
     if (const auto effort = body_.fields.find("reasoning_effort")) {
       if (template_.mentions("reasoning_effort")) {
         variables.emplace_back("reasoning_effort", Value::quoted(effort->string()));
-      } else if (effort->string() == "none" && template_.mentions("enable_thinking")) {
-        variables.emplace_back("enable_thinking", Value::boolean(false));
-      } else {
+      } else if (!template_.mentions("enable_thinking")) {
         effort->reject("is not a setting of this model's template: leave it out");
+      } else if (std::ranges::count(kEfforts, effort->string()) == 0) {
+        effort->reject_as_not("none, minimal, low, medium, high, xhigh or max");
+      } else {
+        variables.emplace_back("enable_thinking", Value::boolean(effort->string() != "none"));
       }
     }
+    if (const auto thinks = body_.fields.find("enable_thinking"))
+      variables.emplace_back("enable_thinking", Value::boolean(thinks->boolean()));
     if (const auto given = body_.fields.find("chat_template_kwargs");
         given && !given->keys().empty()) {
       std::ranges::move(in_order().member("chat_template_kwargs").items(),
@@ -87,14 +160,25 @@ class ConversationReader {
     return template_.mentions("ipython") ? ToolFormat::bare : ToolFormat::none;
   }
 
-  // Returns whether the model is to be offered any.
-  bool read_tools(OutputFormat& output) const {
+  // Returns whether they go into the prompt. They do even if none may be called, so that the prompt
+  // stays in the cache.
+  bool read_tools(ChatPrompt& prompt) const {
+    OutputFormat& output = prompt.output;
     const std::optional<JsonField> choice = body_.fields.find("tool_choice");
     if (choice && choice->raw() != "auto" && choice->raw() != "none") {
       choice->reject_as_not("auto or none, since a call cannot be forced");
     }
     const std::optional<JsonField> tools = body_.fields.find("tools");
-    if (!tools || (choice && choice->raw() == "none")) return false;
+    if (!tools) return false;
+    if (choice && choice->raw() == "none") {
+      if (tools->elements().empty() || tool_format() == ToolFormat::none) return false;
+      for (const std::string_view opening :
+           {kCallOpening, kCallListOpening, std::string_view("<|python_tag|>")}) {
+        if (const std::optional<Token> token = model_.tokenizer().find_added(opening))
+          prompt.barred.push_back(*token);
+      }
+      return true;
+    }
     for (const JsonField& tool : tools->elements()) {
       if (tool.at("type").string() != "function") tool.at("type").reject_as_not("function");
       const JsonField function = tool.at("function");
@@ -111,8 +195,7 @@ class ConversationReader {
     if (output.tools == ToolFormat::none) {
       tools->reject(
           "needs a chat template that calls tools as Qwen's, Granite's or Llama 3's does, and this "
-          "model's "
-          "does not: leave it out, or start the server with --chat-template");
+          "model's does not: leave it out, or start the server with --chat-template");
     }
     return true;
   }
@@ -155,7 +238,7 @@ class ConversationReader {
       items.emplace_back("content", with_calls(content ? read_content(*content) : "", calls));
       return Value::dict(std::move(items));
     }
-    met_null_content_ |= !content;
+    style_matters_ |= !content || calls.size() > 1;
     if (!content && style_.keeps_null_content) items.emplace_back("content", Value::none());
     items.emplace_back("tool_calls", Value::list(std::move(calls)));
     return Value::dict(std::move(items));
@@ -224,7 +307,7 @@ class ConversationReader {
   const ChatTemplate& template_;
   CallStyle style_;
   std::optional<Value> in_order_;
-  bool met_null_content_ = false;
+  bool style_matters_ = false;
   int64_t num_argument_values_ = 0;
 };
 
@@ -248,17 +331,29 @@ ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
         "--chat-template",
         "messages", "no_chat_template");
   }
+  // Every message takes a token at least, and rendering takes many times the body's memory.
+  if (const JsonField messages = body.fields.at("messages");
+      messages.is_array() && std::ssize(messages.raw()) >= model.max_context) {
+    throw InputError(
+        fmt::format("the chat has {} messages, but the context holds {} tokens: shorten it",
+                    messages.raw().size(), model.max_context),
+        "messages", "context_length_exceeded");
+  }
   for (size_t style = 0;; ++style) {
     ChatPrompt prompt;
     ConversationReader reader(body, model, kCallStyles.at(style));
-    const Conversation conversation = reader.read(prompt.output);
+    const Conversation conversation = reader.read(prompt);
     try {
       prompt.rendered = model.chat_template->render(conversation);
     } catch (const InputError&) {
-      if (!reader.met_null_content() || style + 1 == kCallStyles.size()) throw;
+      if (!reader.style_matters() || style + 1 == kCallStyles.size()) throw;
       continue;
     }
-    prompt.output.reasoning = reasoning_after(prompt.rendered, model);
+    if (continues(body.fields)) {
+      cut_at_mark(prompt.rendered, body.fields);
+    } else {
+      prompt.output.reasoning = reasoning_after(prompt.rendered, model);
+    }
     return prompt;
   }
 }

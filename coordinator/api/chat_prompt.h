@@ -7,6 +7,7 @@ namespace sfi {
 struct ChatPrompt {
   QuotedText rendered;
   OutputFormat output;
+  std::vector<Token> barred;  // from the answer
 
   // The template writes any BOS itself. The result refers to `rendered`.
   EncodeOptions encoding() const {

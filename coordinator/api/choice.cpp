@@ -29,19 +29,31 @@ std::string_view Choice::shown_bytes(const GeneratedToken& token) const {
 
 Delta Choice::push(const GeneratedToken& token) {
   Delta delta;
+  const Token id = token.sampled.chosen.token;
+  const bool was_thinking = parser_.is_thinking();
   // Clients that score an echoed prompt count on one entry for each token.
   if (wants_scores_ && (token.finish != Finish::end_token || options_.echo))
-    delta.scores.push_back({token.sampled, text_offset_});
-  const std::string_view bytes = shown_bytes(token);
+    held_scores_.push_back({token.sampled, text_offset_});
+  met_stop_token_ = std::ranges::count(options_.stop_tokens, id) > 0;
+  const std::string_view bytes = met_stop_token_ ? std::string_view() : shown_bytes(token);
   text_offset_ += count_chars(bytes);
-  parser_.push(stream_.push(bytes), delta);
+  parser_.push(characters_.push(bytes), delta);
+  delta.text = content_.push(delta.text);
+  if (bytes.empty() && !parser_.is_thinking())
+    delta.text += content_.pass_hidden(tokenizer_.bytes(id));
+  if ((was_thinking || parser_.is_thinking()) && delta.text.empty()) held_scores_.clear();
+  if (!parser_.may_start_thinking()) delta.scores = std::exchange(held_scores_, {});
   return delta;
 }
 
 Delta Choice::finish(Ending ending) {
-  Delta delta;
-  parser_.push(stream_.finish(), delta);
-  parser_.finish(delta);
+  Delta delta{.scores = std::exchange(held_scores_, {})};
+  if (!content_.is_stopped()) {
+    parser_.push(characters_.finish(), delta);
+    parser_.finish(delta);
+    delta.text = content_.push(delta.text);
+    delta.text += content_.finish();
+  }
   delta.finish_reason =
       ending == Ending::stop && parser_.num_calls() > 0 ? "tool_calls" : name_of(ending);
   return delta;

@@ -16,7 +16,7 @@ class Choice {
       : options_(options),
         tokenizer_(tokenizer),
         wants_scores_(wants_scores),
-        stream_(options.stops),
+        content_(options.stops),
         parser_(options.output) {}
 
   // `scores` is empty unless they are wanted.
@@ -24,7 +24,7 @@ class Choice {
   Delta push(const GeneratedToken& token);
   Delta finish(Ending ending);
 
-  bool is_stopped() const { return stream_.is_stopped() || parser_.is_done(); }
+  bool is_stopped() const { return met_stop_token_ || content_.is_stopped() || parser_.is_done(); }
 
  private:
   std::string_view shown_bytes(const GeneratedToken& token) const;
@@ -32,8 +32,11 @@ class Choice {
   const ReplyOptions& options_;
   const Tokenizer& tokenizer_;
   bool wants_scores_;
-  TextStream stream_;
+  TextStream characters_{std::vector<std::string>()};
+  TextStream content_;  // stop strings apply to the content alone, and so do scores
   OutputParser parser_;
+  std::vector<ScoredToken> held_scores_;  // until it is known that they are not of reasoning
+  bool met_stop_token_ = false;
   int64_t text_offset_ = 0;
 };
 

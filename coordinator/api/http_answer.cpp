@@ -17,8 +17,12 @@ class WholeReply : public AnswerSink {
 
   void on_end(const Answer& answer) override {
     answer.log(answer.format().id());
-    reply_->send(answer.is_complete() ? json_response(answer.result())
-                                      : error_response(503, answer.outcome().error));
+    if (answer.is_complete()) {
+      reply_->send_later(
+          [ended = answer.shared_from_this()] { return json_text_response(ended->result()); });
+    } else {
+      reply_->send(error_response(503, answer.outcome().error));
+    }
   }
 
  private:

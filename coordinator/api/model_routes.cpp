@@ -1,5 +1,6 @@
 #include <ctime>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "coordinator/api/http_answer.h"
 #include "coordinator/api/routes.h"
@@ -8,19 +9,25 @@
 namespace sfi {
 namespace {
 
-// A misspelt salt must not erase every tenant's pages.
-std::optional<Digest> tenant_named_by(const Call& call, const JsonLimits& limits) {
-  std::optional<std::string> salt = call.request.parameter("cache_salt");
-  bool names_more = !salt && !call.request.query.empty();
+// A misspelt salt must not erase all of the tenant's pages. In a query, a plus sign is a space to
+// some clients and itself to others, so both salts go.
+std::set<std::optional<Digest>> salts_named_by(const Call& call, const JsonLimits& limits) {
+  std::set<std::optional<Digest>> salts;
+  for (const Plus plus : {Plus::is_space, Plus::is_itself}) {
+    if (const auto salt = call.request.parameter("cache_salt", plus))
+      salts.insert(PageNames::salt_of(*salt));
+  }
+  bool names_more = salts.empty() && !call.request.query.empty();
   if (!call.request.body.empty()) {
     const Json parsed = parse_body(call, limits);
     const JsonField body(parsed, "");
-    if (const auto given = body.find("cache_salt")) salt = given->string();
-    names_more |= !salt && !body.keys().empty();
+    if (const auto given = body.find("cache_salt")) salts = {PageNames::salt_of(given->string())};
+    names_more |= salts.empty() && !body.keys().empty();
   }
   if (names_more)
-    refuse("this route takes only 'cache_salt', or nothing to erase every tenant's pages");
-  return salt ? std::optional(PageNames::tenant_of(*salt)) : std::nullopt;
+    refuse("this route takes only 'cache_salt', or nothing to erase all of your pages");
+  if (salts.empty()) salts.insert(std::nullopt);
+  return salts;
 }
 
 }  // namespace
@@ -28,8 +35,10 @@ std::optional<Digest> tenant_named_by(const Call& call, const JsonLimits& limits
 std::vector<ApiRoute> model_routes(Engine& engine, const ServedModel& model) {
   const auto generate = [&](Route route) {
     return [&, route](const Call& call) {
+      const Tenant tenant = call.tenant();
       Request request =
           read_request(route, body_of(call, parse_body(call, model.limits.json)), model);
+      request.party.tenant = tenant;
       answer_over_http(engine, model.tokenizer(), std::move(request), call.reply);
     };
   };
@@ -52,7 +61,9 @@ std::vector<ApiRoute> model_routes(Engine& engine, const ServedModel& model) {
        }},
       {"DELETE", "/v1/cache",
        [&](const Call& call) {
-         const int64_t count = engine.erase_idle_pages(tenant_named_by(call, model.limits.json));
+         int64_t count = 0;
+         for (const std::optional<Digest>& salt : salts_named_by(call, model.limits.json))
+           count += engine.erase_idle_pages({call.tenant(), salt});
          call.reply->send(json_response({{"erased_pages", count}}));
        }},
   };

@@ -27,6 +27,11 @@ class OutputParser {
   void finish(Delta& out);
 
   int64_t num_calls() const { return num_calls_; }
+  // The white space that follows reasoning counts with it.
+  bool is_thinking() const {
+    return state_ == State::thinking || (skips_space_ && num_calls_ == 0);
+  }
+  bool may_start_thinking() const { return state_ == State::before_thinking; }
   // Whether the one call that was allowed is whole.
   bool is_done() const { return state_ == State::done; }
 

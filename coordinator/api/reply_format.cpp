@@ -87,13 +87,39 @@ Json ReplyFormat::chat_logprobs(std::span<const ScoredToken> scores) const {
 Json ReplyFormat::choice(int64_t index, const Delta& delta) const {
   Json choice = {
       {"index", index},
-      {"logprobs", nullptr},
       {"finish_reason", delta.finish_reason == nullptr ? Json() : Json(delta.finish_reason)}};
   if (route_ == Route::completions) choice["text"] = delta.text;
-  if (has_logprobs_)
-    choice["logprobs"] =
-        route_ == Route::chat ? chat_logprobs(delta.scores) : completion_logprobs(delta.scores);
   return choice;
+}
+
+Json ReplyFormat::logprobs(std::span<const ScoredToken> scores) const {
+  if (!has_logprobs_) return nullptr;
+  return route_ == Route::chat ? chat_logprobs(scores) : completion_logprobs(scores);
+}
+
+// Each member that is an array is made a few tokens at a time.
+void ReplyFormat::append_logprobs(std::span<const ScoredToken> scores, std::string& text) const {
+  constexpr size_t kAtOnce = 64;
+  std::map<std::string, std::string> arrays;
+  for (size_t first = 0; first < scores.size(); first += kAtOnce) {
+    const Json part = logprobs(scores.subspan(first, std::min(kAtOnce, scores.size() - first)));
+    for (const auto& [key, value] : part.items()) {
+      if (!value.is_array()) continue;
+      const std::string elements = dump_json(value);
+      arrays[key].append(first > 0 ? "," : "").append(elements, 1, elements.size() - 2);
+    }
+  }
+  const Json members = logprobs({});
+  char separator = '{';
+  for (const auto& [key, value] : members.items()) {
+    text += fmt::format("{}\"{}\":", std::exchange(separator, ','), key);
+    if (value.is_array()) {
+      text.append("[").append(arrays[key]).append("]");
+    } else {
+      text += dump_json(value);
+    }
+  }
+  text += members.is_null() ? "null" : "}";
 }
 
 Json ReplyFormat::envelope(const char* chat_object, Json choices) const {
@@ -106,6 +132,7 @@ Json ReplyFormat::envelope(const char* chat_object, Json choices) const {
 
 Json ReplyFormat::chunk(int64_t index, const Delta& delta, bool opens) const {
   Json entry = choice(index, delta);
+  entry["logprobs"] = logprobs(delta.scores);
   if (route_ == Route::chat) {
     Json& message = entry["delta"] = Json::object();
     if (opens) message["role"] = "assistant";
@@ -116,10 +143,17 @@ Json ReplyFormat::chunk(int64_t index, const Delta& delta, bool opens) const {
   return envelope("chat.completion.chunk", Json::array({std::move(entry)}));
 }
 
-Json ReplyFormat::whole(std::span<const Delta> choices) const {
-  Json entries = Json::array();
-  for (const Delta& delta : choices) {
-    Json entry = choice(std::ssize(entries), delta);
+std::string ReplyFormat::whole(std::span<const Delta> choices, const Json& more) const {
+  // Each object's text is opened again, to take a last member.
+  Json head = envelope("chat.completion", {});
+  head.erase("choices");
+  head.update(more);
+  std::string text = dump_json(head);
+  text.back() = ',';
+  text += R"("choices":[)";
+  for (int64_t index = 0; index < std::ssize(choices); ++index) {
+    const Delta& delta = choices[index];
+    Json entry = choice(index, delta);
     if (route_ == Route::chat) {
       const bool has_content = !delta.text.empty() || delta.calls.empty();
       entry["message"] = {{"role", "assistant"},
@@ -127,9 +161,13 @@ Json ReplyFormat::whole(std::span<const Delta> choices) const {
                           {"refusal", nullptr}};
       add_chat_parts(delta, false, entry["message"]);
     }
-    entries.push_back(std::move(entry));
+    text.append(index > 0 ? "," : "").append(dump_json(entry)).back() = ',';
+    text += R"("logprobs":)";
+    append_logprobs(delta.scores, text);
+    text += '}';
   }
-  return envelope("chat.completion", std::move(entries));
+  text += "]}";
+  return text;
 }
 
 }  // namespace sfi

@@ -17,11 +17,15 @@ class ReplyFormat {
 
   // A chat's first chunk for a choice `opens` it with the role.
   Json chunk(int64_t index, const Delta& delta, bool opens) const;
-  Json whole(std::span<const Delta> choices) const;
+  // As text, with the fields of `more` too. A tree of it would take ten times the memory.
+  std::string whole(std::span<const Delta> choices, const Json& more) const;
 
  private:
   Json envelope(const char* chat_object, Json choices) const;
+  // Without its log-probabilities.
   Json choice(int64_t index, const Delta& delta) const;
+  Json logprobs(std::span<const ScoredToken> scores) const;
+  void append_logprobs(std::span<const ScoredToken> scores, std::string& text) const;
   Json completion_logprobs(std::span<const ScoredToken> scores) const;
   Json chat_logprobs(std::span<const ScoredToken> scores) const;
 

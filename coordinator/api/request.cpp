@@ -20,7 +20,7 @@ const Json& unsupported_fields() {
   static const Json fields = Json::parse(R"({
     "both": {
       "repeat_penalty": 1, "length_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0,
-      "use_beam_search": false, "min_tokens": 0, "stop_token_ids": [], "bad_words": [],
+      "use_beam_search": false, "min_tokens": 0, "bad_words": [],
       "include_stop_str_in_output": false, "skip_special_tokens": true,
       "response_format": {"type": "text"}, "allowed_token_ids": null,
       "truncate_prompt_tokens": null, "prompt_logprobs": null, "prompt_embeds": null,
@@ -31,7 +31,7 @@ const Json& unsupported_fields() {
     "/v1/chat/completions": {
       "prompt": null, "echo": false, "functions": [], "function_call": "none", "audio": null,
       "modalities": ["text"], "web_search_options": null, "verbosity": "medium", "moderation": null,
-      "continue_final_message": false, "chat_template": null, "documents": []}})");
+      "chat_template": null, "documents": []}})");
   return fields;
 }
 
@@ -128,6 +128,37 @@ std::vector<std::string> read_stops(const JsonField& field, int64_t max_stops) {
   return stops;
 }
 
+// OpenAI's client has spelled the first in both ways.
+CacheRetention read_retention(const JsonField& field) {
+  if (field.string() == "in_memory" || field.string() == "in-memory")
+    return CacheRetention::in_memory;
+  if (field.string() != "24h") field.reject_as_not("in_memory or 24h");
+  return CacheRetention::one_day;
+}
+
+// A whole reply is held in memory, so its size lowers `max_tokens` as the context's end does. With
+// log-probabilities it is reached so soon that a `max_tokens` past it is refused instead.
+void fit_reply(const JsonField& body, const ServedModel& model, Request& request) {
+  if (request.reply.stream) return;
+  const Sampling& sampling = request.settings.sampling;
+  const int64_t entry_bytes = request.reply.route == Route::chat ? 96 : 32;  // of JSON, about
+  const int64_t token_bytes =
+      16 + (sampling.logprobs ? (2 + sampling.num_top_logprobs) * entry_bytes : 0);
+  const int64_t most = model.limits.max_reply_bytes / token_bytes / request.num_choices();
+  int32_t& max_tokens = request.settings.max_tokens;
+  if (std::min<int64_t>(max_tokens, model.max_context) <= most) return;
+  for (const char* key : {"max_completion_tokens", "max_tokens"}) {
+    if (const auto field = body.find(key); field && sampling.logprobs) {
+      field->reject(
+          fmt::format("could make a reply past the limit of {} (--max-reply-size): ask for at most "
+                      "{} tokens, for "
+                      "fewer choices or log-probabilities, or for a stream",
+                      format_bytes(model.limits.max_reply_bytes), most));
+    }
+  }
+  max_tokens = static_cast<int32_t>(std::max<int64_t>(most, 1));
+}
+
 // A checkpoint's `max_length` counts the longest prompt. transformers gives no answer to a prompt
 // that reaches it, so such a prompt is not held to it.
 void obey_max_length(const JsonField& body, const GenerationConfig& suggested, Request& request) {
@@ -219,6 +250,15 @@ Request read_settings(Route route, const JsonField& body, const ServedModel& mod
   const int64_t max_stops = std::max(model.limits.max_stops, std::ssize(suggested.stops));
   reply.stops = stops ? read_stops(*stops, max_stops) : suggested.stops;
   request.cache_salt = body.string_or("cache_salt", "");
+  if (const auto tokens = body.find("stop_token_ids")) {
+    if (tokens->is_array() && std::ssize(tokens->raw()) > model.limits.max_stops) {
+      tokens->reject(
+          fmt::format("holds more than the limit of {} ids (--max-stops)", model.limits.max_stops));
+    }
+    reply.stop_tokens = tokens->integers(0, model.tokenizer().size() - 1);
+  }
+  if (const auto retention = body.find("prompt_cache_retention"))
+    request.retention = read_retention(*retention);
   reply.echo = body.boolean_or("echo", false);
   reply.stream = body.boolean_or("stream", false);
   if (const auto options = body.find("stream_options")) {
@@ -236,8 +276,10 @@ Request read_request(Route route, const RequestBody& body, const ServedModel& mo
     ChatPrompt prompt = read_chat_prompt(body, model);
     request.prompts.push_back(model.encode_prompt(prompt.rendered.text, prompt.encoding()));
     request.reply.output = std::move(prompt.output);
+    for (const Token token : prompt.barred) request.biases[token] = -100;
   }
   obey_max_length(body.fields, model.checkpoint.generation(), request);
+  fit_reply(body.fields, model, request);
   return request;
 }
 
@@ -247,7 +289,7 @@ Request read_batch_line(const JsonField& line, std::string_view text, const Serv
   Request request = read_request(
       route, {line.at("body"), [&] { return jinja::Value::from_json(text).member("body"); }},
       model);
-  request.reply.stream = false;
+  if (std::exchange(request.reply.stream, false)) fit_reply(line.at("body"), model, request);
   return request;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "coordinator/api/served_model.h"
+#include "coordinator/engine/sequence_state.h"
 #include "model/jinja/value.h"
 
 namespace sfi {
@@ -37,6 +38,7 @@ struct ReplyOptions {
   Route route = Route::completions;
   std::string model;
   std::vector<std::string> stops;
+  std::vector<Token> stop_tokens;
   bool stream = false;
   bool include_usage = false;
   bool trace = false;
@@ -46,12 +48,16 @@ struct ReplyOptions {
   OutputFormat output;
 };
 
+enum class CacheRetention : uint8_t { usual, in_memory, one_day };
+
 struct Request {
   std::vector<std::vector<Token>> prompts;
   int64_t n = 1;  // choices for each prompt
   SequenceSettings settings;
   std::map<Token, float> biases;
   std::string cache_salt;
+  CacheRetention retention = CacheRetention::usual;
+  Party party;
   ReplyOptions reply;
 
   int64_t num_choices() const { return n * std::ssize(prompts); }

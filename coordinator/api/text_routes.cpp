@@ -35,7 +35,8 @@ Json tokenize(const RequestBody& body, const ServedModel& model) {
 
 Json extract(const HttpRequest& request, const ServedModel& model) {
   const std::string name = request.parameter("name").value_or("document");
-  const auto [text, encoding] = decode_quietly(request.body, excerpt(name));
+  const auto [text, encoding] = decode_text(
+      request.body, excerpt(name), {request.parameter("encoding"), "the 'encoding' option"});
   std::string prompt;
   append_document(prompt, name, text);
   const size_t count =

@@ -33,6 +33,16 @@ std::string TextStream::push(std::string_view bytes) {
   return release(certain);
 }
 
+std::string TextStream::pass_hidden(std::string_view spelling) {
+  for (const std::string_view stop : stops_) {
+    if (stopped_ || spelling.empty() || !stop.ends_with(spelling)) continue;
+    const std::string_view before = stop.substr(0, stop.size() - spelling.size());
+    stopped_ = held_.ends_with(before);
+    if (stopped_) return release(held_.size() - before.size());
+  }
+  return {};
+}
+
 std::string TextStream::finish() {
   if (stopped_) return {};
   stopped_ = true;

@@ -15,6 +15,9 @@ class TextStream {
 
   // Returns the text that is now certain. A stop string and all after it are dropped.
   std::string push(std::string_view bytes);
+  // For a token that is not shown: stops if its `spelling` ends a stop string. Returns as `push`
+  // does.
+  std::string pass_hidden(std::string_view spelling);
   // Returns what was held back.
   std::string finish();
   bool is_stopped() const { return stopped_; }

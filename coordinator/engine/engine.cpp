@@ -42,6 +42,7 @@ Engine::Engine(ControlChannel& control, const EngineSettings& settings)
       ranks_(control.size()),
       tracer_(control.size(), settings.trace) {
   run_round(scheduler_.bare_plan());
+  expire_pages();
   if (const int64_t count = scheduler_.num_idle_pages())
     log_info("found {} stored pages, with {} tokens", count, count * kPageTokens);
   publish_progress();
@@ -51,7 +52,7 @@ Engine::Engine(ControlChannel& control, const EngineSettings& settings)
 MachineLimits Engine::measure_limits(int64_t bytes, bool with_disk) {
   std::vector<Report> reports;
   between_rounds([&] {
-    scheduler_.erase_idle_pages(std::nullopt);
+    scheduler_.erase_idle_pages({});
     Plan plan = scheduler_.bare_plan();
     plan.measured_bytes = bytes;
     plan.measures_disk = with_disk;
@@ -75,20 +76,47 @@ RankEvents Engine::trace(const std::function<void()>& work) {
   return events;
 }
 
-int64_t Engine::erase_idle_pages(const std::optional<Digest>& tenant) {
+int64_t Engine::erase_idle_pages(const Erasure& erasure) {
   int64_t count = 0;
-  std::vector<Report> reports;
   between_rounds([&] {
-    count = scheduler_.erase_idle_pages(tenant);
-    Plan plan = scheduler_.bare_plan();
-    plan.erasure = Erasure{tenant};
-    reports = run_round(std::move(plan));
+    take_requests(false);  // for the sequences that have just been cancelled
     retire_ended();
-    publish_progress();
+    count = erase_now(erasure);
   });
+  return count;
+}
+
+int64_t Engine::erase_now(const Erasure& erasure) {
+  int64_t count = scheduler_.erase_idle_pages(erasure);
+  Plan plan = scheduler_.bare_plan();
+  plan.erasures = {erasure};
+  const std::vector<Report> reports = run_round(std::move(plan));
+  retire_ended();
+  publish_progress();
   check_storage(reports);
   for (const Report& report : reports) count += report.num_erased;
   return count;
+}
+
+void Engine::expire_pages() try {
+  const Seconds interval(std::min(settings_.scheduler.page_retention / 4, 60.0));
+  if (!settings_.expires_pages || (expired_at_ && Clock::now() - *expired_at_ < interval)) return;
+  expired_at_ = Clock::now();
+  const int64_t count =
+      erase_now({.used_before = unix_nanoseconds() - settings_.scheduler.retention_nanoseconds()});
+  if (count > 0) log_info("erased {} page(s) that have outlived --kv-retention", count);
+} catch (const InputError& error) {
+  log_warning("{}", error.what());
+}
+
+void Engine::tell(Active& active, const std::function<void()>& call) try {
+  call();
+} catch (const std::exception& error) {
+  log_warning("a request failed: {}", error.what());
+  active.ended = true;
+  active.outcome.ending = Ending::failed;
+  active.outcome.error = fmt::format(
+      "the server could not hold the answer ({}): ask for less, or try again later", error.what());
 }
 
 // Runs `task` on the engine's thread, and waits for it.
@@ -119,7 +147,7 @@ void Engine::drain() {
 
 bool Engine::has_sequences() const {
   const std::lock_guard lock(mutex_);
-  return !is_ending_ && queued_requests_ > 0;
+  return !is_ending_ && queued_.num_sequences > 0;
 }
 
 void Engine::shut_down() {
@@ -149,6 +177,7 @@ void Engine::run() try {
   for (bool idle = false; take_requests(idle);) {
     retire_ended();
     run_tasks();
+    expire_pages();
     std::optional<Plan> plan = scheduler_.next_plan();
     if (!plan && has_unwritten_) plan = scheduler_.bare_plan();
     idle = !plan;
@@ -176,6 +205,7 @@ bool Engine::take_requests(bool wait) {
   for (auto& [id, submission] : std::exchange(submitted_, {})) {
     Active& active = active_[id];
     active.listener = std::move(submission.listener);
+    active.tenant = submission.request.party.tenant;
     active.prompt_tokens = std::ssize(submission.request.prompt);
     active.last_token_at = submission.submitted_at;
     active.wants_tokens = submission.request.settings.max_tokens > 0;
@@ -215,25 +245,30 @@ void Engine::publish_progress() {
   }
   if (Clock::now() - progress_told_at_ < kInterval) return;
   progress_told_at_ = Clock::now();
-  for (const auto& [id, active] : active_) {
-    active.listener->on_progress({scheduler_.prefilled_tokens(id), scheduler_.seconds_left(id)});
+  for (auto& entry : active_) {
+    const Progress progress{scheduler_.prefilled_tokens(entry.first),
+                            scheduler_.seconds_left(entry.first)};
+    tell(entry.second, [&] { entry.second.listener->on_progress(progress); });
   }
 }
 
 void Engine::retire_ended() {
-  std::erase_if(active_, [&](const auto& entry) {
-    const auto& [id, active] = entry;
-    if (!active.ended) return false;
-    scheduler_.remove(id);
+  for (auto next = active_.begin(); next != active_.end();) {
+    const auto current = next++;
+    Active& active = current->second;
+    if (!active.ended) continue;
+    scheduler_.remove(current->first);
     {
       const std::lock_guard lock(mutex_);
-      --queued_requests_;
-      queued_tokens_ -= active.prompt_tokens;
+      for (Queued* queued : {&queued_, &queued_by_tenant_[active.tenant]}) {
+        --queued->num_sequences;
+        queued->num_tokens -= active.prompt_tokens;
+      }
     }
     metrics_.count_ending(active.outcome.ending);
-    active.listener->on_end(active.outcome);
-    return true;
-  });
+    tell(active, [&] { active.listener->on_end(active.outcome); });
+    active_.erase(current);
+  }
 }
 
 void Engine::fail_all(const std::string& reason) {

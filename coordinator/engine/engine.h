@@ -29,6 +29,8 @@ struct EngineSettings {
   int64_t max_context = 0;
   int64_t max_queued_requests = 1024;  // running ones included
   int64_t max_queued_tokens = int64_t{1} << 28;
+  bool shares_queue = false;   // between clients, so that none of them can fill it
+  bool expires_pages = false;  // which those that are not stored need not
   std::shared_ptr<TraceFile> trace;
 
   // Fills in what follows from the model and the ranks.
@@ -65,8 +67,9 @@ class Engine {
   // The same for sequences that together could never be in the queue.
   void check_fits_queue(int64_t num_sequences, int64_t num_tokens) const;
 
-  // The sequences join in the same round. `max_tokens` is cut to the room that is left. Throws
-  // InputError, and takes none of them, if one can never run or the queue is full.
+  // The sequences are one request, of one party, and join in the same round. `max_tokens` is cut to
+  // the room that is left. Throws InputError, and takes none of them, if one can never run or the
+  // queue is full.
   std::vector<SequenceId> submit(std::vector<Submission> submissions);
   // Takes effect after the present round. An id that has ended is ignored.
   void cancel(const std::vector<SequenceId>& ids);
@@ -78,9 +81,9 @@ class Engine {
   // What each rank does while `work` runs. The caller is the only client.
   RankEvents trace(const std::function<void()>& work);
 
-  // Of one tenant, or of all. It waits until they are off the disks, and returns how many there
-  // were. Throws InputError if some could not be erased.
-  int64_t erase_idle_pages(const std::optional<Digest>& tenant);
+  // It waits until they are off the disks, with all that ended or cancelled sequences left there,
+  // and returns how many there were. Throws InputError if some could not be erased.
+  int64_t erase_idle_pages(const Erasure& erasure);
 
   // Takes no more sequences, and lets those that it has go on.
   void drain();
@@ -95,6 +98,7 @@ class Engine {
  private:
   struct Active {
     std::shared_ptr<Listener> listener;
+    Tenant tenant{};
     int64_t prompt_tokens = 0;
     Outcome outcome;
     bool ended = false;
@@ -106,7 +110,17 @@ class Engine {
     Clock::time_point last_token_at = Clock::now();  // or its submission
   };
 
+  struct Queued {
+    int64_t num_sequences = 0, num_tokens = 0;
+  };
+
   void fit(SequenceRequest& request) const;
+  // It needs the mutex.
+  void check_has_room(const Party& party, const Queued& more) const;
+  int64_t erase_now(const Erasure& erasure);
+  void expire_pages();
+  // Runs one of a listener's calls. If that throws, its sequence fails and the others go on.
+  static void tell(Active& active, const std::function<void()>& call);
   void between_rounds(const std::function<void()>& task);
   void run_tasks();
   void run();
@@ -137,6 +151,7 @@ class Engine {
   std::vector<RankStatus> ranks_;
   bool has_unwritten_ = false;  // pages, on some rank
   Clock::time_point progress_told_at_;
+  std::optional<Clock::time_point> expired_at_;
   Metrics metrics_;
   Tracer tracer_;
 
@@ -146,8 +161,8 @@ class Engine {
   std::vector<SequenceId> cancelled_;
   std::vector<std::packaged_task<void()>> tasks_;
   SequenceId next_id_ = 0;
-  int64_t queued_requests_ = 0;
-  int64_t queued_tokens_ = 0;
+  Queued queued_;
+  std::map<Tenant, Queued> queued_by_tenant_;
   std::optional<std::string> stop_reason_;
   bool is_ending_ = false;
   EngineStatus status_;

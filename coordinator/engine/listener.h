@@ -43,7 +43,8 @@ struct Outcome {
   double decode_seconds = 0;
 };
 
-// Hears of one sequence, on the engine's thread. It must neither block nor throw.
+// Hears of one sequence, on the engine's thread. It must not block. If it throws, the sequence
+// fails.
 class Listener {
  public:
   virtual ~Listener() = default;

@@ -7,7 +7,8 @@ int32_t PageDirectory::owner_of(const SequenceState& state, int64_t index) const
 }
 
 Page PageDirectory::new_page(const SequenceState& state, int64_t index) {
-  return {next_page_++, owner_of(state, index), static_cast<int32_t>(index * kPageTokens)};
+  return {next_page_++, owner_of(state, index), static_cast<int32_t>(index * kPageTokens),
+          state.request.stays_in_memory};
 }
 
 void PageDirectory::free(std::span<const Page> pages) {
@@ -42,12 +43,21 @@ int64_t PageDirectory::most_in_use() const {
   return most;
 }
 
+// A shorter retention is had by dating the use back. The disk hears of a use only once it is later
+// by a thousandth of the retention, since each page costs a write.
+void PageDirectory::note_use(const SequenceRequest& request) {
+  const int64_t time = unix_nanoseconds() - std::max<int64_t>(retention_ - request.retention, 0);
+  std::ranges::copy(
+      prefixes_.note_use(request.names, {std::max<int64_t>(time, 1), !request.party.is_job},
+                         retention_ / 1000),
+      std::back_inserter(sealed_));
+}
+
 void PageDirectory::admit(SequenceState& state) {
-  state.admitted_at =
-      std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
   free(prefixes_.hold(
       state.request.names, [&](int64_t index) { return owner_of(state, index); },
       [&](int64_t index) { return new_page(state, index); }));
+  note_use(state.request);
   take_room(state.reservation.decoding_rank, state.reservation.num_working_pages);
 }
 
@@ -71,6 +81,7 @@ void PageDirectory::add_pages(SequenceId id, SequenceState& state, int64_t lengt
 void PageDirectory::release(SequenceState& state) {
   num_in_pool_[state.reservation.decoding_rank] -= state.reservation.num_working_pages;
   free(state.own_pages);
+  note_use(state.request);
   free(prefixes_.release(state.request.names));
 }
 
@@ -105,8 +116,7 @@ void PageDirectory::note_written(const SequenceState& state, int64_t end) {
     SharedPage& shared = *prefixes_.find(names.pages[index]);
     shared.num_filled =
         static_cast<int32_t>(std::min<int64_t>(end - index * kPageTokens, kPageTokens));
-    if (shared.num_filled == kPageTokens)
-      sealed_.push_back({shared.page, {names.pages[index], names.tenant}, state.admitted_at});
+    if (shared.num_filled == kPageTokens) sealed_.push_back(prefixes_.label(names.pages[index]));
   }
 }
 
@@ -150,8 +160,8 @@ void PageDirectory::empty(const std::set<PageId>& ids) {
   }
 }
 
-int64_t PageDirectory::erase_idle(const std::optional<Digest>& tenant) {
-  const std::vector<Page> pages = prefixes_.erase_idle(tenant);
+int64_t PageDirectory::erase_idle(const Erasure& erasure) {
+  const std::vector<Page> pages = prefixes_.erase_idle(erasure);
   free(pages);
   return std::ssize(pages);
 }

@@ -13,8 +13,9 @@ namespace sfi {
 // on from the rank where its prefix ends.
 class PageDirectory {
  public:
-  PageDirectory(int num_ranks, int64_t pool_pages)
-      : pool_pages_(pool_pages), num_in_pool_(num_ranks) {}
+  // Pages expire `retention` nanoseconds after their last use.
+  PageDirectory(int num_ranks, int64_t pool_pages, int64_t retention)
+      : pool_pages_(pool_pages), retention_(retention), num_in_pool_(num_ranks) {}
 
   const PrefixIndex& prefixes() const { return prefixes_; }
 
@@ -51,24 +52,25 @@ class PageDirectory {
   void empty(const std::set<PageId>& ids);
 
   // Returns how many there were.
-  int64_t erase_idle(const std::optional<Digest>& tenant);
+  int64_t erase_idle(const Erasure& erasure);
   // Gives the plan the pages that have left their pools since the last call, or been held or
   // released.
   void take_freed(Plan& plan) {
     plan.freed = std::exchange(freed_, {});
     plan.holds = prefixes_.take_changes();
   }
-  // And those that were filled. Call it before the plan fills more.
+  // And those that were filled, or used anew. Call it before the plan fills more.
   void take_sealed(Plan& plan) { plan.sealed = std::exchange(sealed_, {}); }
   bool has_news() const { return !freed_.empty() || !sealed_.empty(); }
 
  private:
   int32_t owner_of(const SequenceState& state, int64_t index) const;
   Page new_page(const SequenceState& state, int64_t index);
+  void note_use(const SequenceRequest& request);
   void take_room(int rank, int64_t num_pages);
   void free(std::span<const Page> pages);
 
-  int64_t pool_pages_;
+  int64_t pool_pages_, retention_;
   std::vector<int64_t> num_in_pool_;  // by rank
   PrefixIndex prefixes_;
   std::vector<Page> freed_;

@@ -15,12 +15,17 @@ int64_t PageLedger::pages_on(int rank, const Reservation& reservation) const {
          (rank == reservation.decoding_rank ? reservation.num_working_pages : 0);
 }
 
+int64_t PageLedger::device_pages_on(int rank, const Reservation& reservation) const {
+  if (reservation.stays_in_device) return pages_on(rank, reservation);
+  return reservation.num_written_pages +
+         (rank == reservation.decoding_rank ? reservation.num_working_pages : 0);
+}
+
 void PageLedger::count(const Reservation& reservation, int64_t sign) {
   for (int rank = 0; rank < num_ranks(); ++rank) {
     reserved_[rank] += sign * pages_on(rank, reservation);
-    reserved_in_device_[rank] += sign * reservation.num_written_pages;
+    reserved_in_device_[rank] += sign * device_pages_on(rank, reservation);
   }
-  reserved_in_device_[reservation.decoding_rank] += sign * reservation.num_working_pages;
   num_decoding_[reservation.decoding_rank] += sign;
 }
 
@@ -36,7 +41,7 @@ std::optional<Reservation> PageLedger::place(Reservation wanted,
     const int rank = (emptiest + turn) % num_ranks();
     const int64_t spare =
         std::min(pool_pages_ - reserved_[rank] - pages_on(rank, pages),
-                 device_pages_ - reserved_in_device_[rank] - wanted.num_written_pages);
+                 device_pages_ - reserved_in_device_[rank] - device_pages_on(rank, pages));
     if (spare < 0) return std::nullopt;
     if (spare >= wanted.num_working_pages &&
         (!decoding_rank || num_decoding_[rank] < num_decoding_[*decoding_rank])) {
@@ -53,8 +58,12 @@ bool PageLedger::try_grow(Reservation& reservation, int64_t num_pages) {
   Reservation grown = reservation;
   grown.num_pages = num_pages;
   for (int rank = 0; rank < num_ranks(); ++rank) {
-    if (reserved_[rank] + pages_on(rank, grown) - pages_on(rank, reservation) > pool_pages_)
+    if (reserved_[rank] + pages_on(rank, grown) - pages_on(rank, reservation) > pool_pages_ ||
+        reserved_in_device_[rank] + device_pages_on(rank, grown) -
+                device_pages_on(rank, reservation) >
+            device_pages_) {
       return false;
+    }
   }
   remove(reservation);
   add(reservation = grown);

@@ -18,6 +18,7 @@ struct Reservation {
   int64_t num_written_pages = 0;  // kept in the device memory of every rank
   // Leading pages that are counted for other sequences, as it is added or removed.
   int64_t num_held_by_others = 0;
+  bool stays_in_device = false;  // all of its pages, and not only those being written
 };
 
 // Counts what is reserved in each rank's pool.
@@ -52,6 +53,7 @@ class PageLedger {
  private:
   int num_ranks() const { return static_cast<int>(reserved_.size()); }
   int64_t pages_on(int rank, const Reservation& reservation) const;
+  int64_t device_pages_on(int rank, const Reservation& reservation) const;
   void count(const Reservation& reservation, int64_t sign);
 
   int64_t pool_pages_, device_pages_;

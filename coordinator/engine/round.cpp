@@ -94,7 +94,9 @@ void Engine::record(const GeneratedToken& token) {
     metrics_.count_cached(outcome.cached_tokens);
     outcome.prefill_seconds = seconds_between(*active.admitted_at, now);
     if (!active.prompt_scores.empty())
-      active.listener->on_prompt_scores(std::exchange(active.prompt_scores, {}));
+      tell(active,
+           [&] { active.listener->on_prompt_scores(std::exchange(active.prompt_scores, {})); });
+    if (active.ended) return;
   }
   if (!active.wants_tokens) {
     outcome.ending = Ending::length;
@@ -107,8 +109,9 @@ void Engine::record(const GeneratedToken& token) {
   outcome.decode_seconds = seconds_between(active.first_token_at, now);
   ++(token.slow ? outcome.slow_steps : outcome.fast_steps);
   outcome.approximated_tokens += int{token.approximated};
-  const bool goes_on = active.listener->on_token(token);
-  if (goes_on && token.finish == Finish::none) return;
+  bool goes_on = false;
+  tell(active, [&] { goes_on = active.listener->on_token(token); });
+  if (active.ended || (goes_on && token.finish == Finish::none)) return;
   outcome.ending = goes_on && token.finish == Finish::length ? Ending::length : Ending::stop;
   active.ended = true;
 }

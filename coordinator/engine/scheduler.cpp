@@ -1,5 +1,5 @@
-// Admission, memory and estimates. step_builder.cpp chooses the rows of a step, and recovery.cpp
-// deals with failing storage.
+// Admission, memory and estimates. fair_shares.cpp keeps one client from taking every place,
+// step_builder.cpp chooses the rows of a step, and recovery.cpp deals with failing storage.
 #include "coordinator/engine/scheduler.h"
 
 #include <cmath>
@@ -12,7 +12,7 @@ Scheduler::Scheduler(const SchedulerSettings& settings)
     : settings_(settings),
       pools_(settings.pools()),
       ledger_(pools_),
-      pages_(settings.num_ranks, settings.pool_pages),
+      pages_(settings.num_ranks, settings.pool_pages, settings.retention_nanoseconds()),
       cost_(settings.cost, settings.num_ranks,
             settings.memory_pages * settings.num_ranks * kPageTokens) {}
 
@@ -21,7 +21,7 @@ void Scheduler::add(SequenceId id, SequenceRequest request) {
   expect(!request.prompt.empty() && settings.max_tokens > 0 &&
              request.synthetic_tokens % kPageTokens == 0 &&
              request.prompt_end() + settings.max_tokens <=
-                 settings_.pools().max_length(settings.options),
+                 settings_.pools_for(request).max_length(settings.options),
          "a request that was checked");
   expect(request.names.pages.empty() || (request.synthetic_tokens == 0 && !request.scores_prompt),
          "only dense KV to be shared, and only by a sequence that may skip rows");
@@ -71,7 +71,8 @@ std::optional<Reservation> Scheduler::place(const SequenceState& state,
       {.num_pages = ceil_div(reserved_length(state), kPageTokens),
        .num_working_pages = PoolSize::working_pages(state.options(), request.longest()),
        .num_written_pages = settings_.pools().written_pages(state.options(), request.longest()),
-       .num_held_by_others = prefixes.num_held(request.names)},
+       .num_held_by_others = prefixes.num_held(request.names),
+       .stays_in_device = settings_.keeps_in_device(request)},
       prefixes.first_owner(request.names, settings_.num_ranks));
 }
 
@@ -84,21 +85,28 @@ bool Scheduler::fits_without_those_after(SequenceId id, const SequenceState& sta
   return place(state, earlier).has_value();
 }
 
+// An eighth of the places is kept for short requests.
+bool Scheduler::has_long_place() const {
+  return std::ranges::count_if(running_, [](const auto& entry) {
+           return !entry.second.is_short();
+         }) < settings_.max_running - settings_.max_running / 8;
+}
+
+bool Scheduler::has_place_for(const SequenceState& state) const {
+  return std::ssize(running_) < settings_.max_running &&
+         (state.is_short() || state.request.starts_with_others || has_long_place());
+}
+
 // Later requests pass one that does not fit, but only until they are what it waits for. Short ones
-// pass a while longer, until it waits for them alone. An eighth of the places is kept for them.
+// pass a while longer, until it waits for them alone.
 void Scheduler::admit_waiting(Plan& plan) {
-  int64_t num_long =
-      std::ranges::count_if(running_, [](const auto& entry) { return !entry.second.is_short(); });
   bool takes_long = true;
   for (auto next = waiting_.begin();
        next != waiting_.end() && std::ssize(running_) < settings_.max_running;) {
     const auto current = next++;
     auto& [id, state] = *current;
-    const bool has_place = num_long < settings_.max_running - settings_.max_running / 8 ||
-                           state.request.starts_with_others;
-    if ((!state.is_short() && !(takes_long && has_place)) || !fits_alone(state)) continue;
+    if ((!state.is_short() && !takes_long) || !has_place_for(state) || !fits_alone(state)) continue;
     if (const std::optional<Reservation> reservation = place(state, ledger_)) {
-      num_long += int{!state.is_short()};
       admit(id, state, *reservation, plan);
       running_.insert(waiting_.extract(current));
     } else if (state.last_to_pass || fits_without_those_after(id, state)) {
@@ -156,7 +164,10 @@ std::optional<Plan> Scheduler::next_plan() {
     return std::nullopt;
   Plan plan{.number = next_plan_++};
   pages_.take_sealed(plan);
-  if (grow_reservations()) admit_waiting(plan);
+  if (grow_reservations()) {
+    share_places(plan);
+    admit_waiting(plan);
+  }
   plan.released = std::exchange(released_, {});
   build_step(plan);
   pages_.take_freed(plan);

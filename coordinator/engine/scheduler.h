@@ -24,9 +24,18 @@ struct SchedulerSettings {
   int64_t max_evidence_bytes = 64 * kMiB;
   // A prompt's tail has fewer rows, down to two, if one layer of its evidence would pass this.
   int64_t max_tail_evidence_bytes = kGiB;
-  int64_t max_checked_drafts = 256;  // in one slow step, since each takes a row of logits
+  int64_t max_checked_drafts = 256;       // in one slow step, since each takes a row of logits
+  double page_retention = 7 * 24 * 3600;  // seconds after a page's last use
 
+  int64_t retention_nanoseconds() const { return static_cast<int64_t>(page_retention * 1e9); }
   PoolSize pools() const { return {num_ranks, pool_pages, cold_pages}; }
+  // Only device memory is promised to a sequence whose KV must stay off a disk tier.
+  bool keeps_in_device(const SequenceRequest& request) const {
+    return request.stays_in_memory && memory_pages < pool_pages;
+  }
+  PoolSize pools_for(const SequenceRequest& request) const {
+    return keeps_in_device(request) ? PoolSize{num_ranks, pool_pages - cold_pages} : pools();
+  }
 };
 
 // A sequence that cannot go on.
@@ -70,10 +79,8 @@ class Scheduler {
   // that it returns.
   std::vector<Failure> resize_pools(int64_t num_pages);
 
-  // Of one tenant, or of all. Returns how many there were.
-  int64_t erase_idle_pages(const std::optional<Digest>& tenant) {
-    return pages_.erase_idle(tenant);
-  }
+  // Returns how many there were.
+  int64_t erase_idle_pages(const Erasure& erasure) { return pages_.erase_idle(erasure); }
 
   // Prompt tokens that the plans so far have covered.
   int64_t prefilled_tokens(SequenceId id) const;
@@ -88,6 +95,7 @@ class Scheduler {
   const std::vector<int64_t>& num_decoding() const { return ledger_.num_decoding(); }
 
  private:
+  class Shares;
   class StepBuilder;
 
   int64_t reserved_length(const SequenceState& state) const;
@@ -96,6 +104,11 @@ class Scheduler {
   bool fits_alone(const SequenceState& state) const { return pages_needed(state) <= pools_.pages; }
   std::optional<Reservation> place(const SequenceState& state, const PageLedger& ledger) const;
   bool fits_without_those_after(SequenceId id, const SequenceState& state) const;
+  bool has_long_place() const;
+  bool has_place_for(const SequenceState& state) const;
+  // These two are in fair_shares.cpp.
+  std::optional<SequenceId> find_overserved(SequenceId id, const Shares& shares) const;
+  void share_places(Plan& plan);
   void admit_waiting(Plan& plan);
   void admit(SequenceId id, SequenceState& state, const Reservation& reservation, Plan& plan);
 

@@ -16,6 +16,14 @@ namespace sfi {
 // Requests up to this long are not kept waiting by longer ones.
 inline constexpr int64_t kShortTokens = 2048;
 
+// Who asks. Places are shared between tenants, then between a tenant's jobs and its other requests,
+// then between requests.
+struct Party {
+  Tenant tenant{};
+  bool is_job = false;
+  std::optional<SequenceId> request;  // the id of its first sequence; the engine sets it
+};
+
 struct SequenceRequest {
   // Context before the prompt, as random KV: whole pages, for timing only.
   int32_t synthetic_tokens = 0;
@@ -23,7 +31,10 @@ struct SequenceRequest {
   SequenceSettings settings;
   std::vector<LogitEdit> edits;  // before the first token
   PageNames names;               // of the pages that it may share with others
-  bool scores_prompt = false;    // with the sampling's log-probabilities
+  Party party;
+  bool stays_in_memory = false;   // none of its KV goes to the disk
+  int64_t retention = INT64_MAX;  // of its pages, in nanoseconds, if less than the server's
+  bool scores_prompt = false;     // with the sampling's log-probabilities
   // For timing: it gets its first token only once all that run have had their chunks.
   bool starts_with_others = false;
   // For evaluation and tests: the tokens that it must generate, and how many it drafts in exact
@@ -38,7 +49,6 @@ struct SequenceRequest {
 // What an admission has built, and an eviction gives up.
 struct Residence {
   Reservation reservation;
-  int64_t admitted_at = 0;      // Unix nanoseconds
   int64_t num_pages = 0;        // in its table
   std::vector<Page> own_pages;  // those after its shared ones
   int32_t stored = 0;           // tokens whose KV is in pages

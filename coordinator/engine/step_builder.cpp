@@ -63,13 +63,14 @@ class Scheduler::StepBuilder {
       add_span(chunk.sequence, num_rows, with_tail ? state.num_tail_rows() : 0);
       const int64_t written =
           scheduler_.pools_.context_pages(state.length - first / kPageTokens * kPageTokens);
+      if (state.reservation.stays_in_device) continue;
       spare_pages_ -= std::max<int64_t>(written - state.reservation.num_written_pages, 0);
     }
   }
 
   // The pages that a step writes must all be in device memory.
   int64_t rows_with_room(const SequenceState& state) const {
-    if (settings_.cold_pages == 0) return INT64_MAX;
+    if (settings_.cold_pages == 0 || state.reservation.stays_in_device) return INT64_MAX;
     const int64_t num_pages =
         (state.reservation.num_written_pages + spare_pages_) * settings_.num_ranks;
     return num_pages * kPageTokens - state.length % kPageTokens;

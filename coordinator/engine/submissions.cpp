@@ -45,7 +45,16 @@ void Engine::check_fits_pools(const SfiOptions& options, int64_t length, int64_t
 void Engine::fit(SequenceRequest& request) const {
   SequenceSettings& settings = request.settings;
   check_fits(settings.options, request.prompt_end());
-  const int64_t room = max_length(settings.options) - request.prompt_end();
+  const int64_t longest = settings_.scheduler.pools_for(request).max_length(settings.options);
+  const int64_t room = std::min(settings_.max_context, longest) - request.prompt_end();
+  if (room <= 0) {
+    throw InputError(
+        fmt::format(
+            "the prompt has {} tokens, and device memory holds {}: leave out "
+            "'prompt_cache_retention', raise --kv-device, or start the server with --kv-disk 0",
+            request.prompt_end(), longest),
+        "prompt_cache_retention", "kv_capacity_exceeded");
+  }
   settings.max_tokens = static_cast<int32_t>(std::min<int64_t>(settings.max_tokens, room));
   const SchedulerSettings& limits = settings_.scheduler;
   const int64_t num_pages = limits.pools().context_pages(request.prompt_end());
@@ -66,6 +75,28 @@ void Engine::check_fits_queue(int64_t num_sequences, int64_t num_tokens) const {
       "prompt");
 }
 
+// The last sixteenth of the queue is kept for plain requests of one sequence, and half of that for
+// tenants that hold under half of the queue. A request that fits an empty queue is always taken by
+// one.
+void Engine::check_has_room(const Party& party, const Queued& more) const {
+  const auto found = queued_by_tenant_.find(party.tenant);
+  const Queued own = found == queued_by_tenant_.end() ? Queued{} : found->second;
+  const bool is_modest = !party.is_job && more.num_sequences == 1;
+  const auto fits = [&](int64_t Queued::* field, int64_t limit) {
+    const bool may_fill = !settings_.shares_queue || queued_.num_sequences == 0 ||
+                          (is_modest && (own.*field < limit / 2 ||
+                                         queued_.*field + more.*field <= limit - limit / 32));
+    return queued_.*field + more.*field <= (may_fill ? limit : limit - limit / 16);
+  };
+  if (fits(&Queued::num_sequences, settings_.max_queued_requests) &&
+      fits(&Queued::num_tokens, settings_.max_queued_tokens))
+    return;
+  throw InputError(fmt::format("the queue is at its limit of {} requests (--max-queued-requests) "
+                               "or {} prompt tokens (--max-queued-tokens): try again later",
+                               settings_.max_queued_requests, settings_.max_queued_tokens),
+                   "", "queue_full");
+}
+
 std::vector<SequenceId> Engine::submit(std::vector<Submission> submissions) {
   int64_t num_tokens = 0;
   for (Submission& submission : submissions) {
@@ -75,18 +106,16 @@ std::vector<SequenceId> Engine::submit(std::vector<Submission> submissions) {
   check_fits_queue(std::ssize(submissions), num_tokens);
   const std::lock_guard lock(mutex_);
   if (stop_reason_) throw PeerError(*stop_reason_);
-  if (queued_requests_ + std::ssize(submissions) > settings_.max_queued_requests ||
-      queued_tokens_ + num_tokens > settings_.max_queued_tokens) {
-    throw InputError(fmt::format("the queue is at its limit of {} requests (--max-queued-requests) "
-                                 "or {} prompt tokens (--max-queued-tokens): try again later",
-                                 settings_.max_queued_requests, settings_.max_queued_tokens),
-                     "", "queue_full");
+  const Party party = submissions.empty() ? Party{} : submissions.front().request.party;
+  check_has_room(party, {std::ssize(submissions), num_tokens});
+  for (Queued* queued : {&queued_, &queued_by_tenant_[party.tenant]}) {
+    queued->num_sequences += std::ssize(submissions);
+    queued->num_tokens += num_tokens;
   }
-  queued_requests_ += std::ssize(submissions);
-  queued_tokens_ += num_tokens;
   std::vector<SequenceId> ids;
   for (Submission& submission : submissions) {
     ids.push_back(next_id_++);
+    submission.request.party.request = ids.front();
     submitted_.emplace(ids.back(), std::move(submission));
   }
   changed_.notify_one();

@@ -15,6 +15,7 @@ const char* error_type(unsigned status) {
 
 unsigned status_of(const std::string& code) {
   if (code.ends_with("_not_found")) return 404;
+  if (code == "unknown_user") return 403;
   if (code == "idempotency_key_reused") return 409;
   if (code == "storage_full") return 507;
   return code == "storage_failed" ? 500 : 400;

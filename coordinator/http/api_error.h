@@ -9,6 +9,9 @@
 
 namespace sfi {
 
+inline constexpr const char* kOutOfMemory =
+    "the server has no memory left for this request: ask for less, or try again later";
+
 HttpResponse json_response(const Json& body);
 HttpResponse json_text_response(std::string text, unsigned status = 200);
 

@@ -17,13 +17,13 @@ std::string percent_decoded(std::string_view text) {
   return decoded;
 }
 
-std::optional<std::string> HttpRequest::parameter(std::string_view name) const {
+std::optional<std::string> HttpRequest::parameter(std::string_view name, Plus plus) const {
   for (std::string_view rest = query; !rest.empty();) {
     const std::string_view pair = rest.substr(0, rest.find('&'));
     rest.remove_prefix(std::min(pair.size() + 1, rest.size()));
     if (!pair.starts_with(name) || !pair.substr(name.size()).starts_with('=')) continue;
     std::string value(pair.substr(name.size() + 1));
-    std::ranges::replace(value, '+', ' ');
+    if (plus == Plus::is_space) std::ranges::replace(value, '+', ' ');
     return percent_decoded(value);
   }
   return std::nullopt;

@@ -11,8 +11,12 @@
 
 #include "common/clock.h"
 #include "common/sizes.h"
+#include "coordinator/http/peer.h"
 
 namespace sfi {
+
+// What a plus sign in a query stands for.
+enum class Plus : uint8_t { is_space, is_itself };
 
 struct HttpRequest {
   std::string method;
@@ -20,12 +24,13 @@ struct HttpRequest {
   std::string query;
   std::map<std::string, std::string> headers;  // names in lower case
   std::string body;
+  std::shared_ptr<Peer> peer;
 
   std::string header(const std::string& name) const {
     const auto found = headers.find(name);
     return found == headers.end() ? std::string() : found->second;
   }
-  std::optional<std::string> parameter(std::string_view name) const;
+  std::optional<std::string> parameter(std::string_view name, Plus plus = Plus::is_space) const;
 };
 
 struct HttpResponse {
@@ -46,6 +51,8 @@ class HttpReply {
   virtual ~HttpReply() = default;
 
   virtual void send(HttpResponse response) = 0;
+  // The same for a response that takes long to make, which is done on one of the server's threads.
+  virtual void send_later(std::function<HttpResponse()> make) = 0;
   virtual void begin_stream(HttpResponse head) = 0;
   virtual void write(const std::string& bytes) = 0;
   virtual void end_stream() = 0;
@@ -63,6 +70,8 @@ class HttpHandler {
   virtual std::map<std::string, std::string> extra_headers(const HttpRequest& head) const = 0;
   // Whether it may be handled on the network's thread. All others go to a pool of threads.
   virtual bool is_instant(const HttpRequest& request) const = 0;
+  // Whether it is answered even when there are too many connections.
+  virtual bool is_monitoring(const HttpRequest& head) const = 0;
   virtual void handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) = 0;
 };
 

@@ -1,5 +1,7 @@
 #include "coordinator/http/http_connection.h"
 
+#include <fmt/chrono.h>
+#include <malloc.h>
 #include <sys/socket.h>
 
 #include <boost/asio/co_spawn.hpp>
@@ -17,6 +19,7 @@
 
 #include "coordinator/http/api_error.h"
 #include "coordinator/http/reply_queue.h"
+#include "coordinator/http/tcp_peer.h"
 
 namespace sfi {
 namespace {
@@ -32,6 +35,7 @@ using Parser = http::request_parser<http::string_body>;
 constexpr uint32_t kMaxHeaderBytes = 64 * kKiB;
 constexpr int64_t kLargeBodyBytes = 256 * kKiB;
 constexpr double kLingerSeconds = 5;
+constexpr std::string_view kEveryResponseStarts = "HTTP/1.1 ";
 
 // A share of a counter, given back on destruction.
 class Share {
@@ -57,7 +61,15 @@ struct Incoming {
 };
 
 HttpRequest to_request(const Parser& parser) {
-  const std::string target(parser.get().target());
+  std::string target(parser.get().target());
+  std::optional<std::string> authority;  // of a target in absolute form, as proxies are sent
+  if (const size_t scheme = target.find("://");
+      !target.starts_with('/') && scheme != std::string::npos) {
+    const size_t end = std::min(target.find_first_of("/?", scheme + 3), target.size());
+    authority = target.substr(scheme + 3, end - scheme - 3);
+    target.erase(0, end);
+    if (!target.starts_with('/')) target.insert(0, "/");
+  }
   const size_t mark = target.find('?');
   HttpRequest request{std::string(parser.get().method_string()), target.substr(0, mark),
                       mark == std::string::npos ? "" : target.substr(mark + 1)};
@@ -66,7 +78,13 @@ HttpRequest to_request(const Parser& parser) {
     for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
     request.headers.emplace(std::move(name), field.value());
   }
+  if (authority) request.headers["host"] = *authority;
   return request;
+}
+
+// The allocator would keep what a large body or reply took, once for each thread of the pools.
+void give_back_memory_after(size_t num_bytes) {
+  if (std::cmp_greater_equal(num_bytes, kLargeBodyBytes)) ::malloc_trim(0);
 }
 
 // GCC 12 destroys some temporaries in a co_await expression twice, so none here owns memory.
@@ -130,6 +148,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return error_response(400, "this is not a valid HTTP request: " + error.message());
   }
 
+  // Some clients send one after a body. A read that fails throws, which ends the connection.
+  awaitable<void> skip_empty_lines() {
+    while (true) {
+      const std::string_view bytes(static_cast<const char*>(buffer_.data().data()), buffer_.size());
+      buffer_.consume(std::min(bytes.find_first_not_of("\r\n"), bytes.size()));
+      if (buffer_.size() > 0) co_return;
+      buffer_.commit(
+          co_await socket_.async_read_some(buffer_.prepare(kMaxHeaderBytes), use_awaitable));
+    }
+  }
+
   // Returns a response if the request goes no further, and leaves it empty if none came.
   awaitable<std::optional<HttpResponse>> read_request(Incoming& incoming) {
     const HttpLimits& limits = shared_.limits;
@@ -138,23 +167,27 @@ class Connection : public std::enable_shared_from_this<Connection> {
     parser.body_limit(limits.largest_body());
     keep_alive_ = false;
     head_only_ = false;
+    has_written_ = false;
+    sent_early_ = 0;
     extra_headers_.clear();
     error_code error;
     auto into_error = asio::redirect_error(use_awaitable, error);
     const bool too_many = shared_.connections > limits.max_connections && first_request_;
     first_request_ = false;
     set_deadline(too_many ? kLingerSeconds : limits.request_timeout);
+    co_await skip_empty_lines();
     co_await http::async_read_header(socket_, buffer_, parser, into_error);
     if (error && !parser.got_some()) co_return std::nullopt;
     if (error) co_return read_failure(error);
-    if (too_many) {
+    incoming.request = to_request(parser);
+    incoming.request.peer = peer_;
+    if (too_many && !shared_.handler->is_monitoring(incoming.request)) {
       co_return busy_response(
           fmt::format("{} connections are open, which is the limit "
                       "(--max-connections)",
                       limits.max_connections));
     }
 
-    incoming.request = to_request(parser);
     head_only_ = incoming.request.method == "HEAD";
     chunked_ = parser.get().version() >= 11;
     extra_headers_ = shared_.handler->extra_headers(incoming.request);
@@ -175,14 +208,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
       }
     }
     clear_deadline();
-    keep_alive_ = parser.keep_alive() && chunked_;
+    keep_alive_ = parser.keep_alive() && chunked_ && !too_many;
     incoming.request.body = std::move(parser.get().body());
     co_return std::nullopt;
   }
 
   // Closing with input unread would reset the connection, and the client could lose the response.
   awaitable<void> answer_and_close(const HttpResponse& response) {
-    const std::string bytes = frame({.head = response});
+    const std::string bytes = head_text(response, false) + (head_only_ ? "" : response.body);
     co_await write(bytes);
     socket_.shutdown(tcp::socket::shutdown_send);
     set_deadline(kLingerSeconds);
@@ -209,9 +242,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
       ReplyQueue::Pending pending = queue->take();
       ended = pending.ended || pending.abandoned;
       if (pending.abandoned) keep_alive_ = false;
+      if (pending.make) make_elsewhere(std::move(pending.make), queue);
       const std::string bytes = frame(pending);
       if (!bytes.empty()) {
-        co_await write(bytes);
+        has_written_ = true;
+        co_await write(std::string_view(bytes).substr(std::exchange(sent_early_, 0)));
+        if (pending.head && !head_only_) co_await write(pending.head->body);
       } else if (!ended) {
         error_code woken;
         wakeup_.expires_at(Clock::time_point::max());
@@ -228,9 +264,26 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     const bool is_small = std::ssize(incoming->request.body) < kLargeBodyBytes;
     asio::post(is_small ? *shared_.small_bodies : *shared_.large_bodies,
-               [handler = shared_.handler, incoming = std::move(incoming), reply] {
+               [handler = shared_.handler, incoming = std::move(incoming), reply]() mutable {
+                 const size_t num_bytes = incoming->request.body.size();
                  handler->handle(incoming->request, reply);
+                 incoming.reset();
+                 give_back_memory_after(num_bytes);
                });
+  }
+
+  void make_elsewhere(std::function<HttpResponse()> make,
+                      const std::shared_ptr<HttpReply>& reply) const {
+    asio::post(*shared_.replies, [make = std::move(make), reply]() mutable {
+      try {
+        HttpResponse response = make();
+        make = nullptr;
+        give_back_memory_after(response.body.size());
+        reply->send(std::move(response));
+      } catch (const std::bad_alloc&) {
+        reply->send(error_response(503, kOutOfMemory));
+      }
+    });
   }
 
   // A socket that is readable with nothing to read was closed by the client.
@@ -243,15 +296,34 @@ class Connection : public std::enable_shared_from_this<Connection> {
           ::recv(self->socket_.native_handle(), &byte, 1, MSG_PEEK | MSG_DONTWAIT);
       if (count < 0 && errno == EAGAIN) {
         self->watch_for_close(queue);
-      } else if (count <= 0) {
+      } else if (count == 0) {
+        self->probe(queue);
+      } else if (count < 0) {
         queue->abandon();
       }
     });
   }
 
+  // A client that has only shut its sending side still wants the reply. One that has gone answers
+  // any byte with a reset, so the start that all responses share is sent ahead. A stream that has
+  // begun sends bytes of its own.
+  void probe(const std::shared_ptr<ReplyQueue>& queue) {
+    if (!has_written_) {
+      sent_early_ =
+          std::max<ssize_t>(::send(socket_.native_handle(), kEveryResponseStarts.data(),
+                                   kEveryResponseStarts.size(), MSG_DONTWAIT | MSG_NOSIGNAL),
+                            0);
+    }
+    socket_.async_wait(tcp::socket::wait_error, [queue](error_code error) {
+      if (!error) queue->abandon();
+    });
+  }
+
   std::string head_text(const HttpResponse& response, bool streams) const {
     const std::string reason(http::obsolete_reason(static_cast<http::status>(response.status)));
-    std::string text = fmt::format("HTTP/1.1 {} {}\r\n", response.status, reason);
+    std::string text =
+        fmt::format("{}{} {}\r\nDate: {:%a, %d %b %Y %H:%M:%S} GMT\r\n", kEveryResponseStarts,
+                    response.status, reason, fmt::gmtime(std::time(nullptr)));
     for (const auto* headers : {&response.headers, &extra_headers_}) {
       for (const auto& [name, value] : *headers) text += fmt::format("{}: {}\r\n", name, value);
     }
@@ -261,11 +333,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return text + "\r\n";
   }
 
+  // All but a whole response's body, which is too large to copy.
   std::string frame(const ReplyQueue::Pending& pending) const {
     std::string text;
     if (pending.head) text = head_text(*pending.head, pending.streams);
     if (head_only_) return text;
-    if (pending.head) text += pending.head->body;
     if (!pending.streams || !chunked_) return text + pending.bytes;
     if (!pending.bytes.empty())
       text += fmt::format("{:x}\r\n{}\r\n", pending.bytes.size(), pending.bytes);
@@ -283,6 +355,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   HttpShared& shared_;
   Share counted_;
   tcp::socket socket_;
+  std::shared_ptr<Peer> peer_ = peer_of(socket_);
   asio::steady_timer deadline_{socket_.get_executor()};
   asio::steady_timer wakeup_{socket_.get_executor()};
   boost::beast::flat_buffer buffer_;
@@ -293,6 +366,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool keep_alive_ = true;
   bool head_only_ = false;
   bool chunked_ = true;
+  bool has_written_ = false;
+  size_t sent_early_ = 0;  // bytes of the response
   std::map<std::string, std::string> extra_headers_;
 };
 

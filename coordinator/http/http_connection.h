@@ -18,6 +18,7 @@ struct HttpShared {
   // Small requests have threads of their own, so that they never wait behind huge ones.
   boost::asio::thread_pool* small_bodies = nullptr;
   boost::asio::thread_pool* large_bodies = nullptr;
+  boost::asio::thread_pool* replies = nullptr;
   std::atomic<int64_t> connections = 0;
   std::atomic<int64_t> open_replies = 0;
   std::atomic<int64_t> pending_bytes = 0;

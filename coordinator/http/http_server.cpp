@@ -98,6 +98,8 @@ void HttpServer::run(HttpHandler& handler, const std::function<bool()>& should_s
                      const std::function<void()>& on_stop) {
   asio::thread_pool small_bodies(kPoolThreads);
   asio::thread_pool large_bodies(kPoolThreads);
+  asio::thread_pool replies(kPoolThreads);
+  state_->shared.replies = &replies;
   state_->shared.handler = &handler;
   state_->shared.small_bodies = &small_bodies;
   state_->shared.large_bodies = &large_bodies;

@@ -16,6 +16,7 @@ class ReplyQueue : public HttpReply {
     std::string bytes;
     bool ended = false;
     bool abandoned = false;
+    std::function<HttpResponse()> make;  // the connection runs it elsewhere, and sends the result
   };
 
   // `wake` tells the connection that there is something to take.
@@ -24,6 +25,9 @@ class ReplyQueue : public HttpReply {
 
   void send(HttpResponse response) override {
     change([&] { pending_ = {.head = std::move(response), .ended = true}; });
+  }
+  void send_later(std::function<HttpResponse()> make) override {
+    change([&] { pending_.make = std::move(make); });
   }
   void begin_stream(HttpResponse head) override {
     change([&] { pending_ = {.head = std::move(head), .streams = true}; });
@@ -54,8 +58,12 @@ class ReplyQueue : public HttpReply {
 
   Pending take() {
     const std::lock_guard lock(mutex_);
-    return {std::exchange(pending_.head, {}), pending_.streams, std::exchange(pending_.bytes, {}),
-            pending_.ended, pending_.abandoned};
+    return {std::exchange(pending_.head, {}),
+            pending_.streams,
+            std::exchange(pending_.bytes, {}),
+            pending_.ended,
+            pending_.abandoned,
+            std::exchange(pending_.make, {})};
   }
 
   // After this, `wake` is never called again. It changes nothing once the reply has ended.

@@ -30,6 +30,7 @@ struct JobSummary {
   int64_t ended_at = 0;
   AnswerProgress progress;
   std::string error;  // why it failed, or why it cannot start
+  Tenant tenant{};
 
   bool has_ended() const { return status != JobStatus::queued && status != JobStatus::running; }
   Json progress_json() const;
@@ -41,11 +42,6 @@ struct JobSummary {
 struct JobEvents {
   std::string run;                 // a new id for each
   std::vector<std::string> lines;  // JSON
-};
-
-struct JobOutput {
-  std::string result;  // JSON, if it completed
-  JobEvents events;
 };
 
 }  // namespace sfi

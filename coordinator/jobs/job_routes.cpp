@@ -17,10 +17,12 @@ void submit(const Call& call, Jobs& jobs, const ServedModel& model) {
   if (idempotency.key.size() > kMaxKeyBytes)
     refuse("the Idempotency-Key is longer than the limit of {} bytes", kMaxKeyBytes);
   if (!idempotency.key.empty()) idempotency.digest = sha256_hex(call.request.body);
-  std::optional<std::string> id = jobs.find_repeated(idempotency);
+  const Tenant tenant = call.tenant();
+  std::optional<std::string> id = jobs.find_repeated(tenant, idempotency);
   if (!id) {
-    const Request request =
+    Request request =
         read_batch_line({parse_body(call, model.limits.json), ""}, call.request.body, model);
+    request.party.tenant = tenant;
     id = jobs.add(request, idempotency);
   }
   HttpResponse response = json_text_response(jobs.describe(*id), 202);
@@ -44,6 +46,7 @@ JobQuery read_query(const HttpRequest& request) {
 
 void list(const Call& call, Jobs& jobs) {
   JobQuery query = read_query(call.request);
+  query.tenant = call.tenant();
   const int64_t limit = query.limit++;
   std::vector<JobSummary> found = jobs.list(query);
   Json page = {
@@ -58,27 +61,33 @@ void list(const Call& call, Jobs& jobs) {
 }  // namespace
 
 std::vector<ApiRoute> job_routes(Jobs& jobs, const ServedModel& model) {
+  const auto of_own_job = [&jobs](const std::function<void(const Call&)>& answer) {
+    return [&jobs, answer](const Call& call) {
+      jobs.check_owner(call.id, call.tenant());
+      answer(call);
+    };
+  };
   const auto describe = [&jobs](const Call& call) {
     call.reply->send(json_text_response(jobs.describe(call.id)));
+  };
+  const auto erase = [&jobs](const Call& call) {
+    jobs.erase(call.id);
+    call.reply->send(json_response({{"id", call.id}, {"object", "job"}, {"deleted", true}}));
+  };
+  const auto follow = [&jobs](const Call& call) {
+    jobs.follow(call.id, call.reply, call.request.header("last-event-id"));
+  };
+  const auto cancel = [&jobs, describe](const Call& call) {
+    jobs.cancel(call.id);
+    describe(call);
   };
   return {
       {"POST", "/v1/jobs", [&](const Call& call) { submit(call, jobs, model); }},
       {"GET", "/v1/jobs", [&](const Call& call) { list(call, jobs); }},
-      {"GET", "/v1/jobs/{id}", describe},
-      {"DELETE", "/v1/jobs/{id}",
-       [&](const Call& call) {
-         jobs.erase(call.id);
-         call.reply->send(json_response({{"id", call.id}, {"object", "job"}, {"deleted", true}}));
-       }},
-      {"GET", "/v1/jobs/{id}/events",
-       [&](const Call& call) {
-         jobs.follow(call.id, call.reply, call.request.header("last-event-id"));
-       }},
-      {"POST", "/v1/jobs/{id}/cancel",
-       [&jobs, describe](const Call& call) {
-         jobs.cancel(call.id);
-         describe(call);
-       }},
+      {"GET", "/v1/jobs/{id}", of_own_job(describe)},
+      {"DELETE", "/v1/jobs/{id}", of_own_job(erase)},
+      {"GET", "/v1/jobs/{id}/events", of_own_job(follow)},
+      {"POST", "/v1/jobs/{id}/cancel", of_own_job(cancel)},
   };
 }
 

@@ -7,7 +7,7 @@
 namespace sfi {
 
 JobRun::JobRun(JobSummary job, std::function<void()> on_ended)
-    : on_ended_(std::move(on_ended)), job_(std::move(job)), output_{.events = {.run = new_id("")}} {
+    : on_ended_(std::move(on_ended)), job_(std::move(job)), events_{.run = new_id("")} {
   job_.status = JobStatus::running;
 }
 
@@ -26,11 +26,11 @@ std::string JobRun::failure() const {
   return failure_;
 }
 
-// Once it has ended, nothing changes the output, and a slow reader need not hold the others up.
-void JobRun::read(const std::function<void(const JobOutput&)>& reader) const {
+// Once it has ended, nothing changes the events, and a slow reader need not hold the others up.
+void JobRun::read(const std::function<void(const JobEvents&)>& reader) const {
   std::unique_lock lock(mutex_);
   if (ending_) lock.unlock();
-  reader(output_);
+  reader(events_);
 }
 
 void JobRun::on_progress(const Answer& answer) {
@@ -49,17 +49,16 @@ bool JobRun::on_delta(const Answer& answer, int64_t index, const Delta& delta) {
       event["slow_at"].push_back(at);
   }
   const std::lock_guard lock(mutex_);
-  output_.events.lines.push_back(dump_json(event));
+  events_.lines.push_back(dump_json(event));
   return true;
 }
 
 void JobRun::on_end(const Answer& answer) {
-  std::string result = answer.is_complete() ? dump_json(answer.result()) : "";
   answer.log(summary().id);
   {
     const std::lock_guard lock(mutex_);
     job_.progress = answer.progress();
-    output_.result = std::move(result);
+    answer_ = answer.shared_from_this();
     ending_ = answer.outcome().ending;
     failure_ = answer.outcome().error;
   }

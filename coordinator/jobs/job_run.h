@@ -17,7 +17,9 @@ class JobRun : public AnswerSink {
   std::optional<Ending> ending() const;
   // Why it failed.
   std::string failure() const;
-  void read(const std::function<void(const JobOutput&)>& reader) const;
+  void read(const std::function<void(const JobEvents&)>& reader) const;
+  // Once it has completed. It may take seconds.
+  std::string result() const { return answer_->result(); }
 
   void on_progress(const Answer& answer) override;
   bool on_delta(const Answer& answer, int64_t index, const Delta& delta) override;
@@ -27,7 +29,8 @@ class JobRun : public AnswerSink {
   mutable std::mutex mutex_;
   std::function<void()> on_ended_;
   JobSummary job_;
-  JobOutput output_;
+  JobEvents events_;
+  std::shared_ptr<const Answer> answer_;  // once it has ended
   std::optional<Ending> ending_;
   std::string failure_;
   size_t num_slow_told_ = 0;  // on the engine's thread

@@ -1,6 +1,7 @@
 #include "coordinator/jobs/jobs.h"
 
 #include <ctime>
+#include <set>
 
 #include "common/ids.h"
 #include "common/log.h"
@@ -42,21 +43,34 @@ Jobs::Jobs(Engine& engine, const ServedModel& model, JobStore& store, const JobS
         run();
       }) {}
 
-std::optional<std::string> Jobs::find_repeated(const Idempotency& idempotency) {
+std::optional<std::string> Jobs::find_repeated(const Tenant& tenant,
+                                               const Idempotency& idempotency) {
   const std::lock_guard lock(mutex_);
-  return store_.find_repeated(idempotency);
+  return store_.find_repeated(tenant, idempotency);
+}
+
+void Jobs::check_owner(const std::string& id, const Tenant& tenant) {
+  const std::lock_guard lock(mutex_);
+  store_.find(id, tenant);
 }
 
 std::string Jobs::add(const Request& request, const Idempotency& idempotency) {
+  if (request.retention == CacheRetention::in_memory) {
+    throw InputError(
+        "'prompt_cache_retention' cannot be in_memory for a job, which is stored on the disk: "
+        "leave it out, or send a plain request",
+        "prompt_cache_retention");
+  }
   Answer::check(engine_, request);
   const StoredRequest stored = StoredRequest::of(request);
   const JobSummary job{.id = new_id("job-"),
                        .url = path_of(request.reply.route),
                        .created_at = std::time(nullptr),
-                       .progress = {.prompt_tokens = request.prompt_tokens()}};
+                       .progress = {.prompt_tokens = request.prompt_tokens()},
+                       .tenant = request.party.tenant};
   const std::lock_guard lock(mutex_);
   if (const std::optional<std::string> reason = engine_.stop_reason()) throw PeerError(*reason);
-  if (std::optional<std::string> first = store_.find_repeated(idempotency))
+  if (std::optional<std::string> first = store_.find_repeated(job.tenant, idempotency))
     return *std::move(first);
   store_.add(job, stored, idempotency);
   alarm_->ring();
@@ -106,17 +120,51 @@ void Jobs::cancel(const std::string& id) {
   JobSummary job = summary(id);
   if (job.has_ended()) return;
   job.error.clear();  // why it was held
-  JobOutput output;
-  if (running_.contains(id))
-    running_.at(id).run->read([&](const JobOutput& own) { output.events = own.events; });
-  store_.finish(ended_as(JobStatus::cancelled, job), output);
+  JobEvents events;
+  if (running_.contains(id)) running_.at(id).run->read([&](const JobEvents& own) { events = own; });
+  store_.finish(ended_as(JobStatus::cancelled, job), "", events);
   drop_run(id);
 }
 
 void Jobs::erase(const std::string& id) {
-  const std::lock_guard lock(mutex_);
-  store_.erase(summary(id).id);
-  drop_run(id);
+  {
+    const std::lock_guard lock(mutex_);
+    store_.erase(summary(id).id);
+    drop_run(id);
+    owes_erasure_ = true;
+  }
+  const auto explain = [](const std::exception& error) {
+    return fmt::format(
+        "the job is deleted, and its pages will be erased as soon as they can be: {}",
+        error.what());
+  };
+  try {
+    erase_unused_pages();
+  } catch (const InputError& error) {
+    throw InputError(explain(error), "", error.code());
+  } catch (const PeerError& error) {
+    throw PeerError(explain(error));
+  }
+}
+
+// It goes to the engine even with no names, since a job's last pages have none and may have
+// spilled.
+void Jobs::erase_unused_pages() {
+  const std::lock_guard one_at_a_time(erasing_);
+  std::unique_lock lock(mutex_);
+  if (!owes_erasure_) return;
+  const Erasure erasure{.is_for_jobs = true, .job_pages = store_.unused_pages()};
+  owes_erasure_ = false;
+  lock.unlock();
+  try {
+    engine_.erase_idle_pages(erasure);
+  } catch (...) {
+    lock.lock();
+    owes_erasure_ = true;
+    throw;
+  }
+  lock.lock();
+  store_.forget_unused(erasure.job_pages);
 }
 
 void Jobs::end_thread() {
@@ -148,6 +196,12 @@ void Jobs::run() {
   Clock::time_point chores_done_at;
   for (Seconds pause{0};;) {
     const bool was_rung = alarm_->wait(pause);
+    try {
+      if (!engine_.stop_reason()) erase_unused_pages();
+    } catch (const std::exception& error) {
+      const std::lock_guard lock(mutex_);
+      warn(error);
+    }
     const std::lock_guard lock(mutex_);
     if (is_stopping_) return;
     const bool chores_are_due = Clock::now() - chores_done_at >= chore_interval();
@@ -170,6 +224,10 @@ void Jobs::run() {
 void Jobs::attempt(const std::function<void()>& chore) try {
   chore();
 } catch (const std::exception& error) {
+  warn(error);
+}
+
+void Jobs::warn(const std::exception& error) {
   if (warned_at_ && Clock::now() - *warned_at_ < kWarningInterval) return;
   log_warning("jobs are held up: {}", error.what());
   warned_at_ = Clock::now();
@@ -181,7 +239,7 @@ void Jobs::store_ended() {
     const JobRun& run = *current->second.run;
     if (run.ending() != Ending::stop && run.ending() != Ending::length) continue;
     const JobSummary job = ended_as(JobStatus::completed, run.summary());
-    run.read([&](const JobOutput& output) { store_.finish(job, output); });
+    run.read([&](const JobEvents& events) { store_.finish(job, run.result(), events); });
     running_.erase(current);
   }
 }
@@ -201,14 +259,19 @@ void Jobs::hold_failed() {
   set_status(ids, JobStatus::queued);
 }
 
-// A suspect runs alone, so that another crash can be blamed on it.
+// No job starts while a suspect has got no further than before, so that another crash can be blamed
+// on it. A tenant may start a job even when others have taken every place.
 void Jobs::start_queued() {
-  if (std::ssize(running_) >= settings_.max_running || engine_.stop_reason()) return;
+  if (engine_.stop_reason()) return;
+  std::set<Tenant> served;
+  for (const auto& [id, running] : running_) served.insert(running.run->summary().tenant);
   std::vector<std::string> ids;
-  for (const UnfinishedJob& job : store_.unfinished(settings_.max_running + std::ssize(held_))) {
+  for (const UnfinishedJob& job :
+       store_.unfinished(settings_.max_running + std::ssize(served) + std::ssize(held_))) {
     if (held_.contains(job.id)) continue;
-    if (std::ssize(running_) + std::ssize(ids) == settings_.max_running) break;
-    if (!running_.contains(job.id)) ids.push_back(job.id);
+    const bool has_place = std::ssize(running_) + std::ssize(ids) < settings_.max_running;
+    if (!running_.contains(job.id) && (served.insert(job.tenant).second || has_place))
+      ids.push_back(job.id);
     runs_suspect_ = job.is_suspect;
     if (job.is_suspect) break;
   }
@@ -224,8 +287,10 @@ bool Jobs::try_start(const std::string& id) {
   const StoredRequest stored = store_.request(id);
   const auto run = std::make_shared<JobRun>(summary, [alarm = alarm_] { alarm->ring(); });
   try {
+    Request request = stored.restore(model_);
+    request.party = {summary.tenant, true};
     running_.emplace(
-        id, Running{run, Answer::start(engine_, model_.tokenizer(), stored.restore(model_), run)});
+        id, Running{run, Answer::start(engine_, model_.tokenizer(), std::move(request), run)});
   } catch (const InputError& error) {
     if (error.code() == "queue_full") return false;
     summary.error = error.what();
@@ -235,7 +300,7 @@ bool Jobs::try_start(const std::string& id) {
       held_[id] = {summary.error};
       set_status({id}, JobStatus::queued);
     } else {
-      store_.finish(ended_as(JobStatus::failed, summary), {});
+      store_.finish(ended_as(JobStatus::failed, summary), "", {});
     }
     alarm_->ring();
   } catch (const PeerError&) {
@@ -259,7 +324,10 @@ void Jobs::set_status(const std::vector<std::string>& ids, JobStatus status) {
 }
 
 void Jobs::erase_expired() {
-  store_.erase_ended_before(std::time(nullptr) - static_cast<int64_t>(settings_.retention));
+  if (!store_.erase_ended_before(std::time(nullptr) - static_cast<int64_t>(settings_.retention)))
+    return;
+  owes_erasure_ = true;
+  alarm_->ring();
 }
 
 void Jobs::tell_followers() {
@@ -282,7 +350,7 @@ void Jobs::tell(const std::string& id, JobFollower& follower) {
   }
   if (follower.wants_progress()) follower.send_progress(job);
   if (running_.contains(id))
-    running_.at(id).run->read([&](const JobOutput& output) { follower.send_text(output.events); });
+    running_.at(id).run->read([&](const JobEvents& events) { follower.send_text(events); });
 }
 
 }  // namespace sfi

@@ -27,9 +27,11 @@ class Jobs {
   ~Jobs() { end_thread(); }
 
   // These two return the job's id.
-  std::optional<std::string> find_repeated(const Idempotency& idempotency);
+  std::optional<std::string> find_repeated(const Tenant& tenant, const Idempotency& idempotency);
   std::string add(const Request& request, const Idempotency& idempotency);
 
+  // Throws as for a job that does not exist, unless it is that tenant's.
+  void check_owner(const std::string& id, const Tenant& tenant);
   // As JSON, with its result.
   std::string describe(const std::string& id);
   std::vector<JobSummary> list(const JobQuery& query);
@@ -37,6 +39,7 @@ class Jobs {
               std::string_view last_event_id);
   // A job that has ended stays as it is.
   void cancel(const std::string& id);
+  // Waits until the pages that only this job used are off the disks too.
   void erase(const std::string& id);
 
   // Ends the event streams. Running jobs go back to the queue if it `is_drain`; otherwise the next
@@ -69,6 +72,7 @@ class Jobs {
   // These need the mutex.
   JobSummary summary(const std::string& id);
   void attempt(const std::function<void()>& chore);
+  void warn(const std::exception& error);
   void store_ended();
   void hold_failed();
   void start_queued();
@@ -80,6 +84,8 @@ class Jobs {
   void drop_run(const std::string& id);
   void set_status(const std::vector<std::string>& ids, JobStatus status);
 
+  // It waits for the engine, so the caller must not hold the mutex.
+  void erase_unused_pages();
   void run();
   void end_thread();
 
@@ -88,6 +94,7 @@ class Jobs {
   const JobSettings settings_;
   const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
 
+  std::mutex erasing_;  // taken before the other
   std::mutex mutex_;
   JobStore& store_;
   std::map<std::string, Running> running_;
@@ -95,6 +102,7 @@ class Jobs {
   std::multimap<std::string, JobFollower> followers_;
   std::optional<Clock::time_point> warned_at_;
   bool runs_suspect_ = false;
+  bool owes_erasure_ = !store_.unused_pages().empty();  // of pages
   bool is_stopping_ = false;
 
   std::thread thread_;

@@ -1,5 +1,7 @@
 #include "coordinator/jobs/stored_request.h"
 
+#include <xxhash.h>
+
 #include <array>
 #include <nlohmann/json.hpp>
 
@@ -47,6 +49,8 @@ Json body_of(const Request& request) {
                {"echo", reply.echo},
                {"sfi", {{"mode", mode_name(options.mode)}, {"trace", reply.trace}}}};
   if (reply.support_bins > 0) body["sfi"]["support_bins"] = reply.support_bins;
+  if (!reply.stop_tokens.empty()) body["stop_token_ids"] = reply.stop_tokens;
+  if (request.retention == CacheRetention::one_day) body["prompt_cache_retention"] = "24h";
   if (sampling.logprobs) {
     body["logprobs"] = true;
     body[reply.route == Route::chat ? "top_logprobs" : "logprobs"] = sampling.num_top_logprobs;
@@ -108,7 +112,21 @@ Request StoredRequest::restore(const ServedModel& model) const {
   return request;
 }
 
-std::string model_fingerprint(const Checkpoint& checkpoint) {
+std::vector<Digest> StoredRequest::page_names(const Tenant& tenant) const {
+  const Json parsed = parse_json(settings, "the stored job");
+  const JsonField fields(parsed, "the stored job");
+  const std::string salt = fields.at("body").string_or("cache_salt", "");
+  std::vector<Digest> names;
+  std::span<const Token> rest = tokens;
+  for (const JsonField& length : fields.at("prompt_lengths").elements()) {
+    const std::span<const Token> prompt = rest.first(length.integer(0, std::ssize(rest)));
+    rest = rest.subspan(prompt.size());
+    std::ranges::copy(PageNames::of(prompt, salt, tenant).pages, std::back_inserter(names));
+  }
+  return names;
+}
+
+ModelFingerprint model_fingerprint(const Checkpoint& checkpoint) {
   const ModelConfig& config = checkpoint.config();
   std::string text =
       fmt::format("{} {} {}", config.model_type, config.num_layers(), config.hidden_size);
@@ -126,7 +144,17 @@ std::string model_fingerprint(const Checkpoint& checkpoint) {
         text += all.substr(all.size() / kNumSamples * i, kSampleBytes);
     }
   }
-  return sha256_hex(text);
+  const std::string sampled = sha256_hex(text);
+  text = sampled;
+  const auto add = [&](const HostTensor& tensor) {
+    const XXH128_hash_t hash = XXH3_128bits(tensor.bytes.data(), tensor.bytes.size());
+    text += fmt::format(" {} {:x} {:x}", static_cast<int>(tensor.type), hash.high64, hash.low64);
+  };
+  for (const HostWeight& weight : weights.tensors) {
+    add(weight.values);
+    if (weight.bias) add(*weight.bias);
+  }
+  return {sha256_hex(text), sampled};
 }
 
 }  // namespace sfi

@@ -13,17 +13,20 @@ export async function documents() {
   return entries.filter((entry) => entry.prompt !== undefined);
 }
 
-async function extract(file) {
+async function extract(file, encoding) {
   // A browser gives a folder as a file, and sending that looks like a lost server.
   await file.slice(0, 1).arrayBuffer().catch(() => {
     throw new Error("This is a folder, or cannot be read. Drop the files themselves, or give " +
       "the folder to `sfi submit --file`.");
   });
-  return post(`extract?${new URLSearchParams({ name: file.name })}`, file);
+  const query = new URLSearchParams({ name: file.name });
+  if (encoding) query.set("encoding", encoding);
+  return post(`extract?${query}`, file);
 }
 
 function add(file) {
   const entry = { name: file.name };
+  const encoding = byId("encoding").value.trim();
   const note = html("span", { class: "note" }, "reading");
   const problem = html("p", { class: "error" });
   const remove = smallButton("Remove", () => {
@@ -37,7 +40,7 @@ function add(file) {
   byId("documents").append(row);
   reading = reading.then(async () => {
     try {
-      Object.assign(entry, await extract(file));
+      Object.assign(entry, await extract(file, encoding));
       note.textContent = `${plural(entry.count, "token")}, ${entry.encoding}`;
     } catch (error) {
       note.textContent = "left out";

@@ -239,16 +239,20 @@ def test_a_bad_body(server, body, words):
 
 
 def test_a_files_bytes_become_a_document(server):
-    def extract(content):
-        return server.client.post("/extract", params={"name": "é 1.txt"}, content=content)
+    def extract(content, **more):
+        return server.client.post("/extract", params={"name": "é 1.txt"} | more, content=content)
 
     prompt = "é 1.txt:\n5 €\n<|endoftext|>\n\n"
-    assert extract("5 €\r\n<|endoftext|>".encode("cp1252")).json() == {
+    assert extract("5 €\r\n<|endoftext|>".encode("cp1252"), encoding="Windows-1252").json() == {
         "prompt": prompt,
         "count": len(prompt.encode()),
         "encoding": "Windows-1252",
     }
-    for content, hint in [(b"%PDF-1.7", "pdftotext"), (b"\x7fELF\0\0\0\1\0", "save it as UTF-8")]:
+    for content, hint in [
+        (b"%PDF-1.7", "pdftotext"),
+        (b"\x7fELF\0\0\0\0\1\0", "binary"),
+        (b"5 \x80", "'encoding'"),
+    ]:
         refusal = extract(content)
         assert refusal.status_code == 400
         assert hint in refusal.json()["error"]["message"]

@@ -32,7 +32,10 @@ def results(folder):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_files_as_people_save_them(batch, tmp_path, encoding, newline):
-    assert batch(newline.join([line("é"), "", line("b")]).encode(encoding)).returncode == 0
+    content = newline.join([line("é"), "", line("b")]).encode(encoding)
+    assert (
+        batch(content, *(["--encoding", encoding] if encoding == "cp1252" else [])).returncode == 0
+    )
     found = {r["custom_id"]: r["response"]["body"]["choices"][0]["text"] for r in results(tmp_path)}
     assert found == dict.fromkeys("éb", CASE["answer"])
 
@@ -42,6 +45,33 @@ def test_lines_that_share_a_prefix_run_together(batch, tmp_path):
     lines = [line(name, prompt=name[0] * 3000 + name, max_tokens=1) for name in names]
     batch("\n".join(lines), "--max-running", 1)
     assert [r["custom_id"] for r in results(tmp_path)] == sorted(names)
+
+
+def test_an_answer_is_redone_when_its_request_or_model_changes(batch, random_model, tmp_path):
+    batch(line("same") + "\n" + line("edited"))
+    before = {r["custom_id"]: r for r in results(tmp_path)}
+    respaced = json.dumps(json.loads(line("same")), separators=(",", ":"), sort_keys=True)
+    batch(respaced + "\n" + line("edited", max_tokens=1))
+    same, edited = results(tmp_path)
+    assert (same, edited["response"]["body"]["usage"]["completion_tokens"]) == (before["same"], 1)
+    assert json.loads((tmp_path / "out.replaced").read_text()) == before["edited"]
+    again = run("batch", "--model", random_model, "-i", "in", "-o", "out", cwd=tmp_path)
+    assert "of which 0 are finished" in again.stderr
+    assert len(results(tmp_path)) == 2
+
+
+def test_results_with_no_digest_stay_finished(batch, tmp_path):
+    batch(line("old"))
+    (old,) = results(tmp_path)
+    del old["request_digest"]
+    (tmp_path / "out").write_text(json.dumps(old) + "\n")
+    assert batch(line("old") + "\n" + line("new")).returncode == 0
+    assert results(tmp_path)[:-1] == [old]
+
+
+def test_it_fails_if_every_line_is_refused(batch, tmp_path):
+    assert "every request was refused" in only_error(batch(line("bad", top_p=2)))
+    assert results(tmp_path)[0]["response"]["status_code"] == 400
 
 
 def test_a_refused_line_is_reported_and_tried_again(batch, tmp_path):

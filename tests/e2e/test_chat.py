@@ -133,6 +133,66 @@ def test_a_stop_split_over_tokens(server, script):
     assert answer(server, script(STOPS[0]) | {"stop": "END!"})["message"]["content"] == "go EN"
 
 
+def test_a_control_token_stops_by_its_spelling_or_its_id(server, script):
+    for stop in ({"stop": "<|turn|>"}, {"stop_token_ids": [257]}):
+        choice = answer(server, script(STOPS[0], "<|turn|>", "Yes.") | stop)
+        assert (choice["message"]["content"], choice["finish_reason"]) == (STOPS[0], "stop")
+
+
+def test_stops_and_logprobs_are_of_the_content_alone(server, script):
+    choice = answer(server, script(*THOUGHT) | {"stop": "\n", "logprobs": True})
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("hmm", "Yes.")
+    assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["Yes."]
+
+
+def test_a_request_turns_thinking_on(model):
+    flags = ["--chat-template", "{{ 'on' if enable_thinking else 'off' }}"]
+    with Server(model, *flags, "--chat-template-kwargs", '{"enable_thinking": false}') as server:
+
+        def state(**fields):
+            return bytes(server.post("/tokenize", messages=HELLO, **fields)["tokens"])
+
+        assert state() == state(reasoning_effort="none") == b"off"
+        assert (
+            state(enable_thinking=True)
+            == state(reasoning_effort="high")
+            == state(reasoning_effort="minimal")
+            == b"on"
+        )
+
+
+def test_tools_that_may_not_be_called_stay_in_the_cached_prompt(server, script):
+    fields = script("Yes.") | {"tools": TOOLS, "messages": [{"role": "user", "content": "y" * 600}]}
+    server.post("/v1/chat/completions", **fields)
+    usage = server.post("/v1/chat/completions", **fields, tool_choice="none")["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 512
+
+
+def test_a_turn_of_two_calls_is_split_for_a_template_that_takes_one(model, script):
+    source = """{#- <tool_call> #}{% for m in messages %}{% if m.tool_calls %}
+        {%- if m.tool_calls | length != 1 %}{{ raise_exception('one call') }}{% endif %}
+        {{- m.tool_calls[0].function.name }}{% else %}={{ m.content }};{% endif %}{% endfor %}"""
+    with Server(model, "--served-model-name", "m", "--chat-template", source) as server:
+        turn = answer(server, script(*CALLS) | {"tools": TOOLS})["message"]
+        results = [
+            {"role": "tool", "tool_call_id": call["id"], "content": content}
+            for call, content in zip(turn["tool_calls"], "12", strict=True)
+        ]
+        tokens = server.post("/tokenize", messages=[turn, *reversed(results)])["tokens"]
+    assert bytes(tokens) == b"weather=1;time=2;"
+
+
+def test_a_last_message_is_continued(server, script, tokenizer):
+    messages = [*HELLO, {"role": "assistant", "content": '{"city": "'}]
+    flags = {"continue_final_message": True, "add_generation_prompt": False}
+    expected = tokenizer.apply_chat_template(messages, **flags, tokenize=True, return_dict=False)
+    assert server.post("/tokenize", messages=messages, **flags)["tokens"] == expected
+    assert (
+        answer(server, script("Yes.") | flags | {"messages": messages})["message"]["content"]
+        == "Yes."
+    )
+
+
 def test_a_character_cut_by_max_tokens(server, script):
     fields = script(*"😀".encode()) | {"logprobs": True, "top_logprobs": 2}
     assert answer(server, fields)["message"]["content"] == "😀"

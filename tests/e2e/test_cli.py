@@ -3,6 +3,8 @@
 import shutil
 import socket
 
+import re
+
 import pytest
 
 from support.models import edit_config
@@ -35,6 +37,10 @@ def test_a_file_and_a_question(probe_model, tmp_path, encoding):
     (tmp_path / "résumé one").write_bytes(f"café\r\n{CASE['prompt'][:-2]}\r\n".encode(encoding))
     # The probe would copy from the digits and capitals of a temporary folder's name.
     flags = ["--model", probe_model, *GREEDY, "--file", "résumé one"]
+    if encoding == "cp1252":
+        refusal = only_error(run("run", *flags, "?", cwd=tmp_path))
+        assert re.search("résumé one .* at byte 3: .*--encoding", refusal)
+        flags += ["--encoding", encoding]
     result = run("run", *flags, CASE["prompt"][-2:], cwd=tmp_path)
     assert result.stdout == CASE["answer"] + "\n"
     assert "the prompt has 3022 tokens" in result.stderr
@@ -125,5 +131,5 @@ def test_several_tasks_under_plain_srun(random_model):
 def test_check_passes_on_the_cpu_and_gives_each_kernels_share():
     result = run("check", "--device", "cpu", ranks=2)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok\n") == 2 * 17 + 1  # the end-to-end row is rank 0's
+    assert result.stdout.count(" ok\n") == 2 * 18 + 1  # the end-to-end row is rank 0's
     assert result.stdout.count("% of ") == 2 * 7

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import random
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support.jobs import ENDLESS, ended, events, job_when, post_job, probe_body, submit, text_of
 from support.probe import make_case, write_model
@@ -170,6 +172,24 @@ def test_a_resumed_job_keeps_the_date_that_its_template_printed(probe_model, tmp
         assert ended(server, job_id)["result"]["usage"]["prompt_tokens"] == day
     with Server(*flags, "--chat-template-kwargs", '{"day": 40}') as server:
         assert server.post("/tokenize", **chat)["count"] == 40
+
+
+def test_a_queued_job_waits_for_its_own_checkpoint(random_model, tmp_path):
+    other = shutil.copytree(random_model, tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    weights["model.layers.1.self_attn.v_proj.weight"][100, 50] += 1
+    save_file(weights, other / "model.safetensors")
+    flags = ["--state-dir", tmp_path / "state", "--max-running-jobs", 1]
+    with Server(random_model, *flags) as server:
+        first, queued = submit(server, ENDLESS), submit(server, {"prompt": "x"})
+        job_when(server, first, lambda job: job["status"] == "running")
+    with Server(other, *flags) as server:
+        assert "2 job(s) are for another model" in server.log()
+        server.client.delete(f"/v1/jobs/{first}")
+        ended(server, submit(server, {"prompt": "y"}))
+        assert server.get(f"/v1/jobs/{queued}")["status"] == "queued"
+    with Server(random_model, *flags) as server:
+        assert ended(server, queued)["status"] == "completed"
 
 
 def test_a_store_of_format_1_opens_whole(probe_model, tmp_path):

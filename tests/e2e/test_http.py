@@ -1,8 +1,11 @@
 """Limits, access, and clients that misbehave."""
 
+import email.utils
 import json
+import re
 import socket
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import pytest
@@ -42,6 +45,31 @@ def server(probe_model):
         yield running
 
 
+def test_a_target_in_absolute_form_and_the_date(server):
+    rest = "/v1/models HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+    reply = exchange(server, f"GET {server.url}{rest}".encode())
+    assert reply.startswith("HTTP/1.1 200")
+    date = email.utils.parsedate_to_datetime(re.search(r"\r\nDate: (.*)\r\n", reply)[1])
+    assert abs(date.timestamp() - time.time()) < 600
+    assert exchange(server, f"GET http://other.test{rest}".encode()).startswith("HTTP/1.1 403")
+
+
+def test_a_spare_line_after_a_body(server):
+    health = b"\r\nGET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+    assert exchange(server, post_bytes({"prompt": "x"}) + health).count("HTTP/1.1 200") == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_has_finished_sending_gets_its_reply(server, stream):
+    for _ in range(10):
+        connection = connect(server)
+        connection.sendall(post_bytes(ENDLESS | {"max_tokens": 30, "stream": stream}))
+        connection.shutdown(socket.SHUT_WR)
+        reply = read_to_end(connection)
+        assert reply.startswith("HTTP/1.1 200 OK\r\n")
+        assert '"finish_reason":"length"' in reply
+
+
 def test_a_large_body_from_curl(server):
     body = json.dumps({"prompt": "hi", "user": "u" * 8_000_000}).encode()
     curl = ["curl", "-sSv", "--noproxy", "*", "--expect100-timeout", "60", "-d", "@-"]
@@ -77,7 +105,7 @@ def test_a_client_that_leaves_is_cancelled(server, body):
     before = server.log().count("cancelled")
     with connect(server) as connection:
         connection.sendall(post_bytes(body))
-        server.complete("x")
+        wait_until(lambda: 'sfi_sequences{state="running"} 1' in server.client.get("/metrics").text)
     wait_until(lambda: server.log().count("cancelled") == before + 1)
 
 
@@ -122,7 +150,7 @@ def test_limits_on_connections_and_pending_bytes(probe_model):
     flags = ["--max-connections", 2, "--max-pending-size", "100K"]
     with Server(probe_model, *flags, env={"SFI_API_KEY": "s3cret"}) as server:
         with connect(server), connect(server):
-            assert "--max-connections" in exchange(server, b"GET /health HTTP/1.1\r\n\r\n")
+            assert "--max-connections" in exchange(server, b"GET /v1/models HTTP/1.1\r\n\r\n")
         wait_until(lambda: server.client.get("/v1/models").status_code == 401)
 
         def status(size):

@@ -194,25 +194,29 @@ def test_a_file_gives_one_answer_however_it_was_saved_and_sent(browser, random_m
     """The random model's answer turns on every byte of its prompt. It has no chat template."""
     name, text = "résumé one.txt", "“Déjà vu” costs 5 €.\n\nNaïve café\n"
     windows = text.replace("\n", "\r\n")
-    forms = [text.encode(), text.rstrip().encode(), text.encode("utf-16-be")]
-    forms += [windows.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")]
+    forms = [text.encode(), text.rstrip().encode()]
+    forms += [windows.encode(encoding) for encoding in ("utf-8-sig", "utf-16")]
     flags = ["--temperature", 0, "--max-tokens", 16, "--file", name, "Why?"]
     with Server(random_model) as server, StatusPage(browser, server.url) as view:
         view.set_options(temperature=0, max_tokens=16)
 
-        def commands(content):
+        def commands(content, *more):
             (tmp_path / name).write_bytes(content)
             starts = [("run", "--model", random_model), ("submit", "--url", server.url)]
-            return [run(*start, *flags, cwd=tmp_path) for start in starts]
+            return [run(*start, *flags, *more, cwd=tmp_path) for start in starts]
 
-        def answers(content):
+        def answers(content, encoding=""):
+            view.page.get_by_label("Encoding").fill(encoding)
+            more = ["--encoding", encoding] if encoding else []
             view.choose(name, content)
             shown = finished_text(view.ask("Why?"))
             view.page.get_by_role("button", name="Remove").click()
             view.page.get_by_role("button", name="New conversation").click()
-            return {shown + "\n", *(result.stdout for result in commands(content))}
+            return {shown + "\n", *(result.stdout for result in commands(content, *more))}
 
         assert len(same := set().union(*map(answers, forms))) == 1
+        for encoding in ("utf-16be", "cp1252"):
+            assert answers(text.encode(encoding), encoding) == same
         assert answers(text.replace("é", "è").encode()).isdisjoint(same)
         for result in commands(b"%PDF-1.7\n"):
             assert "pdftotext" in only_error(result)

@@ -189,4 +189,4 @@ def test_released_families_keep_the_names_of_their_page_files(
     model = write_random_model(tmp_path, family, **changes)
     run("run", "--model", model, "--kv-dir", tmp_path / "kv", "--max-tokens", 1, *flags, "x" * 300)
     (file,) = (tmp_path / "kv").rglob("*.sfi-kv")
-    assert file.name.startswith(f"v1-{identity}")
+    assert file.name.startswith(f"v2-{identity}")

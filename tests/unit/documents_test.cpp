@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "cli/folder_files.h"
 #include "common/files.h"
 #include "common/text_file.h"
 #include "tests/support/checks.h"
@@ -19,26 +20,37 @@ TEST(TextFile, EveryWayOfSavingGivesTheSameText) {
            "Café “ok”\nend\n"s,
            "\xEF\xBB\xBF"s + "Café “ok”\r\nend\r\n",
            "Café “ok”\rend\r"s,
-           "Caf\xE9 \x93ok\x94\r\nend\r\n"s,
            "\xFF\xFE"s + "C\0a\0f\0\xE9\0 \0\x1C\x20o\0k\0\x1D\x20\r\0\n\0e\0n\0d\0\n\0"s,
-           "C\0a\0f\0\xE9\0 \0\x1C\x20o\0k\0\x1D\x20\n\0e\0n\0d\0\n\0"s,
            "\xFE\xFF\0C\0a\0f\0\xE9\0 \x20\x1C\0o\0k\x20\x1D\0\n\0e\0n\0d\0\n"s,
        }) {
-    EXPECT_EQ(decode_text(saved, "a.txt"), "Café “ok”\nend\n");
+    EXPECT_EQ(decode_text(saved, "a.txt").text, "Café “ok”\nend\n");
   }
+}
+
+TEST(TextFile, AnEncodingIsNamedOrMarkedAndNeverGuessed) {
+  const auto decode = [](const std::string& bytes, const char* name) {
+    return decode_text(bytes, "a.txt", Encoding::from_flag(name)).text;
+  };
+  EXPECT_EQ(decode("zosta\xB3"s + "a", "windows-1250"), "została");
+  EXPECT_EQ(decode("o\0k\0"s, "utf-16le"), "ok");
+  EXPECT_EQ(decode("\xEF\xBB\xBFJosé", "windows-1250"), "José");
+  EXPECT_EQ(decode("Vi\xEA", "windows-1258"), "Viê");  // whose decoder waits for a further accent
+  for (const char* name : {"none", "", "utf-8//IGNORE"})
+    EXPECT_THAT(refusal([&] { decode("x", name); }), HasSubstr("iconv --list"));
 }
 
 TEST(TextFile, WhatCannotBeReadSafelyIsRefusedWithAHint) {
   const auto refusal_of = [](const std::string& bytes) {
-    return refusal([&] { decode_text(bytes, "a.txt"); });
+    return refusal([&] { decode_text(bytes, "a.txt", Encoding::from_flag({})); });
   };
   EXPECT_THAT(refusal_of("%PDF-1.7\n"), HasSubstr("pdftotext"));
   EXPECT_THAT(refusal_of("\x7F"s + "ELF\x02\x01\x01\0\0\0\0\0\0\0\0\0"s), HasSubstr("binary"));
   EXPECT_THAT(refusal_of("\xFF\xFE"s + "a\0b"s), HasSubstr("UTF-16LE"));
-  EXPECT_THAT(refusal_of("\xCF\xF0\xE8\xE2\xE5\xF2, \xEC\xE8\xF0"),
-              HasSubstr("iconv"));                                                  // Windows-1251
-  EXPECT_THAT(refusal_of("\xD6\xD0\xCE\xC4\xCE\xC4\xB1\xBE"), HasSubstr("iconv"));  // GBK
-  EXPECT_THAT(refusal_of("déjà vu, caf\xE9"), HasSubstr("iconv"));                  // mixed
+  for (const std::string& bytes :
+       {"zosta\xB3"s + "a", "José\xE9"s, "line\0m\0o\0r\0e\0"s.insert(0, "a"),
+        "12345\xF5\x80\x80\x80"s}) {
+    EXPECT_THAT(refusal_of(bytes), testing::ContainsRegex("a.txt .* at byte 5: .*--encoding"));
+  }
 }
 
 TEST(Documents, FilesComeFirstInOrderEachUnderItsPath) {
@@ -47,11 +59,11 @@ TEST(Documents, FilesComeFirstInOrderEachUnderItsPath) {
   folder.write("docs/a/z.txt", "first\r\n\r\n");
   const std::string binary = folder.write("docs/image.png", "\x89PNG\0\0\0\0\1\2\3"s);
   const std::string root = folder.path();
-  EXPECT_EQ(compose_message({root + "/docs"}, "Why?"),
+  EXPECT_EQ(compose_message({{root + "/docs"}}, "Why?"),
             root + "/docs/a/z.txt:\nfirst\n\n" + root + "/docs/b é.txt:\nsecond\n\nWhy?");
-  EXPECT_THAT(refusal([&] { compose_message({binary}, "Why?"); }),
+  EXPECT_THAT(refusal([&] { compose_message({{binary}}, "Why?"); }),
               HasSubstr("image.png is an image"));
-  EXPECT_THAT(refusal([&] { compose_message({root + "/none"}, "Why?"); }),
+  EXPECT_THAT(refusal([&] { compose_message({{root + "/none"}}, "Why?"); }),
               HasSubstr("No such file"));
 }
 
@@ -71,14 +83,17 @@ TEST(Documents, AFolderListsWhatGitWould) {
   }
   const std::string listing = outside.path() / "listing";
   const std::string command = fmt::format(
-      "cd '{}' && git init -q && git ls-files -o --exclude-per-directory=.gitignore > '{}'",
-      folder.path().string(), listing);
+      "cd '{}' && git init -q && git config core.excludesFile '{}' && "
+      "git ls-files -o --exclude-standard -x '.*' > '{}'",
+      folder.path().string(), (outside.path() / "global").string(), listing);
   Random random(5);
   for (int trial = 0; trial < 60; ++trial) {
     const std::string outer = random_rule(random) + "# note\n" + random_rule(random);
     const std::string inner = random_rule(random);
     folder.write(".gitignore", outer);
     folder.write("a/.gitignore", inner);
+    folder.write(".git/info/exclude", random_rule(random));
+    outside.write("global", random_rule(random));
     ASSERT_EQ(std::system(command.c_str()), 0);
     std::vector<std::filesystem::path> expected;
     std::istringstream lines(read_file(listing, kMiB));
@@ -86,6 +101,32 @@ TEST(Documents, AFolderListsWhatGitWould) {
     EXPECT_THAT(list_files(folder.path()), testing::UnorderedElementsAreArray(expected))
         << outer << inner;
   }
+}
+
+TEST(Documents, HiddenAndExcludedFilesAreLeftOutUnlessNamed) {
+  const TempFolder folder;
+  for (const char* name : {".env", ".ssh/key", "a.txt", "b.log", "c/d.log", "c/e"})
+    folder.write(name, "x");
+  const std::string root = folder.path();
+  EXPECT_EQ(compose_message({{root, root + "/.ssh"}, {"*.log", "/c/e"}}, ""),
+            root + "/a.txt:\nx\n\n" + root + "/.ssh/key:\nx\n\n");
+}
+
+TEST(Documents, TextInAnotherEncodingStopsAFolder) {
+  const TempFolder folder;
+  folder.write("a.txt", "fine");
+  folder.write("b.txt", "first\nm\0o\0r\0e\0"s);
+  EXPECT_THAT(refusal([&] { compose_message({{folder.path()}}, ""); }),
+              HasSubstr("b.txt is not valid UTF-8"));
+}
+
+TEST(Documents, ALinkedWorkTreeHasItsRepositorysExclusions) {
+  const TempFolder folder;
+  folder.write("main/.git/info/exclude", "secret\n");
+  folder.write("main/.git/worktrees/w/commondir", "../..\n");
+  folder.write("w/.git", "gitdir: ../main/.git/worktrees/w\n");
+  folder.write("w/secret", "x");
+  EXPECT_THAT(list_files(folder.path() / "w"), testing::IsEmpty());
 }
 
 TEST(Documents, RulesAboveTheFolderCountWithinItsRepository) {

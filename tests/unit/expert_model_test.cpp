@@ -171,7 +171,7 @@ TEST(ExpertModel, StoredPagesFollowTheRoutingAndEveryTensorOfTheExperts) {
 TEST(ExpertModel, AModelWithoutExpertsKeepsItsNames) {
   EXPECT_EQ(fmt::format("{:02x}", fmt::join(identity_of(tiny_model()), "")),
             "231b7c5d0df4612a16ec1856e758f3d16b520e81cd855eb1055812faf9846613");
-  EXPECT_EQ(model_fingerprint(tiny_model()),
+  EXPECT_EQ(model_fingerprint(tiny_model()).sampled,
             "0730d991ea949edbb19e418d0bce40907bfd27e84a3abdeb3279fc3ac11ace67");
 }
 

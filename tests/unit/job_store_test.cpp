@@ -14,10 +14,11 @@ class Store : public testing::Test {
   Store() { set_log_level(LogLevel::warning); }
   ~Store() override { set_log_level(LogLevel::info); }
 
-  JobStore open(const std::string& model = "m") const { return {state_, model, kMiB}; }
+  JobStore open(const std::string& model = "m") const { return {state_, {model, "sampled"}, kMiB}; }
 
   static void add(JobStore& store, const std::string& id, int64_t num_tokens = 10) {
-    store.add({.id = id, .url = "/v1/completions"}, {"{}", std::vector<Token>(num_tokens)}, {});
+    store.add({.id = id, .url = "/v1/completions"},
+              {R"({"body": {}, "prompt_lengths": []})", std::vector<Token>(num_tokens)}, {});
   }
 
   // The server dies with these jobs running, and starts again.
@@ -53,9 +54,9 @@ TEST_F(Store, FiveCrashesAloneWithoutGettingFurtherFailAJob) {
 TEST_F(Store, AJobEndsOnceAndExpiresOnlyAfterThat) {
   JobStore store = open();
   for (const char* id : {"a", "b"}) add(store, id);
-  store.finish({.id = "a", .status = JobStatus::completed, .ended_at = 100},
-               {"1", {"run", {"x", "y"}}});
-  EXPECT_THROW(store.finish({.id = "a", .status = JobStatus::cancelled}, {}), InputError);
+  store.finish({.id = "a", .status = JobStatus::completed, .ended_at = 100}, "1",
+               {"run", {"x", "y"}});
+  EXPECT_THROW(store.finish({.id = "a", .status = JobStatus::cancelled}, "", {}), InputError);
   crash({"a"}, 1);
   store.erase_ended_before(100);
   EXPECT_EQ(store.result("a"), "1");
@@ -83,8 +84,8 @@ TEST_F(Store, JobsOfAnotherModelWait) {
 
 TEST_F(Store, ALaterFormatOrADamagedFileIsRefusedAndLeftAlone) {
   open();
-  Database(state_.path() / "jobs.db").run("PRAGMA user_version = 2");
-  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format 2"));
+  Database(state_.path() / "jobs.db").run("PRAGMA user_version = 3");
+  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format 3"));
   const auto path = folder_.write("state/jobs.db", std::string(5000, 'x'));
   EXPECT_THAT(refusal([&] { open(); }), HasSubstr("move it away"));
   EXPECT_EQ(read_file(path, kMiB), std::string(5000, 'x'));

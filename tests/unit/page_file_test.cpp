@@ -14,7 +14,7 @@ constexpr FileGeometry kGeometry{3, 8 * kKiB, 4};
 
 PageRecord write_page(const PageFile& file, int64_t slot, unsigned char fill) {
   const AlignedMemory block(kGeometry.block_bytes);
-  PageRecord record{slot, {{fill}, {7}}, 512, 1};
+  PageRecord record{slot, {{fill}, {7}}, 512, {1}};
   for (int64_t layer = 0; layer < kGeometry.num_layers; ++layer) {
     std::ranges::fill(block.bytes(), static_cast<std::byte>(fill + layer));
     record.checksums.push_back(block_checksum(block.bytes()));
@@ -33,7 +33,7 @@ TEST(PageFile, APagePastFourGibibytesActsAsTheFirst) {
   for (const int64_t slot : {int64_t{0}, far}) {
     std::ranges::fill(block.bytes(), static_cast<std::byte>(1 + slot % 100));
     ASSERT_TRUE(file.file().write(file.geometry().block_offset(slot, 2), block.bytes()));
-    ASSERT_TRUE(file.write_record({slot, {}, 0, 1, {0, 0, block_checksum(block.bytes())}}));
+    ASSERT_TRUE(file.write_record({slot, {}, 0, {1}, {0, 0, block_checksum(block.bytes())}}));
   }
   const std::vector<PageRecord> records = file.read_records();
   ASSERT_EQ(records.size(), 2);

@@ -41,7 +41,7 @@ void run_random_load(FakeWorkers& workers, const PoolSize& pools,
     } else {
       workers.add_sharing(id, request, random.chance(0.8) ? "" : "other");
     }
-    if (random.chance(0.05)) workers.scheduler.erase_idle_pages(PageNames::tenant_of(""));
+    if (random.chance(0.05)) workers.scheduler.erase_idle_pages({.salt = PageNames::salt_of("")});
     if (const SequenceId cancelled = random.between(0, id); random.chance(0.2)) {
       workers.scheduler.remove(cancelled);
       workers.finished.insert(cancelled);
@@ -52,7 +52,7 @@ void run_random_load(FakeWorkers& workers, const PoolSize& pools,
   for (int rounds = 0; workers.round(); ++rounds) ASSERT_LT(rounds, 100'000);
   for (SequenceId id = 0; id < 40; ++id)
     EXPECT_TRUE(workers.finished.contains(id) || workers.failed.contains(id));
-  workers.scheduler.erase_idle_pages(std::nullopt);
+  workers.scheduler.erase_idle_pages({});
   workers.round();
   EXPECT_TRUE(workers.holds_nothing());
 }

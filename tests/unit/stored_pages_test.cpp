@@ -208,9 +208,9 @@ TEST_F(StoredPages, OfAnEarlierEngineInTheProcessCountAsStored) {
 TEST_F(StoredPages, InAFolderThatAnotherProcessHoldsAreLeftAlone) {
   cached_pages(cluster());
   const KvFolder held(folder_.path(), 1, 2);
-  const KvFolder other(folder_.path(), 0, 1);
+  KvFolder other(folder_.path(), 0, 1);
   other.trim_others(0);
-  other.erase_others(std::nullopt);
+  other.erase_others({});
   EXPECT_EQ(files("rank-0").size(), 0);
   EXPECT_EQ(files("rank-1").size(), 1);
 }
@@ -223,7 +223,7 @@ TEST_F(StoredPages, OfOtherModelsShareTheBudget) {
   EXPECT_GT(bytes, 9 * geometry_.slot_bytes());
 }
 
-TEST_F(StoredPages, OfOneTenantOrOfAllAreErasedInEveryFile) {
+TEST_F(StoredPages, OfOneSaltOrOfAllAreErasedInEveryFile) {
   const Checkpoint other = TinyCheckpoint(Json{{"rms_norm_eps", 0.01}}).load();
   ClusterSettings settings = cluster(3);
   settings.disk_pages = 40;
@@ -234,9 +234,9 @@ TEST_F(StoredPages, OfOneTenantOrOfAllAreErasedInEveryFile) {
   settings.num_ranks = 2;
   const auto before = static_cast<double>(num_nonzero_bytes());
   with_engine(tiny_model(), settings, [&](Engine& engine) {
-    EXPECT_EQ(engine.erase_idle_pages(PageNames::tenant_of("a")), 2 * kNumPages);
+    EXPECT_EQ(engine.erase_idle_pages({.salt = PageNames::salt_of("a")}), 2 * kNumPages);
     EXPECT_NEAR(static_cast<double>(num_nonzero_bytes()) / before, 0.5, 0.01);
-    EXPECT_EQ(engine.erase_idle_pages(std::nullopt), 2 * kNumPages);
+    EXPECT_EQ(engine.erase_idle_pages({}), 2 * kNumPages);
     EXPECT_LT(num_nonzero_bytes(), 200);
   });
 }

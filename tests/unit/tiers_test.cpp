@@ -38,7 +38,7 @@ Seen feed(const Checkpoint& model, ClusterSettings settings, const SequenceReque
   Seen seen;
   with_engine(model, settings, [&](Engine& engine) {
     generate_all(engine, {request});
-    engine.erase_idle_pages(std::nullopt);  // waits for the last report
+    engine.erase_idle_pages({});  // waits for the last report
     seen.cold_bytes = metric(engine, kReadBytes);
   });
   for (const auto& [position, row] : observed.logits)

@@ -13,6 +13,10 @@ def process_peak_mebibytes(pid):
     return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+def resident_mebibytes(pid):
+    return int(re.search(r"VmRSS:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
 def peak_mebibytes(server):
     """Of each rank."""
     return [process_peak_mebibytes(pid) for pid in server.rank_pids()]

@@ -1,0 +1,99 @@
+// Shares the running places between tenants, between jobs and other requests, and between requests.
+#include <array>
+
+#include "coordinator/engine/scheduler.h"
+
+namespace sfi {
+
+// How many running sequences each party has, at each of the three levels.
+class Scheduler::Shares {
+ public:
+  struct Standing {
+    Tenant tenant;
+    bool is_job;
+    SequenceId request;
+    std::array<int64_t, 3> counts;  // of its tenant, of that tenant's class, and of its request
+
+    // At the first level where the two differ, moving one place must leave this no worse off.
+    bool yields_to(const Standing& other) const {
+      const size_t level = tenant != other.tenant ? 0 : 1 + size_t{is_job == other.is_job};
+      return counts.at(level) >= other.counts.at(level) + 2;
+    }
+  };
+
+  explicit Shares(const SequenceStates& running) {
+    for (const auto& [id, state] : running) {
+      const Party& party = state.request.party;
+      ++by_class_[party.tenant].at(size_t{party.is_job});
+      ++by_request_[party.request.value_or(id)];
+    }
+    for (const auto& [id, state] : running) running_.emplace_back(id, of(id, state));
+  }
+
+  Standing of(SequenceId id, const SequenceState& state) const {
+    const Party& party = state.request.party;
+    Standing standing{party.tenant, party.is_job, party.request.value_or(id), {}};
+    if (const auto found = by_class_.find(party.tenant); found != by_class_.end())
+      standing.counts = {found->second[0] + found->second[1],
+                         found->second.at(size_t{party.is_job})};
+    if (const auto found = by_request_.find(standing.request); found != by_request_.end())
+      standing.counts[2] = found->second;
+    return standing;
+  }
+
+  const std::vector<std::pair<SequenceId, Standing>>& running() const { return running_; }
+
+ private:
+  std::map<Tenant, std::array<int64_t, 2>> by_class_;
+  std::map<SequenceId, int64_t> by_request_;
+  std::vector<std::pair<SequenceId, Standing>> running_;
+};
+
+// The running sequence that should make way for a waiting one: the newest of the largest request of
+// the party that has most. A long one needs a long one's place, once those are all taken.
+std::optional<SequenceId> Scheduler::find_overserved(SequenceId id, const Shares& shares) const {
+  const SequenceState& state = waiting_.at(id);
+  const Shares::Standing own = shares.of(id, state);
+  const bool needs_long = !state.is_short() && !has_long_place();
+  const std::pair<SequenceId, Shares::Standing>* best = nullptr;
+  for (const auto& entry : shares.running()) {
+    if (!entry.second.yields_to(own) || (needs_long && running_.at(entry.first).is_short()))
+      continue;
+    if (best == nullptr || entry.second.counts >= best->second.counts) best = &entry;
+  }
+  return best == nullptr ? std::nullopt : std::optional(best->first);
+}
+
+// A sequence whose party has less than another goes ahead of the queue, and evicts one of that
+// party's if no place is free. Only a short one evicts for memory, or passes a request that waits
+// for memory: a long one might take all that the others give up, and still not fit.
+void Scheduler::share_places(Plan& plan) {
+  if (waiting_.empty()) return;
+  std::vector<SequenceId> ids;
+  for (const auto& [id, state] : waiting_) ids.push_back(id);
+  Shares shares(running_);
+  bool takes_long = true;
+  for (const SequenceId id : ids) {
+    SequenceState& state = waiting_.at(id);
+    const bool may_pass = state.is_short() || takes_long;
+    takes_long &= !state.last_to_pass || shares.of(id, state).counts[2] > 0;
+    if (!may_pass || !fits_alone(state)) continue;
+    std::optional<SequenceId> other = find_overserved(id, shares);
+    if (!other || (!state.is_short() && !place(state, ledger_))) continue;
+    const auto fits = [&] { return has_place_for(state) && place(state, ledger_); };
+    // A plan's admissions come after its releases, so it cannot release one that it admits.
+    for (; other && !fits() && std::ranges::count(plan.admitted, *other, &Admission::sequence) == 0;
+         other = find_overserved(id, shares)) {
+      restart(running_.find(*other));
+      ++num_evictions_;
+      shares = Shares(running_);
+    }
+    const std::optional<Reservation> reservation = place(state, ledger_);
+    if (!reservation || !has_place_for(state)) continue;
+    admit(id, state, *reservation, plan);
+    running_.insert(waiting_.extract(id));
+    shares = Shares(running_);
+  }
+}
+
+}  // namespace sfi
