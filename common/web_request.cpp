@@ -57,6 +57,12 @@ long WebRequest::status() const {
   return code;
 }
 
+std::string WebRequest::final_url() const {
+  const char* url = nullptr;
+  curl_easy_getinfo(handle_.get(), CURLINFO_EFFECTIVE_URL, &url);
+  return url == nullptr ? url_ : url;
+}
+
 std::optional<std::string> WebRequest::header(const char* name) const {
   curl_header* found = nullptr;
   if (curl_easy_header(handle_.get(), name, 0, CURLH_HEADER, -1, &found) != CURLHE_OK)
@@ -64,12 +70,19 @@ std::optional<std::string> WebRequest::header(const char* name) const {
   return found->value;
 }
 
-std::optional<std::string> WebRequest::redirect_within_origin() const {
+std::optional<std::string> WebRequest::redirect() const {
   const char* target = nullptr;
   curl_easy_getinfo(handle_.get(), CURLINFO_REDIRECT_URL, &target);
-  const std::string origin = url_.substr(0, url_.find('/', url_.find("//") + 2) + 1);
-  if (target == nullptr || !std::string_view(target).starts_with(origin)) return std::nullopt;
+  if (target == nullptr) return std::nullopt;
   return target;
+}
+
+std::optional<std::chrono::seconds> WebRequest::retry_after() const {
+  curl_off_t seconds = 0;
+  curl_easy_getinfo(handle_.get(), CURLINFO_RETRY_AFTER, &seconds);
+  // libcurl gives 0 for a header that is absent or malformed, too.
+  if (seconds <= 0 && header("Retry-After") != "0") return std::nullopt;
+  return std::chrono::seconds(seconds);
 }
 
 size_t WebRequest::receive(char* data, size_t /*one*/, size_t size, void* context) {
@@ -85,6 +98,10 @@ size_t WebRequest::receive(char* data, size_t /*one*/, size_t size, void* contex
     request.failure_ = std::current_exception();
     return 0;
   }
+}
+
+std::string origin_of(const std::string& url) {
+  return url.substr(0, url.find('/', url.find("//") + 2));
 }
 
 std::string percent_encoded(std::string_view path) {

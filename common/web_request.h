@@ -3,6 +3,7 @@
 #include <curl/curl.h>
 
 #include <array>
+#include <chrono>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -23,6 +24,9 @@ class Unreachable : public InputError {
 // Of a path, whose slashes stay.
 std::string percent_encoded(std::string_view path);
 
+// The URL up to its path: the scheme, host and port.
+std::string origin_of(const std::string& url);
+
 // One HTTP request, through libcurl.
 class WebRequest {
  public:
@@ -41,11 +45,15 @@ class WebRequest {
   void perform(const std::function<void(std::string_view)>& on_bytes = nullptr);
 
   long status() const;
+  // The address that answered, after any redirects that libcurl followed.
+  std::string final_url() const;
   std::optional<std::string> header(const char* name) const;
   // The start of any other reply's body.
   const std::string& refusal() const { return refusal_; }
-  // The absolute address that a redirect names, if it has the same origin.
-  std::optional<std::string> redirect_within_origin() const;
+  // The absolute address that a redirect names.
+  std::optional<std::string> redirect() const;
+  // The wait that a Retry-After header asks for, in seconds or as a date.
+  std::optional<std::chrono::seconds> retry_after() const;
 
  private:
   static size_t receive(char* data, size_t one, size_t size, void* context);

@@ -3,8 +3,8 @@ sfi_library(model
   SOURCES
     added_tokens.cpp bpe.cpp chat_template.cpp checkpoint.cpp config.cpp generation_config.cpp
     hub.cpp hub_client.cpp int8_weights.cpp key_factors.cpp nfc.cpp outline.cpp parameter_counts.cpp
-    pre_tokenizer.cpp rotary.cpp safetensors.cpp tensor_names.cpp tensor_table.cpp tokenizer.cpp
-    tokenizer_config.cpp weights.cpp
+    partial_blob.cpp pre_tokenizer.cpp rotary.cpp safetensors.cpp tensor_names.cpp tensor_table.cpp
+    tokenizer.cpp tokenizer_config.cpp weights.cpp
     ${family_sources}
     jinja/access.cpp jinja/arithmetic.cpp jinja/budget.cpp jinja/builtin.cpp jinja/comparison.cpp
     jinja/container_methods.cpp jinja/cursor.cpp jinja/dict.cpp jinja/expression_parser.cpp

@@ -72,11 +72,20 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
                                                const std::optional<std::string>& replacement) try {
   ChatTemplate result;
   const Value config = read_settings(folder / kTokenizerConfigFile);
+  const auto from_file = [&](const char* name) -> std::optional<Variant> {
+    const fs::path path = folder / name;
+    if (!fs::exists(path)) return std::nullopt;
+    return parse(read_file(path, jinja::kMaxSourceBytes), path.string());
+  };
   if (replacement) {
     result.default_ = parse(*replacement, "the template of --chat-template");
-  } else if (const fs::path path = folder / kChatTemplateFile; fs::exists(path)) {
-    result.default_ = parse(read_file(path, jinja::kMaxSourceBytes), path.string());
   } else {
+    result.default_ = from_file(kDefaultTemplateFile);
+    if (!result.default_) result.default_ = from_file(kChatTemplateFile);
+    result.tool_use_ = from_file(kToolUseTemplateFile);
+  }
+  // As in transformers, a template in a file hides all of the config's.
+  if (!result.default_ && !result.tool_use_) {
     result.read_variants(config.member("chat_template"), (folder / kTokenizerConfigFile).string());
   }
   if (!result.default_ && !result.tool_use_) return std::nullopt;

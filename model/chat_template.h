@@ -14,6 +14,9 @@
 namespace sfi {
 
 inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
+// Of the named templates, a request can select only these two.
+inline constexpr const char* kDefaultTemplateFile = "additional_chat_templates/default.jinja";
+inline constexpr const char* kToolUseTemplateFile = "additional_chat_templates/tool_use.jinja";
 
 struct Conversation {
   jinja::Value messages;

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <cctype>
 #include <fstream>
-#include <thread>
 
 #include "common/files.h"
 #include "common/log.h"
@@ -19,13 +18,14 @@
 #include "model/chat_template.h"
 #include "model/checkpoint.h"
 #include "model/hub_client.h"
+#include "model/partial_blob.h"
 
 namespace sfi {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kMaxFruitlessTries = 3;
+constexpr int64_t kMaxHttpBytes = 50'000'000'000;  // the Hub serves larger files only through Xet
 
 enum class Wanted : uint8_t { config, checkpoint };
 
@@ -43,6 +43,20 @@ std::optional<std::string> first_word_of(const fs::path& path) {
   return std::nullopt;
 }
 
+bool is_switched_on(const std::string& variable) {
+  std::string value = environment_variable(variable.c_str()).value_or("");
+  for (char& c : value) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  return value == "1" || value == "ON" || value == "YES" || value == "TRUE";
+}
+
+std::optional<std::string> find_token(const fs::path& saved) {
+  std::string token = environment_variable("HF_TOKEN")
+                          .value_or(environment_variable("HUGGING_FACE_HUB_TOKEN").value_or(""));
+  std::erase_if(token, [](unsigned char c) { return c <= ' '; });
+  if (token.empty()) return first_word_of(saved);
+  return token;
+}
+
 std::string sha256_of(const fs::path& path) {
   const MappedFile file(path);
   return sha256_hex(as_text(file.bytes()));
@@ -53,7 +67,7 @@ std::string sha256_of(const fs::path& path) {
 class CachedRepository {
  public:
   CachedRepository(const std::string& id, const HubSettings& settings)
-      : id_(id), client_(settings.endpoint, settings.token, id) {
+      : id_(id), client_(settings, id) {
     std::string name = "models--" + id;
     if (const size_t slash = name.find('/'); slash != std::string::npos)
       name.replace(slash, 1, "--");
@@ -77,7 +91,8 @@ class CachedRepository {
   }
 
   fs::path update(Wanted wanted) {
-    const std::optional<HubFileInfo> config = client_.find("main", "config.json");
+    has_fallback_ = cached_snapshot(wanted).has_value();
+    const std::optional<HubFileInfo> config = find("main", "config.json");
     if (!config) {
       refuse("'{}' is not a folder, and the Hub has no checkpoint of that name: check the spelling",
              id_);
@@ -90,8 +105,8 @@ class CachedRepository {
     }
     load_model_config(snapshot());  // refuses an unsupported model before its weights are fetched
     fetch_required("tokenizer.json");
-    for (const char* name :
-         {"generation_config.json", kTokenizerConfigFile, kSpecialTokensFile, kChatTemplateFile}) {
+    for (const char* name : {"generation_config.json", kTokenizerConfigFile, kSpecialTokensFile,
+                             kChatTemplateFile, kDefaultTemplateFile, kToolUseTemplateFile}) {
       fetch(name);
     }
     if (!fs::exists(snapshot() / kWeightsIndexFile) && fetch(kWeightsFile)) return publish();
@@ -115,6 +130,17 @@ class CachedRepository {
     return snapshot();
   }
 
+  std::optional<HubFileInfo> find(const std::string& revision, const std::string& name) const {
+    for (int num_failures = 1;; ++num_failures) {
+      try {
+        return client_.find(revision, name);
+      } catch (const Unreachable& error) {
+        if (has_fallback_) throw;
+        wait_to_retry(error, num_failures);
+      }
+    }
+  }
+
   void fetch_required(const std::string& name) {
     if (!fetch(name)) {
       refuse("{} has no {}: sfi needs safetensors weights and a tokenizer.json", id_, name);
@@ -125,7 +151,7 @@ class CachedRepository {
   bool fetch(const std::string& name) {
     const fs::path link = snapshot() / name;
     if (fs::exists(link)) return true;
-    const std::optional<HubFileInfo> info = client_.find(commit_, name);
+    const std::optional<HubFileInfo> info = find(commit_, name);
     if (!info) return false;
     const fs::path blob = folder_ / "blobs" / info->etag;
     for (const fs::path& folder : {locks_, blob.parent_path(), link.parent_path()}) {
@@ -137,30 +163,45 @@ class CachedRepository {
       ::flock(lock.get(), LOCK_EX);
     }
     if (!fs::exists(blob)) download(name, *info, blob);
-    if (!fs::exists(link)) {
-      fs::remove(link);  // a link whose blob was deleted
-      fs::create_symlink(blob.lexically_relative(link.parent_path()), link);
-    }
+    if (fs::is_symlink(link) && !fs::exists(link)) fs::remove(link);  // its blob was deleted
+    std::error_code error;
+    fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
+    // Another host may have made the same link.
+    if (error && error != std::errc::file_exists) throw fs::filesystem_error("link", link, error);
     return true;
   }
 
   void download(const std::string& name, const HubFileInfo& info, const fs::path& blob) const {
-    const fs::path partial = blob.string() + ".incomplete";
-    if (fs::exists(partial) && std::cmp_greater(fs::file_size(partial), info.size.value_or(0))) {
-      fs::remove(partial);
+    if (const int64_t size = info.size.value_or(0); size > kMaxHttpBytes) {
+      refuse(
+          "{0} of {1} has {2}, and the Hub serves files over 50 GB only through Xet, which sfi "
+          "does not support: run `hf download {1}`, which fills the same cache, then run again",
+          name, id_, format_bytes(size));
     }
-    const FileDescriptor file(partial, O_WRONLY | O_CREAT | O_APPEND);
     log_info("downloading {} of {}{}", name, id_,
              info.size ? " (" + format_bytes(*info.size) + ")" : "");
-    append_rest(name, info, file);
     const bool has_hash = info.etag.size() == 64;
-    if (file.size() != info.size.value_or(file.size()) ||
-        (has_hash && sha256_of(partial) != info.etag)) {
-      fs::remove(partial);
-      refuse("{} of {} arrived damaged (its size or SHA-256 is wrong): run again", name, id_);
+    // If a resumed download is damaged, the fault may be in the part that it took over.
+    for (const bool resumes : {true, false}) {
+      const PartialBlob partial(blob);
+      const FileDescriptor& file = partial.file();
+      try {
+        if (resumes) partial.resume(info.size.value_or(0), has_hash);
+        const bool was_empty = file.size() == 0;
+        append_rest(name, info, file);
+        if (file.size() == info.size.value_or(file.size()) &&
+            (!has_hash || sha256_of(partial.path()) == info.etag)) {
+          partial.publish();
+          return;
+        }
+        fs::remove(partial.path());
+        if (was_empty) break;
+      } catch (const std::runtime_error&) {
+        if (partial.yield_to_published()) return;  // the process that finished removed our file
+        throw;
+      }
     }
-    file.sync();
-    fs::rename(partial, blob);
+    refuse("{} of {} arrived damaged (its size or SHA-256 is wrong): run again", name, id_);
   }
 
   void append_rest(const std::string& name, const HubFileInfo& info,
@@ -180,9 +221,7 @@ class CachedRepository {
         return;
       } catch (const Unreachable& error) {
         fruitless = done > before ? 0 : fruitless + 1;
-        if (fruitless == kMaxFruitlessTries) throw;
-        log_warning("{}; resuming at {}", error.what(), format_bytes(done));
-        std::this_thread::sleep_for(Seconds(0.5 * fruitless));
+        wait_to_retry(error, fruitless);
       }
     }
   }
@@ -192,6 +231,7 @@ class CachedRepository {
   fs::path folder_;
   fs::path locks_;
   std::string commit_;
+  bool has_fallback_ = false;  // a cached copy, which is better than waiting for the Hub
 };
 
 fs::path resolve_hub_id(const std::string& model, const HubSettings& settings, Wanted wanted) {
@@ -199,9 +239,9 @@ fs::path resolve_hub_id(const std::string& model, const HubSettings& settings, W
   if (settings.offline) {
     if (const auto cached = repository.cached_snapshot(wanted)) return *cached;
     refuse(
-        "{} is not a folder, nor whole in the cache {}, and HF_HUB_OFFLINE is set: unset it to "
+        "{} is not a folder, nor whole in the cache {}, and {} is set: unset it to "
         "download the model",
-        model, settings.cache.string());
+        model, settings.cache.string(), settings.offline_variable);
   }
   try {
     return repository.update(wanted);
@@ -236,12 +276,12 @@ HubSettings HubSettings::from_environment() {
   HubSettings settings{
       .cache = path_from("HF_HUB_CACHE", path_from("HUGGINGFACE_HUB_CACHE", home / "hub")),
       .endpoint = environment_variable("HF_ENDPOINT").value_or("https://huggingface.co"),
-      .token = environment_variable("HF_TOKEN")};
-  if (!settings.token) settings.token = first_word_of(path_from("HF_TOKEN_PATH", home / "token"));
-  if (settings.token) std::erase_if(*settings.token, [](unsigned char c) { return c <= ' '; });
-  std::string offline = environment_variable("HF_HUB_OFFLINE").value_or("");
-  for (char& c : offline) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
-  settings.offline = offline == "1" || offline == "ON" || offline == "YES" || offline == "TRUE";
+      .withholds_token = is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")};
+  if (!settings.withholds_token)
+    settings.token = find_token(path_from("HF_TOKEN_PATH", home / "token"));
+  if (!environment_variable("HF_HUB_OFFLINE") && environment_variable("TRANSFORMERS_OFFLINE"))
+    settings.offline_variable = "TRANSFORMERS_OFFLINE";
+  settings.offline = is_switched_on(settings.offline_variable);
   return settings;
 }
 

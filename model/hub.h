@@ -11,14 +11,16 @@ struct HubSettings {
   std::filesystem::path cache;
   std::string endpoint;
   std::optional<std::string> token;
+  bool withholds_token = false;  // HF_HUB_DISABLE_IMPLICIT_TOKEN is why there is none
   bool offline = false;
+  std::string offline_variable = "HF_HUB_OFFLINE";  // for messages
 
-  // From HF_HUB_CACHE, HF_HOME, HF_ENDPOINT, HF_TOKEN (or the saved token) and HF_HUB_OFFLINE.
+  // From the variables that huggingface_hub reads, and its saved token.
   static HubSettings from_environment();
 };
 
 // `model` is a folder, or a Hub id whose main branch is downloaded if the cache lacks it.
-// Processes may call this at once: a lock makes one of them download each file.
+// Processes may call this at once: where locks work, only one of them downloads each file.
 std::filesystem::path resolve_model(const std::string& model, const HubSettings& settings);
 
 // The config.json of `model`, which may also be that file itself. Of a Hub id, nothing else is

@@ -3,11 +3,19 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <cmath>
+#include <thread>
+
+#include "common/log.h"
 
 namespace sfi {
 namespace {
 
 constexpr long kMaxRedirects = 10;
+constexpr int kMaxBusyRetries = 5;
+constexpr int kMaxConnectionRetries = 2;
+constexpr double kMaxBackoffSeconds = 8;
+constexpr std::chrono::seconds kMaxAskedWait{600};  // the Hub counts requests over five minutes
 
 // The commit and the ETag become file names, so they may hold nothing but a hash.
 std::string checked_name(std::string value, const char* header, const std::string& url) {
@@ -35,10 +43,46 @@ HubFileInfo read_info(const WebRequest& reply, const std::string& url) {
   return info;
 }
 
+// The Hub's own rate limiter sends `RateLimit: "api";r=0;t=55`: no requests remain for 55 seconds.
+std::optional<std::chrono::seconds> asked_wait(const WebRequest& reply) {
+  constexpr std::string_view kExhausted = ";r=0;t=";
+  std::string limit = reply.header("RateLimit").value_or("");
+  std::erase(limit, ' ');
+  const size_t found = limit.find(kExhausted);
+  if (reply.status() == 429 && found != std::string::npos) {
+    limit.erase(0, found + kExhausted.size());
+    uint32_t seconds = 0;
+    if (std::from_chars(limit.data(), limit.data() + limit.size(), seconds).ec == std::errc())
+      return std::chrono::seconds(int64_t{seconds} + 1);  // it was rounded down
+  }
+  return reply.retry_after();
+}
+
 }  // namespace
 
-HubClient::HubClient(std::string endpoint, std::optional<std::string> token, std::string repository)
-    : endpoint_(std::move(endpoint)), token_(std::move(token)), repository_(std::move(repository)) {
+void wait_to_retry(const Unreachable& error, int num_failures) {
+  double seconds = 0.5 * num_failures;
+  if (const auto* busy = dynamic_cast<const HubBusy*>(&error)) {
+    const std::optional<std::chrono::seconds> asked = busy->wait();
+    if (asked && *asked > kMaxAskedWait) {
+      throw Unreachable(fmt::format("{}, and asks for a wait of {} s before the next try",
+                                    error.what(), asked->count()));
+    }
+    if (num_failures > kMaxBusyRetries) throw Unreachable(error);
+    seconds = asked ? static_cast<double>(asked->count())
+                    : std::min(std::ldexp(0.5, num_failures), kMaxBackoffSeconds);
+  } else if (num_failures > kMaxConnectionRetries) {
+    throw Unreachable(error);
+  }
+  log_info("{}; trying again in {} s", error.what(), seconds);
+  std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+}
+
+HubClient::HubClient(const HubSettings& settings, std::string repository)
+    : endpoint_(settings.endpoint),
+      token_(settings.token),
+      withholds_token_(settings.withholds_token),
+      repository_(std::move(repository)) {
   while (endpoint_.ends_with('/')) endpoint_.pop_back();
 }
 
@@ -47,29 +91,43 @@ std::string HubClient::url_of(const std::string& revision, const std::string& fi
                      percent_encoded(file));
 }
 
-void HubClient::check_status(long status, const std::string& file) const {
+void HubClient::check_status(const WebRequest& reply, const std::string& file) const {
+  const long status = reply.status();
   if (status < 400) return;
+  const std::string origin = origin_of(reply.final_url());
   const std::string what =
-      fmt::format("{} answered {} for {} of {}", endpoint_, status, file, repository_);
-  if (status >= 500 || status == 429) throw Unreachable(what);
+      fmt::format("{} answered {} for {} of {}", origin, status, file, repository_);
+  if (status >= 500 || status == 408 || status == 429) throw HubBusy(what, asked_wait(reply));
+  std::string hint;
+  if (withholds_token_) {
+    hint = ", and none is sent until you unset HF_HUB_DISABLE_IMPLICIT_TOKEN";
+  } else if (token_ && origin != origin_of(endpoint_)) {
+    hint = fmt::format(
+        ". {} redirected there, and the token is sent only to the host that HF_ENDPOINT names",
+        endpoint_);
+  }
   refuse(
       "{}: check the model's name, or pass a folder; a private or gated model needs an HF_TOKEN "
-      "with access to it",
-      what);
+      "with access to it{}",
+      what, hint);
 }
 
 std::optional<HubFileInfo> HubClient::find(const std::string& revision,
                                            const std::string& file) const {
   std::string url = url_of(revision, file);
   for (long hop = 0; hop < kMaxRedirects; ++hop) {
-    WebRequest request(url, token_);
+    WebRequest request(url, origin_of(url) == origin_of(endpoint_) ? token_ : std::nullopt);
     request.set(CURLOPT_NOBODY, 1L);
     request.perform();
     if (request.status() == 404) return std::nullopt;
-    check_status(request.status(), file);
-    std::optional<std::string> next = request.redirect_within_origin();
-    if (!next || request.header("X-Linked-Size")) return read_info(request, url);
-    url = *std::move(next);  // a renamed repository, or the Hub's cache of small files
+    check_status(request, file);
+    std::optional<std::string> next = request.redirect();
+    // A redirect to storage describes the file itself.
+    if (!next || request.header("X-Linked-Size") ||
+        (origin_of(*next) != origin_of(url) && request.header("X-Repo-Commit"))) {
+      return read_info(request, url);
+    }
+    url = *std::move(next);  // a renamed repository, the cache of small files, or a mirror's source
   }
   refuse("{} redirects without end: check HF_ENDPOINT", url_of(revision, file));
 }
@@ -86,7 +144,7 @@ void HubClient::download(const std::string& revision, const std::string& file, i
     unwanted -= skipped;
     on_bytes(bytes.substr(skipped));
   });
-  check_status(request.status(), file);
+  check_status(request, file);
 }
 
 }  // namespace sfi

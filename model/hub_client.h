@@ -1,6 +1,7 @@
 // HTTP requests to a Hugging Face Hub.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -8,6 +9,7 @@
 #include <string_view>
 
 #include "common/web_request.h"
+#include "model/hub.h"
 
 namespace sfi {
 
@@ -17,11 +19,28 @@ struct HubFileInfo {
   std::optional<int64_t> size;
 };
 
+// The Hub answered with a status that asks for another try.
+class HubBusy : public Unreachable {
+ public:
+  HubBusy(const std::string& message, std::optional<std::chrono::seconds> wait)
+      : Unreachable(message), wait_(wait) {}
+
+  // How long the Hub asked us to wait.
+  std::optional<std::chrono::seconds> wait() const { return wait_; }
+
+ private:
+  std::optional<std::chrono::seconds> wait_;
+};
+
+// Waits before the next try, or throws `error` if it is time to give up. `num_failures` counts the
+// tries in a row that made no progress.
+void wait_to_retry(const Unreachable& error, int num_failures);
+
 // The token goes only to the endpoint's own scheme, host and port, never along a redirect
 // elsewhere.
 class HubClient {
  public:
-  HubClient(std::string endpoint, std::optional<std::string> token, std::string repository);
+  HubClient(const HubSettings& settings, std::string repository);
 
   // Empty if the repository has no such file.
   std::optional<HubFileInfo> find(const std::string& revision, const std::string& file) const;
@@ -32,10 +51,11 @@ class HubClient {
 
  private:
   std::string url_of(const std::string& revision, const std::string& file) const;
-  void check_status(long status, const std::string& file) const;
+  void check_status(const WebRequest& reply, const std::string& file) const;
 
   std::string endpoint_;
   std::optional<std::string> token_;
+  bool withholds_token_;
   std::string repository_;
 };
 

@@ -8,6 +8,7 @@ import os
 import random
 import re
 import resource
+import shutil
 import subprocess
 import warnings
 from pathlib import Path
@@ -17,7 +18,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from support.models import GRANITE_128K, GRANITE_350M, SMOLLM3, download
-from support.processes import BUILD, ROOT
+from support.processes import BUILD, ROOT, Server
 
 FIXTURES = sorted((ROOT / "tests/jinja/templates").glob("*.jinja"))
 FURTHER = os.environ.get("SFI_TEST_TEMPLATES")
@@ -267,6 +268,28 @@ def test_where_the_template_comes_from(ours, tmp_path):
     assert ours("flag", folder=tmp_path)["text"] == "flag"
     (tmp_path / "tokenizer_config.json").write_text("{")
     assert "tokenizer_config.json: the text is not valid JSON" in ours(folder=tmp_path)["error"]
+
+
+@pytest.mark.parametrize(
+    "names", [["tool_use"], ["", "tool_use"], ["", "default"], ["default", "tool_use", "rag"]]
+)
+def test_additional_chat_templates(random_model, tmp_path, names):
+    model = shutil.copytree(random_model, tmp_path / "model")
+    write_config(model, chat_template="config")
+    (model / "additional_chat_templates").mkdir()
+    for name in names:
+        file = f"additional_chat_templates/{name}.jinja" if name else "chat_template.jinja"
+        (model / file).write_text(f"<tool_call> {file}")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    with Server(model) as server:
+        for tools in (None, [{"type": "function", "function": {"name": "ls"}}]):
+            reply = server.client.post("/tokenize", json={"messages": HELLO, "tools": tools})
+            try:
+                expected = tokenizer.apply_chat_template(HELLO, tools=tools, tokenize=False)
+            except ValueError:
+                assert "only for requests with tools" in reply.text
+            else:
+                assert bytes(reply.json()["tokens"]).decode() == expected
 
 
 @pytest.mark.parametrize("modern", [{}, {"added_tokens_decoder": {}}])
