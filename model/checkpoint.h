@@ -17,7 +17,7 @@ namespace sfi {
 // A checkpoint folder, read and checked. Immutable, so safe to share between threads.
 class Checkpoint {
  public:
-  // `rope_scaling` is JSON text that replaces the config's rotary scaling.
+  // `rope_scaling` is JSON text that extends the config's rotary scaling.
   explicit Checkpoint(const std::filesystem::path& folder,
                       const std::optional<std::string>& rope_scaling = std::nullopt,
                       KvType kv_type = KvType::bf16);

@@ -14,7 +14,7 @@ struct ModelOutline {
   ModelConfig config;
   DType weight_type = DType::bf16;
 
-  // `rope_scaling` is JSON text that replaces the config's rotary scaling.
+  // `rope_scaling` is JSON text that extends the config's rotary scaling.
   static ModelOutline load(const std::filesystem::path& config_file,
                            const std::optional<std::string>& rope_scaling, KvType kv_type);
 

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numbers>
+
+#include "common/error.h"
 
 namespace sfi {
 namespace {
@@ -63,14 +66,33 @@ double original_positions(const JsonField& config, const JsonField& settings, bo
   return overrides ? read(settings, read(config, trained)) : read(config, read(settings, trained));
 }
 
-void apply_scaling(const JsonField& config, const JsonField& settings, double theta, bool overrides,
-                   Rotary& rotary) {
+// Empty for the default scheme, which scales nothing.
+std::optional<JsonField> scheme_of(const JsonField& settings, bool overrides) {
   std::optional<JsonField> type = settings.find("rope_type");
   if (!type) type = settings.find("type");
   if (!type && (overrides || settings.find("factor"))) type = settings.at("rope_type");
-  if (!type || type->string() == "default") return;
+  if (type && type->string() == "default") return std::nullopt;
+  return type;
+}
+
+bool is_supported_scheme(const std::string& scheme) {
+  return scheme == "linear" || scheme == "llama3" || scheme == "yarn";
+}
+
+// YaRN's factor may be left to the ratio of the two lengths.
+double own_factor(const JsonField& config, const JsonField& settings, const std::string& scheme,
+                  double trained) {
+  if (scheme != "yarn" || settings.find("factor"))
+    return settings.at("factor").number(1, kMaxFactor);
+  return std::max(trained / original_positions(config, settings, false, trained), 1.0);
+}
+
+void apply_scaling(const JsonField& config, const JsonField& settings, double theta, bool overrides,
+                   Rotary& rotary) {
+  const std::optional<JsonField> type = scheme_of(settings, overrides);
+  if (!type) return;
   const std::string& scheme = type->string();
-  if (scheme != "linear" && scheme != "llama3" && scheme != "yarn") {
+  if (!is_supported_scheme(scheme)) {
     type->reject_as_not("a supported rotary scheme (default, linear, llama3 or yarn)");
   }
 
@@ -78,9 +100,8 @@ void apply_scaling(const JsonField& config, const JsonField& settings, double th
   const auto trained = static_cast<double>(rotary.max_positions);
   const double original =
       original_positions(scheme == "linear" ? settings : config, settings, overrides, trained);
-  const bool implies_factor = scheme == "yarn" && !overrides && !settings.find("factor");
-  const double factor = implies_factor ? std::max(trained / original, 1.0)
-                                       : settings.at("factor").number(1, kMaxFactor);
+  const double factor = overrides ? settings.at("factor").number(1, kMaxFactor)
+                                  : own_factor(config, settings, scheme, trained);
   if (scheme == "linear") {
     for (double& frequency : rotary.frequencies) frequency /= factor;
   } else if (scheme == "llama3") {
@@ -95,13 +116,56 @@ void apply_scaling(const JsonField& config, const JsonField& settings, double th
   }
 }
 
+// The checkpoint was trained with its `own` scaling, so the `user` may only stretch that further.
+// The result is what transformers gives with the user's keys written into the config's scaling.
+void extend_scaling(const JsonField& config, const JsonField& own, const JsonField& user,
+                    double theta, Rotary& rotary) {
+  const std::optional<JsonField> own_type = scheme_of(own, false);
+  const std::optional<JsonField> user_type = scheme_of(user, true);
+  // Dynamic scaling changes nothing within the trained length, so nothing is lost with it.
+  if (!own_type || !user_type || own_type->string() == "dynamic") {
+    apply_scaling(config, user, theta, true, rotary);
+    return;
+  }
+  const std::string& scheme = own_type->string();
+  if (!is_supported_scheme(scheme)) {
+    refuse(
+        "--rope-scaling would drop the checkpoint's own {} scaling, which sfi does not support. To "
+        "run without it, remove it from a copy of config.json",
+        scheme);
+  }
+  const auto trained = static_cast<double>(rotary.max_positions);
+  const double before = own_factor(config, own, scheme, trained);
+  const double factor = user.at("factor").number(1, kMaxFactor);
+  const bool same_scheme = user_type->string() == scheme;
+  if (!same_scheme && before == 1) {
+    apply_scaling(config, user, theta, true, rotary);
+    return;
+  }
+  if (!same_scheme || factor < before) {
+    refuse(
+        "--rope-scaling would {0} the checkpoint's own {1} scaling, whose factor is {2}. For {3} "
+        "times the checkpoint's context, give "
+        R"(--rope-scaling '{{"rope_type": "{1}", "factor": {4}}}')",
+        same_scheme ? "weaken" : "drop", scheme, before, factor, before * factor);
+  }
+  Json merged = own.raw();
+  if (scheme != "linear" && config.find("original_max_position_embeddings"))
+    merged.erase("original_max_position_embeddings");
+  merged.update(user.raw());
+  apply_scaling(config, {merged, "--rope-scaling"}, theta, true, rotary);
+  // Llama 3.1 reaches further than its factor times its original length.
+  const double in_proportion = std::min<double>(trained * factor / before, kMaxPositions);
+  rotary.max_positions = std::max(rotary.max_positions, static_cast<int64_t>(in_proportion));
+}
+
 }  // namespace
 
 Rotary read_rotary(const JsonField& config, const RotaryBasis& basis,
                    const std::optional<JsonField>& scaling) {
   const int head_dim = basis.head_dim;
   double theta = basis.default_theta;
-  std::optional<JsonField> settings;
+  std::optional<JsonField> own;
   // A later place overrides an earlier one.
   const auto read_common = [&](const JsonField& place) {
     theta = place.number_or("rope_theta", theta, 2, 1e30);
@@ -109,22 +173,31 @@ Rotary read_rotary(const JsonField& config, const RotaryBasis& basis,
       place.at("partial_rotary_factor").reject("is not supported: whole heads must rotate");
     }
   };
-  read_common(config);
-  for (const auto& place : {config.find("rope_parameters"), config.find("rope_scaling"), scaling}) {
-    if (!place) continue;
-    read_common(*place);
-    if (const auto nested = place->find("full_attention"))
+  const auto read_place = [&](const JsonField& place) {
+    read_common(place);
+    if (const auto nested = place.find("full_attention"))
       nested->reject("is not supported: move its settings up, so that they hold for every layer");
-    if (place->keys().empty() && !scaling) continue;
-    settings = place;
+  };
+  read_common(config);
+  for (const auto& place : {config.find("rope_parameters"), config.find("rope_scaling")}) {
+    if (!place) continue;
+    read_place(*place);
+    if (!place->keys().empty()) own = place;
   }
+  if (scaling) read_place(*scaling);
 
   Rotary rotary;
   rotary.max_positions = basis.trained_positions;
   for (int i = 0; i < head_dim; i += 2) {
     rotary.frequencies.push_back(std::pow(theta, -static_cast<double>(i) / head_dim));
   }
-  if (settings) apply_scaling(config, *settings, theta, scaling.has_value(), rotary);
+  if (own && scaling) {
+    extend_scaling(config, *own, *scaling, theta, rotary);
+  } else if (scaling) {
+    apply_scaling(config, *scaling, theta, true, rotary);
+  } else if (own) {
+    apply_scaling(config, *own, theta, false, rotary);
+  }
   return rotary;
 }
 

@@ -27,7 +27,8 @@ struct RotaryBasis {
 };
 
 // Reads either spelling of the settings in `config`: `rope_theta` with `rope_scaling`, or
-// `rope_parameters`. `scaling`, if given, replaces the config's scaling.
+// `rope_parameters`. `scaling` is the user's. It extends the config's own scaling, and is refused
+// if it would drop or weaken that, unless it asks for the default scheme by name.
 Rotary read_rotary(const JsonField& config, const RotaryBasis& basis,
                    const std::optional<JsonField>& scaling);
 

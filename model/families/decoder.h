@@ -13,7 +13,7 @@ inline constexpr int64_t kMaxLayers = 1024;
 inline constexpr int64_t kMaxExperts = 1024;
 
 struct ConfigFile : JsonField {
-  std::optional<JsonField> rope_scaling;  // the user's, which replaces the file's
+  std::optional<JsonField> rope_scaling;  // the user's, which extends the file's
 };
 
 // What a family's absent keys mean, where that differs from Llama.

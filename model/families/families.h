@@ -9,7 +9,7 @@
 
 namespace sfi {
 
-// Refuses, by name, what the engine cannot run. `rope_scaling` is JSON text that replaces the
+// Refuses, by name, what the engine cannot run. `rope_scaling` is JSON text that extends the
 // config's rotary scaling.
 ModelConfig read_model_config(const JsonField& config,
                               const std::optional<std::string>& rope_scaling = std::nullopt);

@@ -1,6 +1,7 @@
 """The keys of a checkpoint's files change our output as they change transformers'."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.models import edit_config, edit_weights, write_random_model
+from support.oracle import Yardstick
 from support.processes import EMULATED, Server, only_error, run
 from support.replay import DEVICES
-from support.yardsticks import PROMPT, check_dense
+from support.yardsticks import DENSE, PROMPT, check_dense
 
 TEA = list(b"Tea")
 
@@ -55,6 +57,53 @@ def test_the_original_length_at_the_top_of_the_config(model):
     check_dense(model)
     with Server(model) as server:
         assert server.get("/v1/models")["data"][0]["max_model_len"] == 8192
+
+
+ORIGINAL = {"original_max_position_embeddings": 256}
+OWN_SCALING = {
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
+    "yarn": {"factor": 32.0, "beta_fast": 8.0} | ORIGINAL,
+    "linear": {"factor": 2.0},
+}
+RECIPE = '{"rope_type": "yarn", "factor": 4}'
+
+
+def limit_of(server):
+    return server.get("/v1/models")["data"][0]["max_model_len"]
+
+
+@pytest.mark.parametrize("scheme", OWN_SCALING)
+def test_rope_scaling_never_drops_the_checkpoints_own_and_the_remedy_works(model, scheme):
+    own = OWN_SCALING[scheme] | {"rope_type": scheme, "rope_theta": 1e4}
+    edit_config(model, rope_parameters=own, max_position_embeddings=8192)
+    message = only_error(run("run", "--model", model, "--rope-scaling", RECIPE, "x"))
+    assert f"own {scheme} scaling" in message
+    remedy = re.search("--rope-scaling '(.*)'", message)[1]
+    with Server(model) as server:
+        limit = limit_of(server)
+    with Server(model, "--rope-scaling", remedy) as server:
+        assert limit_of(server) == 4 * limit
+        reply = server.complete(PROMPT, max_tokens=32, logprobs=0, sfi=DENSE | {"trace": True})
+    ids = reply["sfi"]["token_ids"]
+    edit_config(model, rope_parameters=own | {"factor": 4 * own["factor"]})
+    yardstick = Yardstick(model, PROMPT, ids)
+    logprobs = torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"])
+    assert yardstick.accepts(logprobs, yardstick.exact[range(32), ids])
+
+
+@pytest.mark.parametrize(
+    ("own", "scaling", "is_refused"),
+    [
+        ({"rope_type": "longrope"}, RECIPE, True),
+        ({"rope_type": "dynamic", "factor": 2.0}, RECIPE, False),
+        ({"rope_type": "linear", "factor": 1.0}, RECIPE, False),
+        ({"rope_type": "linear", "factor": 2.0}, '{"rope_type": "default"}', False),
+    ],
+)
+def test_which_scaling_may_be_replaced(model, own, scaling, is_refused):
+    edit_config(model, rope_parameters=own)
+    result = run("run", "--model", model, "--rope-scaling", scaling, "--max-tokens", 1, "x")
+    assert (result.returncode, "would drop" in result.stderr) == (2 * is_refused, is_refused)
 
 
 def test_do_sample_false_is_greedy_unless_the_request_has_a_temperature(model):
