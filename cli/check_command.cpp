@@ -1,6 +1,7 @@
 #include <cstdio>
 
 #include "cli/commands.h"
+#include "comm/mpi_job.h"
 #include "common/machine.h"
 #include "measure/check.h"
 #include "measure/kernel_speed.h"
@@ -19,6 +20,14 @@ std::string describe_speeds(Device& device) {
                         bound_by_memory ? "bandwidth" : "peak");
   }
   return text;
+}
+
+std::string describe_transports(const Job& job, bool is_gpu) {
+  const std::optional<TransportNames> names = name_transports(job);
+  if (!names) return "";
+  return fmt::format("  {:<30}{}\n  {:<30}{}\n", "ring transport",
+                     is_gpu ? "NCCL (NCCL_DEBUG=INFO names its links)" : names->ring,
+                     is_gpu ? "control transport" : "direct transport", names->direct);
 }
 
 std::string describe_links(Device& device, Communicator& communicator) {
@@ -51,6 +60,7 @@ void check_command(Job& job, const NodeSettings& settings) {
 
   std::string report = fmt::format("rank {} on {}: {}\n  {:<30}ok\n", job.rank(), host_name(),
                                    node.device().description(), "ring and direct links");
+  report += describe_transports(job, node.has_gpu());
   for (const auto& [kernel, found] : agreements) {
     report += fmt::format("  {:<30}{}\n", kernel,
                           found.num_wrong == 0 ? "ok"

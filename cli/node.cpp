@@ -1,7 +1,11 @@
 #include "cli/node.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "cli/default_folders.h"
 #include "cli/sameness.h"
@@ -35,6 +39,7 @@ Node::Node(Job& job, NodeSettings settings)
       settings_(std::move(settings)),
       control_(job, Seconds(settings_.peer_timeout)),
       share_(gather_placements(control_), job.rank()) {
+  save_address_space();
   require_same_flags(control_.assembly(), settings_);
   control_.agree([&] { check_options(settings_.options); });
   on_first_rank([&] {
@@ -46,22 +51,55 @@ Node::Node(Job& job, NodeSettings settings)
 
 // All ranks use the same kind of device.
 void Node::open_device() {
+  std::vector<std::string> uuids;
   try {
     if (settings_.device != "cpu") {
       control_.agree([&] {
         cuda_ = CudaLibrary::load();
-        device_ = cuda_->open_device({share_.local_rank, share_.num_local_ranks});
+        uuids = cuda_->list_gpus();
       });
+      open_gpu(uuids);
       if (is_first() && settings_.device == "auto")
         log_info("--device auto chose CUDA: every rank has a GPU");
       return;
     }
   } catch (const InputError& error) {
     if (settings_.device == "cuda") throw;
+    const std::vector<std::string> sightings =
+        control_.all_gather(!uuids.empty() || driver_shows_gpu() ? "gpu" : "");
+    if (std::ranges::count(sightings, "gpu") > 0) {
+      refuse("{}. This job can see a GPU, so it runs on the CPU only with --device cpu",
+             error.what());
+    }
     if (is_first()) log_info("--device auto chose the CPU: {}", error.what());
   }
   cuda_.reset();
   device_ = open_cpu();
+}
+
+// A scheduler may show each rank different GPUs under the same numbers, so ranks compare UUIDs.
+void Node::open_gpu(const std::vector<std::string>& uuids) {
+  const std::vector<std::string> lists =
+      control_.all_gather(fmt::format("{}", fmt::join(uuids, " ")));
+  std::vector<std::vector<std::string>> visible;
+  for (int rank = 0; rank < control_.size(); ++rank) {
+    if (control_.hosts()[rank] != control_.hosts()[control_.rank()]) continue;
+    std::istringstream list(lists[rank]);
+    visible.emplace_back(std::istream_iterator<std::string>(list),
+                         std::istream_iterator<std::string>());
+  }
+  control_.agree([&] {
+    const std::optional<int> index = choose_gpu(visible, share_.local_rank);
+    // NCCL lets ranks share a GPU if it takes each for another host's. That is only good for tests.
+    if (!index && !environment_variable("NCCL_HOSTID")) {
+      refuse(
+          "{} ranks are on this host, and earlier ones have taken the {} GPU(s) that this one "
+          "sees: start one rank for each GPU, and check CUDA_VISIBLE_DEVICES",
+          share_.num_local_ranks, uuids.size());
+    }
+    device_ =
+        cuda_->open_device(index.value_or(share_.local_rank % static_cast<int>(uuids.size())));
+  });
 }
 
 Communicator& Node::connect() {

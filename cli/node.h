@@ -49,6 +49,7 @@ class Node {
   bool is_first() const { return control_.rank() == 0; }
   ControlChannel& control() { return control_; }
   Device& device() { return *device_; }
+  bool has_gpu() const { return cuda_.has_value(); }
   // Runs `step` on rank 0 while the others wait.
   void on_first_rank(const std::function<void()>& step);
 
@@ -76,6 +77,7 @@ class Node {
 
  private:
   void open_device();
+  void open_gpu(const std::vector<std::string>& uuids);
   std::unique_ptr<Device> open_cpu();
   int count_threads() const;
 

@@ -1,6 +1,9 @@
 #include "cli/resources.h"
 
+#include <malloc.h>
+
 #include <algorithm>
+#include <set>
 #include <sstream>
 
 #include "common/machine.h"
@@ -42,6 +45,24 @@ int HostShare::default_threads(int num_cores, std::optional<double> cpu_quota) c
   int threads = num_cores / ranks_on_my_cpus;
   if (cpu_quota) threads = std::min(threads, static_cast<int>(*cpu_quota / num_local_ranks));
   return std::max(threads, 1);
+}
+
+std::optional<int> choose_gpu(const std::vector<std::vector<std::string>>& visible,
+                              int local_rank) {
+  std::set<std::string> taken;
+  for (int rank = 0; rank <= local_rank; ++rank) {
+    const std::vector<std::string>& own = visible[rank];
+    const auto gpu = std::ranges::find_if(own, [&](const auto& id) { return !taken.contains(id); });
+    if (gpu == own.end()) continue;
+    if (rank == local_rank) return static_cast<int>(gpu - own.begin());
+    taken.insert(*gpu);
+  }
+  return std::nullopt;
+}
+
+void save_address_space() {
+  constexpr int kNumArenas = 4;
+  if (mappable_bytes()) ::mallopt(M_ARENA_MAX, kNumArenas);
 }
 
 }  // namespace sfi

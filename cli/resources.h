@@ -30,4 +30,12 @@ struct HostShare {
   int default_threads(int num_cores, std::optional<double> cpu_quota) const;
 };
 
+// Each of a host's ranks in turn takes the first GPU that it sees and that is not taken. `visible`
+// has the UUIDs for each rank. The result is an index into that rank's, or empty if none is left.
+std::optional<int> choose_gpu(const std::vector<std::vector<std::string>>& visible, int local_rank);
+
+// Each thread's malloc arena takes 64 MiB of address space, so under `ulimit -v` threads share a
+// few. Call it before many threads have started.
+void save_address_space();
+
 }  // namespace sfi

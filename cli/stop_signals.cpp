@@ -33,8 +33,10 @@ StopSignals::StopSignals(ControlChannel& control) {
       control.ask_to_stop(stop_signalled);
     }
   });
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGHUP}) {
     struct sigaction action{};
+    ::sigaction(signal, nullptr, &action);
+    if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // under nohup
     action.sa_sigaction = on_stop_signal;
     action.sa_flags =
         static_cast<int>(SA_SIGINFO | SA_RESTART | (signal == SIGINT ? SA_RESETHAND : 0));

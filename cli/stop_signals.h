@@ -6,8 +6,8 @@
 
 namespace sfi {
 
-// While it lives, SIGINT, SIGTERM and SIGUSR1 on this rank ask the whole job to stop, and a second
-// SIGINT ends the process. Afterwards the other two are ignored, since the job is stopping. A
+// While it lives, SIGINT, SIGTERM, SIGUSR1 and SIGHUP on this rank ask the whole job to stop, and a
+// second SIGINT ends the process. Afterwards the others are ignored, since the job is stopping. A
 // process has one.
 class StopSignals {
  public:

@@ -12,6 +12,21 @@ int64_t least_of(ControlChannel& control, int64_t value) {
   return value;
 }
 
+// The defaults if `room` bytes of address space were all the memory there is. Each rank has its own
+// address space. A CPU's weights are in it already, and a GPU's allocations take from it too.
+ByTier mappable_pages(const PageLayout& layout, const KvSizes& sizes, FreeSpace free, int64_t room,
+                      int64_t weight_bytes) {
+  room -= sizes.device.value_or(0) + sizes.host.value_or(0);
+  if (free.gpu_spare_bytes) room -= weight_bytes;
+  free.host_bytes = std::max<int64_t>(room, 0);
+  free.num_local_ranks = 1;
+  if (free.gpu_spare_bytes) {
+    free.host_bytes /= 2;
+    free.gpu_spare_bytes = free.host_bytes;
+  }
+  return choose_tier_pages(layout, sizes, free, 0);
+}
+
 // What is stored counts as free, and a default never shrinks below it: a restart loses nothing.
 ByTier own_pages(const TierParts& parts, KvSizes sizes, int64_t most_useful) {
   const int64_t weight_bytes = parts.model.weights.total_bytes();
@@ -26,8 +41,10 @@ ByTier own_pages(const TierParts& parts, KvSizes sizes, int64_t most_useful) {
     sizes.disk = 0;
   }
   ByTier pages = choose_tier_pages(layout, sizes, free, weight_bytes);
-  if (!sizes.device) pages.device = std::min(pages.device, most_useful);
-  if (!sizes.host) pages.host = std::min(pages.host, most_useful);
+  const std::optional<int64_t> room = mappable_bytes();
+  const ByTier most = room ? mappable_pages(layout, sizes, free, *room, weight_bytes) : pages;
+  if (!sizes.device) pages.device = std::min({pages.device, most.device, most_useful});
+  if (!sizes.host) pages.host = std::min({pages.host, most.host, most_useful});
   if (!sizes.disk) pages.disk = std::max(pages.disk, ceil_div(stored, bytes_per_page(layout).disk));
   return pages;
 }
@@ -81,7 +98,7 @@ RankTiers choose_tiers(const TierParts& parts, const KvSizes& sizes, int64_t mos
   if (pages.device < 2) {
     refuse(
         "there is room for {} page(s) of KV on each rank, and two is the least: set --kv-device to "
-        "more than {}",
+        "more than {}. The default follows the free memory, the cgroup's limit and `ulimit -v`",
         pages.device, format_bytes(2 * PageLayout(parts.model.config).page_bytes()));
   }
   return tiers;

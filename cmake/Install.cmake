@@ -1,6 +1,9 @@
 # `cmake --install`, and the Debian packages that `cpack` makes: sfi, and sfi-cuda for GPUs.
 
-set_target_properties(sfi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# Unless it links with the final run path, CMake pads that with an empty entry, which makes the
+# loader search the working folder.
+set(SFI_RUN_PATH INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+set_target_properties(sfi PROPERTIES ${SFI_RUN_PATH})
 install(TARGETS sfi DESTINATION bin COMPONENT main)
 install(PROGRAMS cluster/launch DESTINATION bin RENAME sfi-launch COMPONENT main)
 install(FILES cluster/grafana.json cluster/sfi.sbatch DESTINATION share/sfi COMPONENT main)
@@ -11,7 +14,7 @@ install(DIRECTORY docs DESTINATION share/doc/sfi COMPONENT main)
 set(CPACK_COMPONENTS_ALL main)
 if(TARGET sfi_cuda)
   list(APPEND CPACK_COMPONENTS_ALL cuda)
-  set_target_properties(sfi_cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(sfi_cuda PROPERTIES ${SFI_RUN_PATH})
   install(TARGETS sfi_cuda DESTINATION lib/sfi COMPONENT cuda)
 endif()
 

@@ -92,6 +92,11 @@ Seconds HostLinks::nudge() {
   return std::max(kSoonestNudge, Seconds(Clock::now() - *finished_at_));
 }
 
+std::string HostLinks::name_transports(int peer) {
+  const std::lock_guard lock(mutex_);
+  return direct_.name_transports(peer);
+}
+
 void HostLinks::progress() {
   int found = 0;
   MPI_Iprobe(MPI_ANY_SOURCE, kUnusedTag, ring_, &found, MPI_STATUS_IGNORE);

@@ -25,6 +25,9 @@ class HostLinks {
   // Safe from any thread. Returns how soon to call it again.
   Seconds nudge();
 
+  // Those that direct messages to `peer` take.
+  std::string name_transports(int peer);
+
  private:
   void progress();
   void wait_until(const ControlChannel& control, const std::function<bool()>& done);

@@ -1,6 +1,7 @@
 #include "comm/launch.h"
 
 #include "comm/in_process.h"
+#include "comm/library_setup.h"
 #include "comm/mpi_job.h"
 #include "common/machine.h"
 
@@ -9,6 +10,7 @@ namespace sfi {
 bool is_under_mpirun() { return environment_variable("OMPI_COMM_WORLD_SIZE").has_value(); }
 
 Launch join_job(Seconds peer_timeout) {
+  reclaim_from_ucx();
   // Without a launcher, MPI_Init would fork a daemon, which fails where there is no ssh.
   if (is_under_mpirun() || environment_variable("PMIX_RANK")) return join_mpi_job(peer_timeout);
   if (const auto tasks = environment_variable("SLURM_STEP_NUM_TASKS"); tasks && *tasks != "1") {

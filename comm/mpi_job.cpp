@@ -1,5 +1,6 @@
 #include "comm/mpi_job.h"
 
+#include <dlfcn.h>
 #include <mpi.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 
 #include "comm/fuse.h"
 #include "comm/host_links.h"
+#include "comm/library_setup.h"
 #include "comm/ucx.h"
 #include "common/machine.h"
 
@@ -16,12 +18,31 @@ namespace {
 
 constexpr Seconds kLeastPatience{10};  // MPI takes seconds to start
 
+// MPI has no call that names the point-to-point layer in use. Open MPI exports its description,
+// which begins like this in version 2.1 of its component interface.
+std::string name_mpi_layer() {
+  struct Component {
+    std::array<int, 3> interface_version;
+    std::array<char, 16> project;
+    std::array<int, 3> project_version;
+    std::array<char, 32> framework;
+    std::array<int, 3> framework_version;
+    std::array<char, 64> name;
+  };
+  const auto* chosen =
+      static_cast<const Component*>(::dlsym(RTLD_DEFAULT, "mca_pml_base_selected_component"));
+  if (chosen == nullptr || chosen->interface_version != std::array{2, 1, 0}) return "MPI";
+  const std::string name = chosen->name.data();
+  return fmt::format("MPI's {} layer{}", name,
+                     name == "ob1" ? " (by default, shared memory or TCP)" : "");
+}
+
 class MpiJob : public Job {
  public:
   explicit MpiJob(Seconds peer_timeout) : patience_(std::max(peer_timeout, kLeastPatience)) {
     const Fuse fuse = expect_others();
-    int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+    // Two threads take turns in MPI. At any lower level, its UCX layer allows only one.
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &thread_level_);
     MPI_Comm_rank(ring_, &rank_);
     const Hosts as_launched = all_gather(host_name());
     const std::vector<int> order = order_by_host(as_launched);
@@ -54,8 +75,16 @@ class MpiJob : public Job {
   const Hosts& hosts() const override { return assembly_.hosts; }
   const Assembly& assembly() const { return assembly_; }
 
+  TransportNames name_transports() const {
+    return {name_mpi_layer(), "UCX over " + links_->name_transports((rank_ + 1) % size())};
+  }
+
   // Both workers start here: MPI's blocking calls are safe only while no rank has had slow work.
   std::unique_ptr<ControlTransport> open_control() override {
+    assembly_.agree([&] {
+      if (thread_level_ < MPI_THREAD_MULTIPLE)
+        refuse("{} lacks MPI_THREAD_MULTIPLE: use Open MPI 4 or later", mpi_version());
+    });
     for (const auto waiting : {UcxWorker::Waiting::sleeps, UcxWorker::Waiting::polls}) {
       std::string address;
       assembly_.agree([&] {
@@ -116,6 +145,7 @@ class MpiJob : public Job {
   Seconds patience_;
   MPI_Comm ring_ = MPI_COMM_WORLD;  // then with each host's ranks together
   int rank_ = 0;
+  int thread_level_ = MPI_THREAD_SINGLE;
   Assembly assembly_;
   std::vector<std::unique_ptr<UcxWorker>> workers_;  // for control, then for direct messages
   std::unique_ptr<HostLinks> links_;
@@ -124,9 +154,16 @@ class MpiJob : public Job {
 }  // namespace
 
 Launch join_mpi_job(Seconds peer_timeout) {
+  prepare_for_mpi();
   auto job = std::make_unique<MpiJob>(peer_timeout);
   const Assembly& assembly = job->assembly();
   return {std::move(job), assembly};
+}
+
+std::optional<TransportNames> name_transports(const Job& job) {
+  const auto* launched = dynamic_cast<const MpiJob*>(&job);
+  if (launched == nullptr || job.size() == 1) return std::nullopt;
+  return launched->name_transports();
 }
 
 std::string mpi_version() {

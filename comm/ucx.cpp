@@ -1,11 +1,15 @@
 #include "comm/ucx.h"
 
+#include <fmt/ranges.h>
 #include <poll.h>
 
 #include <cmath>
+#include <cstdio>
 #include <deque>
 #include <list>
 #include <map>
+#include <set>
+#include <sstream>
 
 #include "common/error.h"
 
@@ -146,6 +150,24 @@ void UcxWorker::connect(const std::vector<std::string>& addresses) {
     check_start(ucp_ep_create(worker_.get(), &params, &endpoints_[peer]),
                 fmt::format("reach rank {}", peer).c_str());
   }
+}
+
+// UCX 1.13 gives them only as text, in lines like "#  lane[0]:  2:tcp/eth0.0 md[1] -> ...".
+std::string UcxWorker::name_transports(int peer) const {
+  std::string text(size_t{1} << 16, '\0');
+  if (std::FILE* stream = ::fmemopen(text.data(), text.size(), "w")) {
+    ucp_ep_print_info(endpoints_[peer], stream);
+    std::fclose(stream);
+  }
+  std::set<std::string> names;
+  std::istringstream words(text);
+  for (std::string word; words >> word;) {
+    if (!word.starts_with("lane[") || !(words >> word)) continue;
+    const size_t start = word.find(':') + 1;
+    names.insert(word.substr(start, word.rfind('.') - start));
+  }
+  return names.empty() ? "a transport that it does not name"
+                       : fmt::format("{}", fmt::join(names, ", "));
 }
 
 void UcxWorker::close() {

@@ -22,6 +22,8 @@ class UcxWorker {
 
   std::string address() const;
   void connect(const std::vector<std::string>& addresses);
+  // As in "rc_mlx5/mlx5_0:1, tcp/eth0".
+  std::string name_transports(int peer) const;
 
   // Starts to close the endpoints. Both ends must call `progress` until `is_closed`.
   void close();

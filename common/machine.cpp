@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <set>
+#include <utility>
 
 #include "common/sizes.h"
 
@@ -28,22 +30,41 @@ int64_t proc_bytes(const char* file, const std::string& key) {
 
 template <typename T>
 void tighten(std::optional<T>& limit, T value) {
-  if (value > 0) limit = std::min(limit.value_or(value), value);
+  limit = std::min(limit.value_or(value), value);
 }
 
-// A file that is missing or says "max" fails to read, and leaves the limit alone.
+// Empty if the file is missing or says "max".
+std::optional<int64_t> read_count(const fs::path& file) {
+  if (int64_t count = 0; std::ifstream(file) >> count) return count;
+  return std::nullopt;
+}
+
+// A cgroup's usage, without the file cache, which the kernel takes back when memory is needed.
+int64_t cgroup_used_bytes(const fs::path& folder) {
+  const std::optional<int64_t> version_one = read_count(folder / "memory.usage_in_bytes");
+  int64_t used = version_one.value_or(read_count(folder / "memory.current").value_or(0));
+  const std::string prefix = version_one ? "total_" : "";
+  std::ifstream statistics(folder / "memory.stat");
+  std::string key;
+  for (int64_t bytes = 0; statistics >> key >> bytes;) {
+    if (key == prefix + "active_file" || key == prefix + "inactive_file" ||
+        key == "slab_reclaimable")
+      used -= bytes;
+  }
+  return std::max<int64_t>(used, 0);
+}
+
 void read_limits(const fs::path& folder, CgroupLimits& limits) {
-  for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-    if (int64_t bytes = 0; std::ifstream(folder / name) >> bytes) {
-      tighten(limits.memory_bytes, bytes);
-    }
+  for (const char* name : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
+    if (const std::optional<int64_t> limit = read_count(folder / name))
+      tighten(limits.memory_bytes, std::max<int64_t>(*limit - cgroup_used_bytes(folder), 0));
   }
   double quota = 0;
   double period = 0;
   if ((std::ifstream(folder / "cpu.max") >> quota >> period) ||
       ((std::ifstream(folder / "cpu.cfs_quota_us") >> quota) &&
        (std::ifstream(folder / "cpu.cfs_period_us") >> period))) {
-    tighten(limits.cpus, quota / period);
+    if (quota > 0) tighten(limits.cpus, quota / period);
   }
 }
 
@@ -106,6 +127,17 @@ CgroupLimits cgroup_limits(const fs::path& root) {
 int64_t available_memory_bytes() {
   const int64_t on_host = proc_bytes("/proc/meminfo", "MemAvailable:");
   return std::min(on_host, cgroup_limits().memory_bytes.value_or(on_host));
+}
+
+std::optional<int64_t> mappable_bytes() {
+  std::optional<int64_t> left;
+  for (const auto& [resource, key] : {std::pair{RLIMIT_AS, "VmSize:"}, {RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    if (::getrlimit(resource, &limit) != 0 || !std::in_range<int64_t>(limit.rlim_cur)) continue;
+    const int64_t mapped = proc_bytes("/proc/self/status", key);
+    tighten(left, std::max<int64_t>(static_cast<int64_t>(limit.rlim_cur) - mapped, 0));
+  }
+  return left;
 }
 
 int64_t peak_resident_bytes() { return proc_bytes("/proc/self/status", "VmHWM:"); }

@@ -28,7 +28,7 @@ int online_cpus();
 // The tightest limits of a cgroup (version 1 or 2) and its ancestors.
 struct CgroupLimits {
   std::optional<double> cpus;
-  std::optional<int64_t> memory_bytes;
+  std::optional<int64_t> memory_bytes;  // not yet in use; the file cache counts as free
 };
 
 // `root` stands for "/".
@@ -36,6 +36,9 @@ CgroupLimits cgroup_limits(const std::filesystem::path& root = "/");
 
 // Memory that can be taken without swapping, within the cgroup's limit.
 int64_t available_memory_bytes();
+
+// What this process may still map under `ulimit -v` and `ulimit -d`, if either is set.
+std::optional<int64_t> mappable_bytes();
 
 int64_t peak_resident_bytes();
 

@@ -6,6 +6,19 @@
 
 namespace sfi {
 
+bool driver_shows_gpu() {
+  constexpr int kStubLibrary = 34;  // of the driver's CUresult
+  constexpr int kNoDevice = 100;
+  void* driver = ::dlopen("libcuda.so.1", RTLD_LAZY);
+  if (driver == nullptr) return false;
+  const auto start = reinterpret_cast<int (*)(unsigned)>(::dlsym(driver, "cuInit"));
+  if (start == nullptr) return false;
+  const int result = start(0);
+  if (result == kStubLibrary || result == kNoDevice) return false;
+  std::error_code error;
+  return result == 0 || std::filesystem::exists("/dev/nvidiactl", error);
+}
+
 std::optional<std::filesystem::path> CudaLibrary::find_file() {
   std::error_code error;
   const auto folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
@@ -46,9 +59,14 @@ void* CudaLibrary::find_address(const char* name) const {
   return address;
 }
 
-std::unique_ptr<Device> CudaLibrary::open_device(const LocalRank& rank) const {
-  return std::unique_ptr<Device>(
-      find<decltype(sfi_cuda_open_device)>("sfi_cuda_open_device")(rank));
+std::vector<std::string> CudaLibrary::list_gpus() const {
+  std::vector<std::string> uuids;
+  find<decltype(sfi_cuda_list_gpus)>("sfi_cuda_list_gpus")(uuids);
+  return uuids;
+}
+
+std::unique_ptr<Device> CudaLibrary::open_device(int index) const {
+  return std::unique_ptr<Device>(find<decltype(sfi_cuda_open_gpu)>("sfi_cuda_open_gpu")(index));
 }
 
 }  // namespace sfi

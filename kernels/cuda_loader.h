@@ -5,17 +5,16 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "common/error.h"
 #include "kernels/device.h"
 
 namespace sfi {
 
-// A rank's place among those on its host.
-struct LocalRank {
-  int index = 0;
-  int count = 1;
-};
+// Whether NVIDIA's driver shows this process a GPU, or has one and is broken. It needs no back end.
+bool driver_shows_gpu();
 
 class CudaLibrary {
  public:
@@ -25,8 +24,10 @@ class CudaLibrary {
   static CudaLibrary load();
   explicit CudaLibrary(const std::filesystem::path& path);
 
-  // The GPU of that index among those visible. Throws InputError with the remedy.
-  std::unique_ptr<Device> open_device(const LocalRank& rank) const;
+  // The UUIDs of the visible GPUs, of which there is at least one, and the GPU at an index among
+  // them. Both throw InputError with the remedy.
+  std::vector<std::string> list_gpus() const;
+  std::unique_ptr<Device> open_device(int index) const;
 
   // One of the library's functions. It is never unloaded.
   template <typename Function>
@@ -42,5 +43,6 @@ class CudaLibrary {
 
 }  // namespace sfi
 
+extern "C" void sfi_cuda_list_gpus(std::vector<std::string>& uuids);
 // The caller owns the result.
-extern "C" sfi::Device* sfi_cuda_open_device(const sfi::LocalRank& rank);
+extern "C" sfi::Device* sfi_cuda_open_gpu(int index);

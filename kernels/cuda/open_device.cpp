@@ -1,5 +1,4 @@
-// Finds this rank's GPU, or says why it cannot.
-#include "common/machine.h"
+// Lists the GPUs and opens one, or says why it cannot.
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda_loader.h"
 
@@ -27,22 +26,29 @@ int count_gpus() {
   return count;
 }
 
+cudaDeviceProp describe_gpu(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "describe the GPU");
+  return properties;
+}
+
 }  // namespace
 }  // namespace sfi::cuda
 
-extern "C" sfi::Device* sfi_cuda_open_device(const sfi::LocalRank& rank) {
+extern "C" void sfi_cuda_list_gpus(std::vector<std::string>& uuids) {
   using namespace sfi::cuda;
-  const int count = count_gpus();
-  // NCCL lets ranks share a GPU if it takes each for another host's. That is only good for tests.
-  if (rank.count > count && !sfi::environment_variable("NCCL_HOSTID")) {
-    sfi::refuse(
-        "{} ranks on this host see {} GPU(s): start one rank for each GPU, and let every rank see "
-        "all of them in CUDA_VISIBLE_DEVICES",
-        rank.count, count);
+  uuids.resize(count_gpus());
+  for (int index = 0; index < std::ssize(uuids); ++index) {
+    const cudaDeviceProp properties = describe_gpu(index);
+    for (const char byte : properties.uuid.bytes)
+      uuids[index] += fmt::format("{:02x}", static_cast<unsigned char>(byte));
   }
-  const int index = rank.index % count;
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "describe the GPU");
+}
+
+extern "C" sfi::Device* sfi_cuda_open_gpu(int index) {
+  using namespace sfi::cuda;
+  count_gpus();  // for its message, if there is none
+  const cudaDeviceProp properties = describe_gpu(index);
   if (properties.major < kLeastMajorVersion) {
     sfi::refuse(
         "{} has compute capability {}.{}, and the kernels need 8.0 (A100, RTX 30) or later: choose "

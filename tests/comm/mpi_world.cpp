@@ -49,7 +49,8 @@ int main(int argc, char** argv) {
   std::optional<CudaLibrary> cuda;
   if (argc > 1 && std::string_view(argv[1]) == "cuda") cuda = CudaLibrary::load();
   const std::unique_ptr<Device> device =
-      cuda ? cuda->open_device({job->rank(), job->size()}) : test::device_kinds().front().make(1);
+      cuda ? cuda->open_device(job->rank() % static_cast<int>(cuda->list_gpus().size()))
+           : test::device_kinds().front().make(1);
   Communicator communicator(
       *device, control,
       cuda ? open_nccl(*cuda, *job, *device, control) : job->open_tensors(*device, control));

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from support.cuda import needs_cuda
 from support.probe import make_case
 from support.processes import ROOT
@@ -27,7 +29,8 @@ def test_two_ranks_from_another_folder(probe_model, tmp_path):
         text=True,
     )
     assert answer == case["answer"] + "\n"
-    logs = "".join(path.read_text() for path in tmp_path.glob("loads.*"))
+    traces = (path.read_text() for path in tmp_path.glob("loads.*"))
+    logs = "".join(text for text in traces if "libmpi" in text)  # not the search for wheels
     loaded = set(re.findall(r"calling init: (\S+)", logs))
     assert f"{tmp_path}/sfi/lib/libmpi.so.40" in loaded
     foreign = {path for path in loaded if not path.startswith(str(tmp_path))}

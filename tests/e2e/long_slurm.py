@@ -26,7 +26,7 @@ TaskPlugin=task/none
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1
 ReturnToService=2
-NodeName=node1 CPUs=2
+NodeName=node1 CPUs=8
 PartitionName=all Nodes=node1 Default=YES
 """
 

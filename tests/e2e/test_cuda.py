@@ -66,6 +66,29 @@ def test_check_gives_each_rank_its_own_gpu():
     assert len(re.findall(r"experts +ok", result.stdout)) == 2
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("variable", ["CUDA_VISIBLE_DEVICES", "SFI_EMULATOR_FIRST_GPU"])
+def test_ranks_that_each_see_one_gpu_of_their_own_use_it(probe_model, variable):
+    """As under Slurm's --gpus-per-task=1, without and with cgroups."""
+    bind = ["sh", "-c", f'{variable}=$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
+    program = [BUILD / "sfi", "run", "--model", probe_model, "--max-tokens", "2", "x"]
+    result = subprocess.run(
+        [ROOT / "scripts/mpirun", "-np", "2", *bind, *program],
+        env=os.environ | EMULATED | {"CUDA_VISIBLE_DEVICES": "0"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    assert b"on 2 rank(s): emulated GPU 0" in result.stderr
+
+
+@pytest.mark.parametrize("env", [{"CUDA_VISIBLE_DEVICES": "3"}, {"SFI_EMULATOR_FAULT": "old-gpu"}])
+def test_auto_stops_at_gpus_that_it_cannot_use(probe_model, env):
+    result = run("run", "--model", probe_model, "--max-tokens", 2, "x", ranks=2, env=EMULATED | env)
+    assert "on the CPU only with --device cpu" in only_error(result)
+
+
 def test_a_wrong_kernel_never_serves(probe_model):
     env = EMULATED | {"SFI_EMULATOR_FAULT": "wrong-product"}
     result = run("serve", "--device", "cuda", "--port", 0, "--model", probe_model, ranks=2, env=env)
@@ -116,7 +139,7 @@ def test_the_kernels_of_a_step_at_128k_would_fill_an_h100(tmp_path):
 @pytest.mark.parametrize(
     ("env", "words"),
     [
-        ({"CUDA_VISIBLE_DEVICES": "3"}, "2 ranks on this host see 1 GPU(s)"),
+        ({"CUDA_VISIBLE_DEVICES": "3"}, "have taken the 1 GPU(s) that this one sees"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "finds no GPU"),
         ({"SFI_EMULATOR_FAULT": "old-driver"}, "supports CUDA 11.4"),
         ({"SFI_EMULATOR_FAULT": "old-gpu"}, "compute capability 7.0"),

@@ -1,7 +1,9 @@
 """A server that is asked to stop takes nothing new, and loses nothing."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +17,8 @@ pytestmark = pytest.mark.heavy
 
 
 @pytest.mark.parametrize(
-    ("rank", "number"), [(0, signal.SIGTERM), (1, signal.SIGTERM), (None, signal.SIGUSR1)]
+    ("rank", "number"),
+    [(0, signal.SIGTERM), (1, signal.SIGTERM), (1, signal.SIGHUP), (None, signal.SIGUSR1)],
 )
 def test_running_requests_finish_and_new_ones_get_503(probe_model, rank, number):
     case = make_case(40_000, seed=0)
@@ -35,6 +38,21 @@ def test_running_requests_finish_and_new_ones_get_503(probe_model, rank, number)
                 assert "shutting down" in refused.text
             assert "".join(chunk.choices[0].text for chunk in stream) == case["answer"]
         assert server.process.wait(60) == 0  # as soon as the last client has left
+
+
+def test_a_hang_up_drains(probe_model):
+    with Server(probe_model, wrapper=["env", "--default-signal=HUP"]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        assert server.process.wait(10) == 0
+        assert "draining" in server.log()
+
+
+def test_a_hang_up_stays_ignored_under_nohup(probe_model):
+    with Server(probe_model, wrapper=["nohup"]) as server:
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        assert int(re.search(r"SigIgn:\s*(\w+)", status)[1], 16) >> (signal.SIGHUP - 1) & 1
+        server.process.send_signal(signal.SIGHUP)
+        server.complete("x", max_tokens=2)
 
 
 def test_what_outlasts_the_grace_period_is_told_or_saved(probe_model, tmp_path):

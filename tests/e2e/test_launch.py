@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -11,7 +12,7 @@ import httpx
 import pytest
 
 from support.probe import make_case
-from support.processes import BUILD, ROOT, children, run, wait_until
+from support.processes import BUILD, ROOT, children, run, small_disk, wait_until
 
 
 @pytest.fixture
@@ -93,6 +94,79 @@ def test_half_a_line_of_an_answer_stays_on_standard_output(launcher, tmp_path):
     script.write_text("printf half; sleep 0.2; echo log >&2; sleep 0.2; echo")
     args = [*launcher, "/bin/sh", script]
     assert subprocess.check_output(args, stdin=subprocess.DEVNULL, cwd=ROOT) == b"half\n"
+
+
+def test_a_colon_among_the_arguments_reaches_every_rank():
+    words = ["[%s]", "--stop", ":", "", "+a  'b' \"$c\"", ":"]
+    launch = [ROOT / "cluster/launch", "--ranks", "2", "--program", "/usr/bin/printf", *words]
+    printed = subprocess.check_output(launch, stdin=subprocess.DEVNULL, text=True)
+    assert printed == 2 * "".join(f"[{word}]" for word in words[1:])
+
+
+def write_scripts(folder, **texts):
+    """Returns an environment in which they are found first."""
+    for name, text in texts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
+    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize(
+    ("command", "port", "layer"),
+    [
+        (["launch", "--interface=any", "--hostfile=hosts"], "4: ACTIVE", "ucx,ob1"),
+        (["launch", "--interface=any", "--hostfile=hosts"], "1: DOWN", ""),
+        (["launch", "--interface=any", "--hostfile=hosts", "--tcp"], "4: ACTIVE", "ob1"),
+        (["sfi.sbatch"], "4: ACTIVE", "ucx,ob1"),
+        (["sfi.sbatch"], "1: DOWN", ""),
+    ],
+)
+def test_infiniband_is_used_although_debian_turns_it_off(tmp_path, command, port, layer):
+    (tmp_path / "hosts").write_text("a\nb\n")
+    show = 'echo "$OMPI_MCA_pml"'
+    debian = "echo mca:pml:base:param:pml:value:^ucx; echo mca:pml:base:param:pml:source:file"
+    env = write_scripts(tmp_path, mpirun=show, srun=show, ompi_info=debian, sfi="")
+    folder = "/sys/bus/pci/drivers/mlx5_core/0000:01:00.0/infiniband/mlx5_0/ports/1"
+    adapter = ["sh", "-c", f'mkdir -p {folder} && echo {port} >{folder}/state && exec "$@"', "sh"]
+    script = ["bash", ROOT / "cluster" / command[0], *command[1:], "serve"]
+    printed = subprocess.check_output(
+        [*small_disk("/sys/bus", "1m"), *adapter, *script], env=env, cwd=tmp_path, text=True
+    )
+    assert printed == layer + "\n"
+
+
+def test_the_batch_script_gives_ranks_cpus_locked_memory_and_their_peers_gpus(tmp_path):
+    script = ROOT / "cluster/sfi.sbatch"
+    cpus = re.search(r"^#SBATCH --cpus-per-task=(\d+)$", script.read_text(), re.MULTILINE)[1]
+    env = write_scripts(tmp_path, srun='echo "$@"; ulimit -Sl; ulimit -Hl')
+    flags, soft, hard = subprocess.check_output(
+        ["prlimit", "--memlock=0:", "bash", script],
+        env=env | {"SLURM_CPUS_PER_TASK": cpus, "SLURM_GPUS_PER_TASK": "1"},
+        text=True,
+    ).splitlines()
+    assert int(cpus) > 1
+    assert f"--cpus-per-task {cpus} --gpu-bind=none" in flags
+    assert soft == hard
+
+
+def test_no_run_path_has_an_empty_entry():
+    for file in (BUILD / "sfi", *BUILD.glob("libsfi_cuda.so")):
+        dynamic = subprocess.check_output(["readelf", "-d", file], text=True)
+        for path in re.findall(r"PATH\).*\[(.*)\]", dynamic):
+            assert "" not in path.split(":"), file
+
+
+def test_a_bundled_program_finds_the_libraries_in_nvidias_wheels(tmp_path):
+    wheels = [tmp_path / "my site/nvidia" / name / "lib" for name in ("cu13", "nccl")]
+    for folder in (*wheels, tmp_path / "bin", tmp_path / "libexec"):
+        folder.mkdir(parents=True)
+    shutil.copy(ROOT / "cluster/bundled", tmp_path / "bin/sfi")
+    (tmp_path / "libexec/libsfi_cuda.so").touch()
+    write_scripts(tmp_path / "libexec", sfi='printf %s "$LD_LIBRARY_PATH"')
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "my site")}
+    path = subprocess.check_output(tmp_path / "bin/sfi", env=env, text=True).split(":")
+    assert set(map(str, wheels)) <= set(path)
+    assert "" not in path
 
 
 def test_an_installed_server_hides_its_key_and_drains_on_ctrl_c(probe_model, tmp_path):

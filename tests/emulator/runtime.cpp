@@ -1,8 +1,10 @@
 // Stand-ins for the CUDA runtime's functions, declared by NVIDIA's own header.
 #include <algorithm>
 #include <cstring>
+#include <sstream>
 
 #include "common/clock.h"
+#include "common/machine.h"
 #include "common/random.h"
 #include "tests/emulator/gpu.h"
 #include "tests/emulator/threads.h"
@@ -41,6 +43,20 @@ int visible_gpus() {
   if (list == nullptr) return kNumGpus;
   const std::string_view text(list);
   return text.empty() ? 0 : static_cast<int>(std::ranges::count(text, ',')) + 1;
+}
+
+// Which of the host's GPUs it is. SFI_EMULATOR_FIRST_GPU stands for a cgroup that hides those
+// before it.
+int64_t physical_gpu(int device) {
+  std::istringstream hidden(sfi::environment_variable("SFI_EMULATOR_FIRST_GPU").value_or("0"));
+  int64_t first = 0;
+  hidden >> first;
+  int64_t number = device;
+  if (const auto visible = sfi::environment_variable("CUDA_VISIBLE_DEVICES")) {
+    std::istringstream list(*visible);
+    for (int at = 0; at <= device; ++at) (list >> number).ignore();
+  }
+  return first + number;
 }
 
 bool is_pinned(const void* address, size_t bytes) {
@@ -104,6 +120,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   if (device < 0 || device >= visible_gpus()) return fail(cudaErrorInvalidDevice);
   *properties = {};
   std::ranges::copy("emulated GPU " + std::to_string(device), properties->name);
+  properties->uuid.bytes[0] = static_cast<char>(physical_gpu(device));
   properties->major = suffers("old-gpu") ? 7 : 8;
   properties->multiProcessorCount = only_lists_launches() ? 132 : 4;
   properties->totalGlobalMem = Gpu::total_bytes();

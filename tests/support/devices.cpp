@@ -21,7 +21,7 @@ DeviceKind cpu_kind(std::string name, const cpu::KernelSet& kernels) {
 }
 
 [[maybe_unused]] DeviceKind cuda_kind(const std::string& name, const CudaLibrary& library) {
-  return {name, [library](int) { return library.open_device({}); }, library, true};
+  return {name, [library](int) { return library.open_device(0); }, library, true};
 }
 
 void add_cuda_kinds([[maybe_unused]] std::vector<DeviceKind>& kinds) {

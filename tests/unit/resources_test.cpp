@@ -20,5 +20,12 @@ TEST(HostShare, RanksShareTheQuota) {
   EXPECT_EQ(share.default_threads(64, 0.5), 1);
 }
 
+TEST(ChooseGpu, RanksTakeDifferentGpusWhicheverTheySee) {
+  EXPECT_EQ(choose_gpu({{"a", "b"}, {"a", "b"}}, 1), 1);
+  EXPECT_EQ(choose_gpu({{"a"}, {"b"}}, 1), 0);
+  EXPECT_EQ(choose_gpu({{"a", "b"}, {"a", "b"}, {"c", "d"}, {"c", "d"}}, 3), 1);
+  EXPECT_EQ(choose_gpu({{"a"}, {"a"}}, 1), std::nullopt);
+}
+
 }  // namespace
 }  // namespace sfi::test
