@@ -25,7 +25,7 @@ class DeviceSpan {
   constexpr T* address() const { return address_; }
   constexpr int64_t size() const { return size_; }
   int64_t size_bytes() const { return size_ * static_cast<int64_t>(sizeof(T)); }
-  bool empty() const { return size_ == 0; }
+  constexpr bool empty() const { return size_ == 0; }
 
   DeviceSpan subspan(int64_t offset, int64_t count) const {
     expect(offset >= 0 && count >= 0 && offset + count <= size_, "a range inside its buffer");

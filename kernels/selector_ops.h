@@ -175,7 +175,7 @@ struct SupportMovesArgs {
     int32_t position = slot;
     if (kept >= num_kept) {
       position = window_position + kept - num_kept;
-    } else if (kept >= 0 && selection.size() > 0) {
+    } else if (kept >= 0 && !selection.empty()) {
       position = position_of(selection.address()[list * num_kept + kept]);
     }
     const int64_t first_row = list * 2 * kPageTokens;

@@ -1,5 +1,6 @@
 #include "coordinator/http/http_server.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include "coordinator/http/http_connection.h"
@@ -26,6 +27,12 @@ void raise_descriptor_limit() {
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// Left alone, glibc raises both after one large reply, and each thread then keeps up to 64 MiB.
+void fix_allocator_thresholds() {
+  ::mallopt(M_MMAP_THRESHOLD, 2 * kMiB);
+  ::mallopt(M_TRIM_THRESHOLD, 4 * kMiB);
 }
 
 }  // namespace
@@ -98,6 +105,7 @@ void HttpServer::run(HttpHandler& handler, const std::function<bool()>& should_s
                      const std::function<void()>& on_stop) {
   asio::thread_pool small_bodies(kPoolThreads);
   asio::thread_pool large_bodies(kPoolThreads);
+  fix_allocator_thresholds();
   asio::thread_pool replies(kPoolThreads);
   state_->shared.replies = &replies;
   state_->shared.handler = &handler;
