@@ -6,10 +6,10 @@
 #include "cli/commands.h"
 #include "common/log.h"
 #include "common/progress.h"
-#include "common/utf8.h"
 #include "coordinator/api/answer.h"
 #include "coordinator/http/api_error.h"
 #include "coordinator/jobs/stored_request.h"
+#include "kvstore/kv_identity.h"
 
 namespace sfi {
 namespace {
@@ -45,13 +45,20 @@ class LineSink : public AnswerSink {
   Finished line_;
 };
 
-// An answer holds for one request to one model, with the flags that make that model what it is.
+// An answer holds for one request to one model, with one template and one set of defaults. Those
+// show in a request that sets nothing, and the config in the KV's identity without any weights.
 BatchOutput::Digests digests_of(const BatchInput& input, const ServedModel& model,
                                 const NodeSettings& flags) {
-  const std::string served = dump_json(
-      {model_fingerprint(model.checkpoint).whole, flags.rope_scaling.value_or(""),
-       name_of(flags.kv_type), name_of(flags.weight_type),
-       repair_utf8(flags.chat_template.value_or("")), flags.template_variables.value_or("")});
+  const Json bare = {{"prompt", Json::array({0})}, {"seed", 0}};
+  const StoredRequest defaults =
+      StoredRequest::of(read_request(Route::completions, {{bare, ""}}, model));
+  const Checkpoint& checkpoint = model.checkpoint;
+  const std::string served =
+      sha256_hex(dump_json({model_fingerprint(checkpoint).whole,
+                            kv_identity(checkpoint.config(), {}, 1), checkpoint.end_tokens(),
+                            name_of(flags.weight_type), Json::parse(defaults.settings).at("body"),
+                            model.chat_template ? model.chat_template->sources() : "",
+                            flags.template_variables.value_or("")}));
   BatchOutput::Digests digests;
   for (const BatchLine& line : input.lines())
     digests[line.custom_id] =

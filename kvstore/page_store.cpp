@@ -179,7 +179,8 @@ void PageStore::flush() try {
 
 int64_t PageStore::erase(const Erasure& erasure) {
   if (cold_.disk) cold_.disk->erase_removed(true);
-  return folder_ ? folder_->erase_others(erasure) : 0;
+  const bool names_none = erasure.is_for_jobs && erasure.job_pages.empty();
+  return folder_ && !names_none ? folder_->erase_others(erasure) : 0;
 }
 
 std::vector<PageId> PageStore::take_lost() {

@@ -40,6 +40,10 @@ class ChatTemplate {
 
   // Whether any of its sources holds `text`.
   bool mentions(std::string_view text) const;
+  // End to end.
+  std::string sources() const {
+    return (default_ ? default_->source : "") + (tool_use_ ? tool_use_->source : "");
+  }
 
  private:
   struct Variant {

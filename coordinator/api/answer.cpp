@@ -77,8 +77,11 @@ Answer::Answer(const Tokenizer& tokenizer, Request request, std::shared_ptr<Answ
       details_(request_) {}
 
 void Answer::check(const Engine& engine, const Request& request) try {
-  for (const std::vector<Token>& prompt : request.prompts)
+  for (const std::vector<Token>& prompt : request.prompts) {
     engine.check_fits(request.settings.options, std::ssize(prompt));
+    if (request.retention == CacheRetention::in_memory)
+      engine.check_fits_memory(request.settings.options, std::ssize(prompt));
+  }
   engine.check_fits_queue(request.num_choices(), request.n * request.prompt_tokens());
 } catch (const InputError& error) {
   if (request.reply.route == Route::completions || error.field() != "prompt") throw;

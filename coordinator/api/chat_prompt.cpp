@@ -322,6 +322,33 @@ Reasoning reasoning_after(const QuotedText& prompt, const ServedModel& model) {
   return reasons && !end.ends_with(kThinkClosing) ? Reasoning::may_open : Reasoning::none;
 }
 
+int64_t count_values(const Json& value) {
+  int64_t count = 1;
+  if (!value.is_structured()) return count;
+  for (const Json& element : value) count += count_values(element);
+  return count;
+}
+
+// Rendering takes many times the memory of a body with many small parts, so this comes first. Every
+// message takes a token at least.
+void check_size(const JsonField& body, const ServedModel& model) {
+  const int64_t limit = model.limits.max_messages;
+  const JsonField messages = body.at("messages");
+  const int64_t count = messages.is_array() ? std::ssize(messages.raw()) : 0;
+  if (count >= model.max_context) {
+    throw InputError(
+        fmt::format("the chat has {} messages, but the context holds {} tokens: shorten it", count,
+                    model.max_context),
+        "messages", "context_length_exceeded");
+  }
+  if (count > limit)
+    messages.reject(fmt::format("holds more than the limit of {} (--max-messages)", limit));
+  if (const auto variables = body.find("chat_template_kwargs");
+      variables && count_values(variables->raw()) > 4 * limit)
+    variables->reject(
+        fmt::format("holds more than {} values (four times --max-messages)", 4 * limit));
+}
+
 }  // namespace
 
 ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
@@ -331,14 +358,7 @@ ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
         "--chat-template",
         "messages", "no_chat_template");
   }
-  // Every message takes a token at least, and rendering takes many times the body's memory.
-  if (const JsonField messages = body.fields.at("messages");
-      messages.is_array() && std::ssize(messages.raw()) >= model.max_context) {
-    throw InputError(
-        fmt::format("the chat has {} messages, but the context holds {} tokens: shorten it",
-                    messages.raw().size(), model.max_context),
-        "messages", "context_length_exceeded");
-  }
+  check_size(body.fields, model);
   for (size_t style = 0;; ++style) {
     ChatPrompt prompt;
     ConversationReader reader(body, model, kCallStyles.at(style));

@@ -16,6 +16,7 @@ struct RequestLimits {
   JsonLimits json;
   int64_t max_choices = 256;  // `n` times the prompts
   int64_t max_stops = 64;
+  int64_t max_messages = 32768;
   int64_t max_reply_bytes = 512 * kMiB;  // of one that does not stream
 };
 

@@ -65,6 +65,7 @@ class Engine {
   // The same for `batch` sequences of `length` tokens, answers included, at once.
   void check_fits_pools(const SfiOptions& options, int64_t length, int64_t batch) const;
   // The same for sequences that together could never be in the queue.
+  void check_fits_memory(const SfiOptions& options, int64_t length) const;  // with no disk
   void check_fits_queue(int64_t num_sequences, int64_t num_tokens) const;
 
   // The sequences are one request, of one party, and join in the same round. `max_tokens` is cut to

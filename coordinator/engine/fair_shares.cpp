@@ -21,13 +21,17 @@ class Scheduler::Shares {
     }
   };
 
-  explicit Shares(const SequenceStates& running) {
+  explicit Shares(const SequenceStates& running, std::span<const SequenceId> left_out = {}) {
+    const auto counts = [&](SequenceId id) { return std::ranges::count(left_out, id) == 0; };
     for (const auto& [id, state] : running) {
+      if (!counts(id)) continue;
       const Party& party = state.request.party;
       ++by_class_[party.tenant].at(size_t{party.is_job});
       ++by_request_[party.request.value_or(id)];
     }
-    for (const auto& [id, state] : running) running_.emplace_back(id, of(id, state));
+    for (const auto& [id, state] : running) {
+      if (counts(id)) running_.emplace_back(id, of(id, state));
+    }
   }
 
   Standing of(SequenceId id, const SequenceState& state) const {
@@ -64,6 +68,24 @@ std::optional<SequenceId> Scheduler::find_overserved(SequenceId id, const Shares
   return best == nullptr ? std::nullopt : std::optional(best->first);
 }
 
+// Empty unless evicting them all makes room. A victim's shared pages count as staying, since others
+// may hold them.
+std::vector<SequenceId> Scheduler::choose_victims(SequenceId id, const Plan& plan) const {
+  const SequenceState& state = waiting_.at(id);
+  PageLedger ledger = ledger_;
+  std::vector<SequenceId> victims;
+  while (const std::optional<SequenceId> other = find_overserved(id, Shares(running_, victims))) {
+    // A plan's admissions come after its releases, so it cannot release one that it admits.
+    if (std::ranges::count(plan.admitted, *other, &Admission::sequence) > 0) break;
+    victims.push_back(*other);
+    Reservation freed = running_.at(*other).reservation;
+    freed.num_held_by_others = std::ssize(running_.at(*other).request.names.pages);
+    ledger.remove(freed);
+    if (place(state, ledger)) return victims;
+  }
+  return {};
+}
+
 // A sequence whose party has less than another goes ahead of the queue, and evicts one of that
 // party's if no place is free. Only a short one evicts for memory, or passes a request that waits
 // for memory: a long one might take all that the others give up, and still not fit.
@@ -73,20 +95,21 @@ void Scheduler::share_places(Plan& plan) {
   for (const auto& [id, state] : waiting_) ids.push_back(id);
   Shares shares(running_);
   bool takes_long = true;
+  bool may_evict = true;  // for memory; one search that fails is enough for a round
   for (const SequenceId id : ids) {
     SequenceState& state = waiting_.at(id);
     const bool may_pass = state.is_short() || takes_long;
     takes_long &= !state.last_to_pass || shares.of(id, state).counts[2] > 0;
     if (!may_pass || !fits_alone(state)) continue;
-    std::optional<SequenceId> other = find_overserved(id, shares);
-    if (!other || (!state.is_short() && !place(state, ledger_))) continue;
-    const auto fits = [&] { return has_place_for(state) && place(state, ledger_); };
-    // A plan's admissions come after its releases, so it cannot release one that it admits.
-    for (; other && !fits() && std::ranges::count(plan.admitted, *other, &Admission::sequence) == 0;
-         other = find_overserved(id, shares)) {
-      restart(running_.find(*other));
-      ++num_evictions_;
-      shares = Shares(running_);
+    if (!find_overserved(id, shares)) continue;
+    const bool has_memory = place(state, ledger_).has_value();
+    if (!has_memory && (!state.is_short() || !may_evict)) continue;
+    if (!has_memory || !has_place_for(state)) {
+      const std::vector<SequenceId> victims = choose_victims(id, plan);
+      may_evict &= has_memory || !victims.empty();
+      for (const SequenceId victim : victims) restart(running_.find(victim));
+      num_evictions_ += std::ssize(victims);
+      if (!victims.empty()) shares = Shares(running_);
     }
     const std::optional<Reservation> reservation = place(state, ledger_);
     if (!reservation || !has_place_for(state)) continue;
@@ -94,6 +117,18 @@ void Scheduler::share_places(Plan& plan) {
     running_.insert(waiting_.extract(id));
     shares = Shares(running_);
   }
+}
+
+// Tenants take turns with their long sequences, since memory may hold only one at a time.
+std::optional<SequenceId> Scheduler::find_next_long() const {
+  std::optional<std::pair<int64_t, SequenceId>> next;
+  for (const auto& [id, state] : waiting_) {
+    if (state.is_short() || !fits_alone(state)) continue;
+    const auto served = last_long_plan_.find(state.request.party.tenant);
+    const std::pair turn(served == last_long_plan_.end() ? -1 : served->second, id);
+    next = std::min(next.value_or(turn), turn);
+  }
+  return next ? std::optional(next->second) : std::nullopt;
 }
 
 }  // namespace sfi

@@ -100,12 +100,15 @@ bool Scheduler::has_place_for(const SequenceState& state) const {
 // Later requests pass one that does not fit, but only until they are what it waits for. Short ones
 // pass a while longer, until it waits for them alone.
 void Scheduler::admit_waiting(Plan& plan) {
-  bool takes_long = true;
+  const SequenceId next_long = find_next_long().value_or(0);
+  bool takes_long = true, takes_turns = false;
   for (auto next = waiting_.begin();
        next != waiting_.end() && std::ssize(running_) < settings_.max_running;) {
     const auto current = next++;
     auto& [id, state] = *current;
     if ((!state.is_short() && !takes_long) || !has_place_for(state) || !fits_alone(state)) continue;
+    takes_turns |= !state.is_short() && id < next_long;
+    if (!state.is_short() && takes_turns && id != next_long) continue;
     if (const std::optional<Reservation> reservation = place(state, ledger_)) {
       admit(id, state, *reservation, plan);
       running_.insert(waiting_.extract(current));
@@ -123,6 +126,7 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
   ledger_.add(reservation);
   state.reservation = reservation;
   state.last_to_pass.reset();
+  if (!state.is_short()) last_long_plan_[request.party.tenant] = plan.number;
   pages_.admit(state);
   const auto tail = request.prompt.end() - std::min(std::ssize(request.prompt), kMaxBannedLength);
   plan.admitted.push_back({id,

@@ -106,9 +106,11 @@ class Scheduler {
   bool fits_without_those_after(SequenceId id, const SequenceState& state) const;
   bool has_long_place() const;
   bool has_place_for(const SequenceState& state) const;
-  // These two are in fair_shares.cpp.
+  // These four are in fair_shares.cpp.
   std::optional<SequenceId> find_overserved(SequenceId id, const Shares& shares) const;
+  std::vector<SequenceId> choose_victims(SequenceId id, const Plan& plan) const;
   void share_places(Plan& plan);
+  std::optional<SequenceId> find_next_long() const;
   void admit_waiting(Plan& plan);
   void admit(SequenceId id, SequenceState& state, const Reservation& reservation, Plan& plan);
 
@@ -128,6 +130,7 @@ class Scheduler {
   SequenceStates waiting_;
   SequenceStates running_;
   std::vector<SequenceId> released_;
+  std::map<Tenant, int64_t> last_long_plan_;  // that admitted a long sequence of theirs
 
   int64_t next_plan_ = 0;
   int64_t num_evictions_ = 0;

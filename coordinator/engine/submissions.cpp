@@ -42,19 +42,24 @@ void Engine::check_fits_pools(const SfiOptions& options, int64_t length, int64_t
         "raise --kv-device, or lower 'budget'");
 }
 
+void Engine::check_fits_memory(const SfiOptions& options, int64_t length) const {
+  const int64_t longest =
+      settings_.scheduler.pools_for({.stays_in_memory = true}).max_length(options);
+  if (length < longest) return;
+  throw InputError(
+      fmt::format(
+          "the prompt has {} tokens, and device memory holds {}: leave out "
+          "'prompt_cache_retention', raise --kv-device, or start the server with --kv-disk 0",
+          length, longest),
+      "prompt_cache_retention", "kv_capacity_exceeded");
+}
+
 void Engine::fit(SequenceRequest& request) const {
   SequenceSettings& settings = request.settings;
   check_fits(settings.options, request.prompt_end());
   const int64_t longest = settings_.scheduler.pools_for(request).max_length(settings.options);
   const int64_t room = std::min(settings_.max_context, longest) - request.prompt_end();
-  if (room <= 0) {
-    throw InputError(
-        fmt::format(
-            "the prompt has {} tokens, and device memory holds {}: leave out "
-            "'prompt_cache_retention', raise --kv-device, or start the server with --kv-disk 0",
-            request.prompt_end(), longest),
-        "prompt_cache_retention", "kv_capacity_exceeded");
-  }
+  if (request.stays_in_memory) check_fits_memory(settings.options, request.prompt_end());
   settings.max_tokens = static_cast<int32_t>(std::min<int64_t>(settings.max_tokens, room));
   const SchedulerSettings& limits = settings_.scheduler;
   const int64_t num_pages = limits.pools().context_pages(request.prompt_end());
@@ -75,18 +80,19 @@ void Engine::check_fits_queue(int64_t num_sequences, int64_t num_tokens) const {
       "prompt");
 }
 
-// The last sixteenth of the queue is kept for plain requests of one sequence, and half of that for
-// tenants that hold under half of the queue. A request that fits an empty queue is always taken by
-// one.
+// The last sixteenth of the queue is kept for tenants that hold little of it, and half of that for
+// any tenant's plain requests of one sequence. A request that fits an empty queue is always taken
+// by one.
 void Engine::check_has_room(const Party& party, const Queued& more) const {
   const auto found = queued_by_tenant_.find(party.tenant);
   const Queued own = found == queued_by_tenant_.end() ? Queued{} : found->second;
   const bool is_modest = !party.is_job && more.num_sequences == 1;
   const auto fits = [&](int64_t Queued::* field, int64_t limit) {
-    const bool may_fill = !settings_.shares_queue || queued_.num_sequences == 0 ||
-                          (is_modest && (own.*field < limit / 2 ||
-                                         queued_.*field + more.*field <= limit - limit / 32));
-    return queued_.*field + more.*field <= (may_fill ? limit : limit - limit / 16);
+    int64_t kept = limit / (is_modest ? 32 : 16);
+    if (!settings_.shares_queue || queued_.num_sequences == 0 ||
+        own.*field + more.*field <= limit / (is_modest ? 2 : 32))
+      kept = 0;
+    return queued_.*field + more.*field <= limit - kept;
   };
   if (fits(&Queued::num_sequences, settings_.max_queued_requests) &&
       fits(&Queued::num_tokens, settings_.max_queued_tokens))

@@ -2,6 +2,7 @@
 
 #include <fmt/chrono.h>
 #include <malloc.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <boost/asio/co_spawn.hpp>
@@ -306,8 +307,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // A client that has only shut its sending side still wants the reply. One that has gone answers
   // any byte with a reset, so the start that all responses share is sent ahead. A stream that has
-  // begun sends bytes of its own.
+  // begun sends bytes of its own. If the client closes later, keep-alive probes get the reset, once
+  // its system has dropped the socket.
   void probe(const std::shared_ptr<ReplyQueue>& queue) {
+    constexpr int kProbeSeconds = 5;
+    for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL})
+      ::setsockopt(socket_.native_handle(), IPPROTO_TCP, option, &kProbeSeconds,
+                   sizeof kProbeSeconds);
     if (!has_written_) {
       sent_early_ =
           std::max<ssize_t>(::send(socket_.native_handle(), kEveryResponseStarts.data(),

@@ -1,5 +1,7 @@
 #include "coordinator/jobs/jobs.h"
 
+#include <malloc.h>
+
 #include <ctime>
 #include <set>
 
@@ -234,6 +236,7 @@ void Jobs::warn(const std::exception& error) {
 }
 
 void Jobs::store_ended() {
+  constexpr int64_t kManyTokens = 10'000;
   for (auto next = running_.begin(); next != running_.end();) {
     const auto current = next++;
     const JobRun& run = *current->second.run;
@@ -241,6 +244,8 @@ void Jobs::store_ended() {
     const JobSummary job = ended_as(JobStatus::completed, run.summary());
     run.read([&](const JobEvents& events) { store_.finish(job, run.result(), events); });
     running_.erase(current);
+    if (job.progress.generated_tokens >= kManyTokens)
+      ::malloc_trim(0);  // its events were many small blocks
   }
 }
 
@@ -276,9 +281,14 @@ void Jobs::start_queued() {
     if (job.is_suspect) break;
   }
   attempt([&] { set_status(ids, JobStatus::running); });  // first, since a job may crash at once
-  const auto unstarted =
-      std::ranges::find_if_not(ids, [&](const std::string& id) { return try_start(id); });
-  set_status({unstarted, ids.end()}, JobStatus::queued);
+  std::set<Tenant> out_of_room;                           // each tenant's jobs start in order
+  std::erase_if(ids, [&](const std::string& id) {
+    const Tenant tenant = store_.find(id).tenant;
+    if (!out_of_room.contains(tenant) && try_start(id)) return true;
+    out_of_room.insert(tenant);
+    return false;
+  });
+  set_status(ids, JobStatus::queued);
 }
 
 // Returns false if the engine has no room for it yet, or is stopping.

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import socket
 import threading
 import time
 from pathlib import Path
@@ -124,6 +125,19 @@ def test_memory_follows_the_body_and_the_reply(probe_model):
                 over.append(name)
             wait_until(lambda: resident_mebibytes(server.process.pid) < idle, timeout=10)
     assert not over
+
+
+def test_a_client_that_leaves_after_it_has_finished_sending_is_cancelled(probe_model):
+    """Linux keeps the client's closed socket for a minute."""
+    body = json.dumps({"prompt": "x", "max_tokens": 10**6, "ignore_eos": True, "n": 8})
+    head = f"POST {COMPLETION} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    with Server(probe_model, "--threads", 1, "--mode", "dense") as server:
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+            connection.sendall(f"{head}\r\n\r\n{body}".encode())
+            wait_until(lambda: server.get("/v1/cluster")["sequences"]["running"])
+            connection.shutdown(socket.SHUT_WR)
+            assert connection.recv(100) == b"HTTP/1.1 "
+        wait_until(lambda: "cancelled" in server.log(), timeout=90)
 
 
 def test_a_large_reply_does_not_hold_up_a_stream(probe_model, tmp_path):

@@ -60,6 +60,28 @@ def test_an_answer_is_redone_when_its_request_or_model_changes(batch, random_mod
     assert len(results(tmp_path)) == 2
 
 
+def test_an_answer_is_redone_when_the_template_or_a_default_changes(batch, tmp_path):
+    def finished(source, *flags):
+        (tmp_path / "template").write_text(source)
+        return (
+            "of which 1 are finished"
+            in batch(line("a"), "--chat-template", "template", *flags).stderr
+        )
+
+    assert [finished("x"), finished("x"), finished("y"), finished("y", "--mode", "sfi")] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_line_that_memory_cannot_hold_does_not_stop_the_rest(batch, tmp_path):
+    private = line("long", prompt="x" * 50_000, prompt_cache_retention="in_memory")
+    assert batch(private + "\n" + line("short"), "--kv-device", "8MiB").returncode == 0
+    assert [r["response"]["status_code"] for r in results(tmp_path)] == [400, 200]
+
+
 def test_results_with_no_digest_stay_finished(batch, tmp_path):
     batch(line("old"))
     (old,) = results(tmp_path)

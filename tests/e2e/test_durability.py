@@ -192,10 +192,11 @@ def test_a_queued_job_waits_for_its_own_checkpoint(random_model, tmp_path):
         assert ended(server, queued)["status"] == "completed"
 
 
-def test_a_store_of_format_1_opens_whole(probe_model, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_each_format_opens_whole(probe_model, tmp_path, version):
     """The dump holds a completed job and a queued one, both of probe case (200, 0)."""
     with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
-        database.executescript((ROOT / "tests/e2e/data/jobs_format_1.sql").read_text())
+        database.executescript((ROOT / f"tests/e2e/data/jobs_format_{version}.sql").read_text())
     with Server(probe_model, "--state-dir", tmp_path, "--job-retention", 10**10) as server:
         queued, completed = (ended(server, job["id"]) for job in server.get("/v1/jobs")["data"])
         streamed = "".join(data.get("text", "") for _, _, data in events(server, completed["id"]))

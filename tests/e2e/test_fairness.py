@@ -45,6 +45,46 @@ def test_a_tenant_with_many_jobs_leaves_room_for_another(probe_model, tmp_path):
         assert ended(server, submit(server, SHORT), timeout=30)["status"] == "completed"
 
 
+def test_a_tenant_that_fills_the_queue_leaves_room_for_another(probe_model, tmp_path):
+    (tmp_path / "keys").write_text("ann\nbob\n")
+    with Server(probe_model, "--api-key-file", tmp_path / "keys") as server:
+        server.client.headers["Authorization"] = "Bearer ann"
+        large = [submit(server, ENDLESS | {"n": n}) for n in (256, 256, 256, 192, 256)]
+        job_when(server, large[3], lambda job: job["status"] == "running")
+        server.client.headers["Authorization"] = "Bearer bob"
+        assert len(server.complete(**SHORT, n=2)["choices"]) == 2
+        assert ended(server, submit(server, SHORT), timeout=30)["status"] == "completed"
+
+
+ONE_LONG_PROMPT = ["--kv-device", "18MiB", "--kv-disk", 0, "--mode", "dense"]
+
+
+def test_tenants_take_turns_where_one_long_prompt_fits(random_model, tmp_path):
+    (tmp_path / "keys").write_text("ann\nbob\n")
+    with Server(random_model, "--api-key-file", tmp_path / "keys", *ONE_LONG_PROMPT) as server:
+
+        def submit_as(key, letter):
+            server.client.headers["Authorization"] = f"Bearer {key}"
+            return submit(server, ENDLESS | {"prompt": letter * 4500})
+
+        first, *_ = [submit_as("ann", letter) for letter in "abc"]
+        job_when(server, first, has_begun)
+        bobs = submit_as("bob", "d")
+        wait_until(lambda: server.get("/v1/cluster")["sequences"]["waiting"] == 3)
+        server.client.delete(f"/v1/jobs/{first}", headers={"Authorization": "Bearer ann"})
+        job_when(server, bobs, has_begun)
+        server.client.headers["Authorization"] = "Bearer ann"
+        assert not any(map(has_begun, server.get("/v1/jobs")["data"]))
+
+
+def test_nothing_is_evicted_for_a_request_that_would_still_not_fit(random_model):
+    with Server(random_model, *ONE_LONG_PROMPT) as server:
+        long = submit(server, ENDLESS | {"prompt": "a" * 5400, "n": 3, "max_tokens": 300})
+        job_when(server, long, has_begun)
+        server.complete("b" * 2000, max_tokens=600, ignore_eos=True)
+        assert "sfi_evictions_total 0" in server.client.get("/metrics").text
+
+
 def test_new_jobs_start_once_an_interrupted_one_has_got_further(probe_model, tmp_path):
     with Server(probe_model, "--state-dir", tmp_path) as server:
         interrupted = submit(server, ENDLESS)
@@ -88,7 +128,7 @@ def many_logprobs():
 @pytest.mark.parametrize(("make_body", "status"), [(many_messages, 400), (many_logprobs, 200)])
 def test_memory_follows_the_body_and_the_reply_and_is_given_back(probe_model, make_body, status):
     kv_mebibytes = 8
-    flags = ["--max-context", 4096, "--kv-device", f"{kv_mebibytes}MiB", "--kv-disk", 0]
+    flags = ["--kv-device", f"{kv_mebibytes}MiB", "--kv-disk", 0]
     body = json.dumps(make_body())
     with Server(probe_model, *flags) as server:
         server.complete(**SHORT)

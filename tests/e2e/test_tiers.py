@@ -163,10 +163,12 @@ def test_the_benchmark_states_what_came_from_the_disk_and_leaves_no_file(probe_m
 
 
 @pytest.mark.parametrize("kv_type", ["bf16", "int8"])
-def test_pages_of_format_1_open_whole(probe_model, tmp_path, kv_type):
+@pytest.mark.parametrize("version", [1, 2])
+def test_pages_of_each_format_open_whole(probe_model, tmp_path, kv_type, version):
     """The archive holds both types of the pages of probe case (600, 0), from two ranks."""
-    shutil.unpack_archive(ROOT / "tests/e2e/data/pages_format_1.tar.xz", tmp_path)
-    with Server(probe_model, "--kv-dir", tmp_path, "--kv-dtype", kv_type, ranks=2) as server:
+    shutil.unpack_archive(ROOT / f"tests/e2e/data/pages_format_{version}.tar.xz", tmp_path)
+    flags = ["--kv-dir", tmp_path, "--kv-dtype", kv_type, "--kv-retention", 10**9]
+    with Server(probe_model, *flags, ranks=2) as server:
         assert ask(server, make_case(600, seed=0)) == 512
 
 
