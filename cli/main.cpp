@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "cli/command_line.h"
+#include "cli/resources.h"
 #include "cli/version.h"
 #include "comm/launch.h"
 #include "common/error.h"
@@ -32,6 +33,7 @@ void agree_on(const sfi::Command& command, const sfi::Assembly& ranks) {
 int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // both become errors of the write
+  sfi::save_address_space();      // before any thread starts
   std::unique_ptr<sfi::Job> job;
   try {
     const sfi::Command command = sfi::parse_command_line(argc, argv);

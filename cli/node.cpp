@@ -39,7 +39,6 @@ Node::Node(Job& job, NodeSettings settings)
       settings_(std::move(settings)),
       control_(job, Seconds(settings_.peer_timeout)),
       share_(gather_placements(control_), job.rank()) {
-  save_address_space();
   require_same_flags(control_.assembly(), settings_);
   control_.agree([&] { check_options(settings_.options); });
   on_first_rank([&] {

@@ -101,7 +101,13 @@ DecodedText decode_text(std::string_view bytes, const std::string& name, const E
   const auto* mark = std::ranges::find_if(kByteOrderMarks, starts);
   const bool is_marked = mark != kByteOrderMarks.end();
   std::string used = is_marked ? mark->name : encoding.name.value_or("UTF-8");
-  const Converted converted = convert(bytes, used);
+  Converted converted = convert(bytes, used);
+  if (used == "UTF-8" &&
+      !is_utf8(converted.text)) {  // iconv lets code points past Unicode's last through
+    for (converted.num_read = 0;
+         first_char(bytes.substr(converted.num_read)).state == Utf8Char::State::valid;)
+      converted.num_read += first_char(bytes.substr(converted.num_read)).size;
+  }
   const bool has_zero = converted.text.find('\0') != std::string::npos;
   if (converted.num_read == bytes.size() && !has_zero && is_utf8(converted.text) &&
       !looks_binary(converted.text))

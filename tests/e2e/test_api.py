@@ -67,8 +67,9 @@ def test_dense_mode(create, how):
 
 @pytest.mark.parametrize("include_usage", [False, True])
 def test_a_stream_joins_to_the_same_text_and_logprobs(create, include_usage):
-    whole = create(logprobs=2).choices[0].logprobs
-    chunks = list(create(logprobs=2, stream=True, stream_options={"include_usage": include_usage}))
+    fields = {"logprobs": 2, "model": "probe:dense"}  # exact mode's rounding follows the timing
+    whole = create(**fields).choices[0].logprobs
+    chunks = list(create(**fields, stream=True, stream_options={"include_usage": include_usage}))
     if include_usage:
         last = chunks.pop()
         assert (last.choices, last.usage.completion_tokens) == ([], len(ANSWER) + 1)

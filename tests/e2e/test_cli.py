@@ -1,9 +1,8 @@
 """`sfi run`, `sfi check`, and a start that fails."""
 
+import re
 import shutil
 import socket
-
-import re
 
 import pytest
 

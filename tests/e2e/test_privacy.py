@@ -158,7 +158,9 @@ def test_in_memory_keeps_a_request_off_the_disk(random_model, tmp_path):
         assert [cached(server, SECRET, **private) for _ in range(2)] == [0, 1024]
         for start in "abc":  # these need their room
             cached(server, start + OTHER)
-        too_long = server.client.post("/v1/completions", json=body(SECRET * 4, **private))
+        too_long = server.client.post(
+            "/v1/completions", json=body(SECRET * 4, **private, sfi={"mode": "dense"})
+        )
         assert too_long.json()["error"]["param"] == "prompt_cache_retention"
         assert post_job(server, body("x", **private)).status_code == 400
     assert kv_blocks(state)

@@ -154,11 +154,11 @@ TEST(Plan, SmallBlocksGoThereAndBackAndALapEntersEachHostOnce) {
 
 TEST(Plan, ASlowNetworkStopsPrefillAtOneHost) {
   SizingQuestion question = eight_billion(16, 1 << 20);
-  EXPECT_EQ(Sizing::of(question).prefill_ranks, 16);
+  EXPECT_EQ(Sizing::of(question).prefill_ranks, 32);
   question.hardware.network_bandwidth = 1e9;
   const Sizing sizing = Sizing::of(question);
   EXPECT_EQ(sizing.prefill_ranks, 8);
-  const double row_bytes = 4 * (4096 + 4096 + 32);
+  const double row_bytes = 2 * (4096 + 4096) + 4 * 32;  // bf16, but for the log-sum-exps
   EXPECT_THAT(sizing.asked.sfi->prefill.seconds, about(31 * row_bytes * (15 << 16) / 1e9));
 }
 
