@@ -29,9 +29,11 @@ class Descriptor {
 
   cudnnBackendDescriptor_t get() const { return owner_.get(); }
 
-  void set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, const void* values,
+  void set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, const auto* values,
            int64_t count = 1) const {
-    check_cudnn(cudnn_api().set_attribute(get(), name, type, count, values), "describe attention");
+    check_cudnn(
+        cudnn_api().set_attribute(get(), name, type, count, static_cast<const void*>(values)),
+        "describe attention");
   }
 
   // `other` then lives as long as this does.
@@ -45,9 +47,10 @@ class Descriptor {
 
   // Returns whether there was one.
   bool read_first(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
-                  void* value) const {
+                  auto* value) const {
     int64_t count = 0;
-    check_cudnn(cudnn_api().get_attribute(get(), name, type, 1, &count, value), "plan attention");
+    check_cudnn(cudnn_api().get_attribute(get(), name, type, 1, &count, static_cast<void*>(value)),
+                "plan attention");
     return count > 0;
   }
 

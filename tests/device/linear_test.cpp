@@ -138,9 +138,9 @@ TEST_P(Linear, FewRowsOfALongInput) {
 
 TEST_P(Linear, AnMlpWhoseFirstMatricesAreAStack) {
   for (const DType type : {DType::bf16, DType::f16, DType::int8}) {
-    for (const auto& [rows, inner] :
-         {std::pair<int64_t, int64_t>{3, 80}, {3, 40}, {70, 80}, {70, 37}}) {
-      EXPECT_TRUE(matches_plain([&, rows = rows, inner = inner](Bench& bench) {
+    for (const auto& shape : {std::pair<int64_t, int64_t>{3, 80}, {3, 40}, {70, 80}, {70, 37}}) {
+      const int64_t rows = shape.first, inner = shape.second;
+      EXPECT_TRUE(matches_plain([&](Bench& bench) {
         constexpr int64_t kHidden = 48;
         Random random(rows);
         const auto matrix = [&](int64_t outputs) {

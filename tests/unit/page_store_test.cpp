@@ -73,7 +73,7 @@ class StoreModel {
     store_->close(id, known.has_name);
     PageName name;
     std::memcpy(name.name.data(), &known.seed, sizeof known.seed);
-    if (known.has_name) store_->seal({{id}, name, 1});
+    if (known.has_name) store_->seal({{id}, name, {1}});
   }
 
   void add() {
