@@ -224,7 +224,8 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
         [code for code in sass.split("Function : ") if name in code.split("\n")[0]]
         for name in ("attention_kernel", "expert_tile_kernel")
     )
-    assert len(attention) == 16  # two head sizes, two KV types, and 16 to 128 queries
+    # Two head sizes and two KV types; for decoding with 16 to 128 queries, and for prefill.
+    assert len(attention) == 20
     assert len(experts) == 6  # bf16, f16 and int8, with and without the gate
     for code in attention + experts:
         assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\w+", code))
