@@ -28,7 +28,7 @@ std::string describe(const fs::path& path) {
 }  // namespace
 
 void cache_command(const CacheSettings& settings) {
-  const fs::path root = settings.folder.value_or(user_state_folder() / "kv");
+  const fs::path root = settings.folder.value_or(default_kv_folder());
   const std::vector<fs::path> files = KvFolder::list_files(root);
   const auto print = [](const std::string& line) { std::puts(printable(line).c_str()); };
   if (files.empty()) {

@@ -14,6 +14,9 @@ inline std::filesystem::path user_state_folder() {
   return states / "sfi";
 }
 
+// Of all the user's commands but `serve`.
+inline std::filesystem::path default_kv_folder() { return user_state_folder() / "kv"; }
+
 // One for each port, so that servers on a host do not meet.
 inline std::filesystem::path default_state_folder(int port) {
   return user_state_folder() / ("port-" + std::to_string(port));

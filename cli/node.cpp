@@ -240,7 +240,7 @@ void Node::open_kv_folder(const std::filesystem::path& usual, Keeping keeping) {
       take_kv_folder(control_, settings_.tiers, control_.all_gather(usual).front(), keeping);
 }
 
-void Node::open_kv_folder(Keeping keeping) { open_kv_folder(user_state_folder() / "kv", keeping); }
+void Node::open_kv_folder(Keeping keeping) { open_kv_folder(default_kv_folder(), keeping); }
 
 void Node::log_budget(const HeldModel& model, const ByTier& pages) const {
   const ModelConfig& config = model.config;

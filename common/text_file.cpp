@@ -62,6 +62,15 @@ Converted convert(std::string_view bytes, const std::string& encoding) {
   return {std::move(text), bytes.size() - in_left};
 }
 
+// Of bytes that are not all valid UTF-8.
+size_t first_bad_byte(std::string_view bytes) {
+  for (size_t offset = 0;;) {
+    const Utf8Char c = first_char(bytes.substr(offset));
+    if (c.state != Utf8Char::State::valid) return offset;
+    offset += c.size;
+  }
+}
+
 // Text in any encoding has no run of four zeros, and few control characters but those of layout and
 // colour.
 bool looks_binary(std::string_view bytes) {
@@ -102,14 +111,11 @@ DecodedText decode_text(std::string_view bytes, const std::string& name, const E
   const bool is_marked = mark != kByteOrderMarks.end();
   std::string used = is_marked ? mark->name : encoding.name.value_or("UTF-8");
   Converted converted = convert(bytes, used);
-  if (used == "UTF-8" &&
-      !is_utf8(converted.text)) {  // iconv lets code points past Unicode's last through
-    for (converted.num_read = 0;
-         first_char(bytes.substr(converted.num_read)).state == Utf8Char::State::valid;)
-      converted.num_read += first_char(bytes.substr(converted.num_read)).size;
-  }
+  // iconv lets code points past Unicode's last through.
+  const bool is_unicode = is_utf8(converted.text);
+  if (!is_unicode && used == "UTF-8") converted.num_read = first_bad_byte(bytes);
   const bool has_zero = converted.text.find('\0') != std::string::npos;
-  if (converted.num_read == bytes.size() && !has_zero && is_utf8(converted.text) &&
+  if (converted.num_read == bytes.size() && !has_zero && is_unicode &&
       !looks_binary(converted.text))
     return {with_plain_line_ends(converted.text), std::move(used)};
   if (looks_binary(bytes)) throw NotText(name + " is binary: give a text file");
