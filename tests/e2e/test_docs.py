@@ -253,7 +253,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_every_file_of_ours_that_a_page_names_exists(page):
     text = page.read_text()
     words = {Path(word) for code in (*shell_lines(text), *spans(text)) for word in code.split()}
-    ours = {path.name for path in ROOT.glob("*/") if not path.name.startswith("build")}
+    ours = {path.name for path in ROOT.glob("*/") if not path.name.startswith(("build", ".git"))}
     named = [path for path in words if len(path.parts) > 1 and path.parts[0] in ours]
     assert not [path for path in named if not any(ROOT.glob(str(path)))]
 
