@@ -17,7 +17,7 @@
 namespace sfi {
 
 struct ServeSettings {
-  NodeSettings node{.engine = {.shares_queue = true, .expires_pages = true}};
+  NodeSettings node{.engine = {.shares_queue = true}};
   std::string host = "127.0.0.1";
   int port = 8000;
   ApiKey key;
@@ -29,12 +29,12 @@ struct ServeSettings {
 };
 
 struct RunSettings {
-  NodeSettings node{.engine = {.expires_pages = true}};
+  NodeSettings node;
   Question question;
 };
 
 struct BatchSettings {
-  NodeSettings node{.engine = {.expires_pages = true}};
+  NodeSettings node;
   std::string input, output;
   std::optional<std::string> encoding;
 };

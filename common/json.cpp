@@ -124,10 +124,14 @@ std::vector<std::string> JsonField::keys() const {
   return names;
 }
 
-std::vector<JsonField> JsonField::elements() const {
+size_t JsonField::size() const {
   if (!is_array()) reject_as_not("an array");
+  return value_->size();
+}
+
+std::vector<JsonField> JsonField::elements() const {
   std::vector<JsonField> all;
-  all.reserve(value_->size());
+  all.reserve(size());
   for (size_t i = 0; i < value_->size(); ++i) all.push_back(element(i));
   return all;
 }

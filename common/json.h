@@ -44,6 +44,9 @@ class JsonField {
   std::optional<JsonField> find(const std::string& key) const;
   JsonField at(const std::string& key) const;
   std::vector<std::string> keys() const;
+  // Of an array. Refuses any other value.
+  size_t size() const;
+  JsonField element(size_t index) const;  // below size()
   std::vector<JsonField> elements() const;
 
   bool boolean() const;
@@ -65,7 +68,6 @@ class JsonField {
 
  private:
   JsonField member(const Json& value, const std::string& key) const;
-  JsonField element(size_t index) const;
 
   const Json* value_;
   std::string source_;

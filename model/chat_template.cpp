@@ -36,16 +36,17 @@ void add_special_tokens(const Value& settings, Value::Items& tokens) {
 Value prepare_message(const Value& message, bool keep_nulls) {
   if (!message.is<jinja::Dict>()) return message;
   Value::Items members = message.items();
-  if (!keep_nulls)
-    std::erase_if(members, [](const auto& item) { return item.second.template is<jinja::None>(); });
+  const size_t num_dropped = std::erase_if(members, [&](const auto& item) {
+    return !keep_nulls && item.second.template is<jinja::None>();
+  });
   for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
     const Value reasoning = message.member(name);
     if (reasoning.is<jinja::Undefined>() || reasoning.is<jinja::None>()) continue;
     members.emplace(members.begin(), "thinking", reasoning);
     members.emplace_back("reasoning_content", reasoning);
-    break;
+    return Value::dict(std::move(members));
   }
-  return Value::dict(std::move(members));
+  return num_dropped == 0 ? message : Value::dict(std::move(members));  // most need no copy
 }
 
 Value prepare_messages(const Value& messages, bool keep_nulls) {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "coordinator/api/output_parser.h"
+#include "model/jinja/dict.h"
 
 namespace sfi {
 namespace {
@@ -108,14 +109,13 @@ class ConversationReader {
       fields.at("continue_final_message").reject("needs 'add_generation_prompt' to be false");
     if (read_tools(prompt)) conversation.tools = in_order().member("tools");
     std::vector<Value> messages;
-    for (const JsonField& message : fields.at("messages").elements()) {
-      messages.push_back(read_message(message, messages.size()));
-    }
-    if (messages.empty()) fields.at("messages").reject("is empty: give at least one message");
+    const JsonField given = fields.at("messages");
+    messages.reserve(given.size());
+    for (size_t i = 0; i < given.size(); ++i) messages.push_back(read_message(given.element(i), i));
+    if (messages.empty()) given.reject("is empty: give at least one message");
     if (continues(fields)) {
       Value::Items last = messages.back().items();
-      const std::string content =
-          read_content(fields.at("messages").elements().back().at("content"));
+      const std::string content = read_content(given.element(given.size() - 1).at("content"));
       last.emplace_back("content", Value::quoted(content + std::string(kContinueMark)));
       messages.back() = Value::dict(std::move(last));
     }
@@ -200,11 +200,24 @@ class ConversationReader {
     return true;
   }
 
-  Value read_role(const JsonField& role) const {
-    if (role.string() == "developer" && !template_.mentions("developer"))
-      return Value::text("system");
+  // All messages share one copy of each key and role, which halves a long chat's memory.
+  const Value& word(const std::string& text) {
+    const auto [entry, is_new] = words_.try_emplace(text);
+    if (is_new) entry->second = Value::text(text);
+    return entry->second;
+  }
+
+  Value message_of(Value::Items items) {
+    jinja::Dict::Entries entries;
+    entries.reserve(items.size());
+    for (auto& [key, value] : items) entries.emplace_back(word(key), std::move(value));
+    return Value(jinja::Dict(std::move(entries)));
+  }
+
+  Value read_role(const JsonField& role) {
+    if (role.string() == "developer" && !template_.mentions("developer")) return word("system");
     for (const char* known : {"system", "developer", "user", "assistant", "tool", "ipython"}) {
-      if (role.string() == known) return Value::text(known);
+      if (role.string() == known) return word(known);
     }
     role.reject_as_not("system, developer, user, assistant or tool");
   }
@@ -233,15 +246,15 @@ class ConversationReader {
       for (const JsonField& call : given->elements())
         calls.push_back(read_call(call, index, calls.size()));
     }
-    if (calls.empty()) return Value::dict(std::move(items));
+    if (calls.empty()) return message_of(std::move(items));
     if (tool_format() == ToolFormat::tagged && !template_.mentions("tool_calls")) {
       items.emplace_back("content", with_calls(content ? read_content(*content) : "", calls));
-      return Value::dict(std::move(items));
+      return message_of(std::move(items));
     }
     style_matters_ |= !content || calls.size() > 1;
     if (!content && style_.keeps_null_content) items.emplace_back("content", Value::none());
     items.emplace_back("tool_calls", Value::list(std::move(calls)));
-    return Value::dict(std::move(items));
+    return message_of(std::move(items));
   }
 
   // SmolLM3's and Granite 3's templates ask for calls, but leave a message's `tool_calls` out of
@@ -307,6 +320,7 @@ class ConversationReader {
   const ChatTemplate& template_;
   CallStyle style_;
   std::optional<Value> in_order_;
+  std::map<std::string, Value> words_;
   bool style_matters_ = false;
   int64_t num_argument_values_ = 0;
 };

@@ -151,8 +151,7 @@ void fit_reply(const JsonField& body, const ServedModel& model, Request& request
     if (const auto field = body.find(key); field && sampling.logprobs) {
       field->reject(
           fmt::format("could make a reply past the limit of {} (--max-reply-size): ask for at most "
-                      "{} tokens, for "
-                      "fewer choices or log-probabilities, or for a stream",
+                      "{} tokens, for fewer choices or log-probabilities, or for a stream",
                       format_bytes(model.limits.max_reply_bytes), most));
     }
   }

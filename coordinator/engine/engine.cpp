@@ -100,7 +100,7 @@ int64_t Engine::erase_now(const Erasure& erasure) {
 
 void Engine::expire_pages() try {
   const Seconds interval(std::min(settings_.scheduler.page_retention / 4, 600.0));
-  if (!settings_.expires_pages || (expired_at_ && Clock::now() - *expired_at_ < interval)) return;
+  if (expired_at_ && Clock::now() - *expired_at_ < interval) return;
   expired_at_ = Clock::now();
   const int64_t count =
       erase_now({.used_before = unix_nanoseconds() - settings_.scheduler.retention_nanoseconds()});

@@ -29,8 +29,7 @@ struct EngineSettings {
   int64_t max_context = 0;
   int64_t max_queued_requests = 1024;  // running ones included
   int64_t max_queued_tokens = int64_t{1} << 28;
-  bool shares_queue = false;   // between clients, so that none of them can fill it
-  bool expires_pages = false;  // which those that are not stored need not
+  bool shares_queue = false;  // between clients, so that none of them can fill it
   std::shared_ptr<TraceFile> trace;
 
   // Fills in what follows from the model and the ranks.
@@ -64,8 +63,9 @@ class Engine {
   void check_fits(const SfiOptions& options, int64_t length) const;
   // The same for `batch` sequences of `length` tokens, answers included, at once.
   void check_fits_pools(const SfiOptions& options, int64_t length, int64_t batch) const;
+  // The same for a prompt whose KV must stay off the disk.
+  void check_fits_memory(const SfiOptions& options, int64_t length) const;
   // The same for sequences that together could never be in the queue.
-  void check_fits_memory(const SfiOptions& options, int64_t length) const;  // with no disk
   void check_fits_queue(int64_t num_sequences, int64_t num_tokens) const;
 
   // The sequences are one request, of one party, and join in the same round. `max_tokens` is cut to

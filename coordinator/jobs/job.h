@@ -40,8 +40,8 @@ struct JobSummary {
 
 // The text of one run of a job.
 struct JobEvents {
-  std::string run;                 // a new id for each
-  std::vector<std::string> lines;  // JSON
+  std::string run;    // a new id for each
+  std::string lines;  // of JSON, each ending in a line break
 };
 
 }  // namespace sfi

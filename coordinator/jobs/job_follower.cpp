@@ -37,11 +37,25 @@ void JobFollower::send_progress(const JobSummary& job) {
 }
 
 void JobFollower::send_text(const JobEvents& events) {
-  if (events.run != run_ || num_sent_ > events.lines.size()) {
+  const std::string_view lines = events.lines;
+  if (events.run != run_ ||
+      (!bytes_sent_ && std::cmp_greater(num_sent_, std::ranges::count(lines, '\n')))) {
     run_ = events.run;
+    bytes_sent_ = 0;
     if (std::exchange(num_sent_, 0) > 0) send("restart", "{}");
   }
-  while (num_sent_ < events.lines.size()) send("text", events.lines[num_sent_++]);
+  // A client that resumes has the first `num_sent_` lines already.
+  size_t num_skipped = bytes_sent_ ? 0 : num_sent_;
+  for (size_t begin = bytes_sent_.value_or(0), end = 0; begin < lines.size(); begin = end + 1) {
+    end = std::min(lines.find('\n', begin), lines.size());
+    if (num_skipped > 0) {
+      --num_skipped;
+    } else {
+      ++num_sent_;
+      send("text", lines.substr(begin, end - begin));
+    }
+  }
+  bytes_sent_ = lines.size();
 }
 
 void JobFollower::end(std::string_view event, std::string_view data) {

@@ -30,6 +30,7 @@ class JobFollower {
   std::shared_ptr<std::atomic<bool>> has_left_ = std::make_shared<std::atomic<bool>>(false);
   std::string run_;
   size_t num_sent_ = 0;
+  std::optional<size_t> bytes_sent_;  // of the run's lines, once this stream has seen them
   std::optional<Clock::time_point> progress_sent_at_;
 };
 

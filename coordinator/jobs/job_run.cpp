@@ -27,10 +27,30 @@ std::string JobRun::failure() const {
 }
 
 // Once it has ended, nothing changes the events, and a slow reader need not hold the others up.
-void JobRun::read(const std::function<void(const JobEvents&)>& reader) const {
+void JobRun::read(const std::function<void(const JobEvents&)>& reader) {
   std::unique_lock lock(mutex_);
+  flush();
   if (ending_) lock.unlock();
   reader(events_);
+}
+
+const std::string& JobRun::result() {
+  if (answer_) result_ = answer_->result();
+  answer_.reset();
+  return result_;
+}
+
+void JobRun::add_event(int64_t index, const Delta& delta, std::span<const int64_t> slow_at) {
+  Json event = {{"index", index}, {"text", delta.text}};
+  add_chat_parts(delta, true, event);
+  event.erase("reasoning_content");
+  for (const int64_t at : slow_at) event["slow_at"].push_back(at);
+  events_.lines.append(dump_json(event)).append("\n");
+}
+
+void JobRun::flush() {
+  for (; !unread_.empty(); unread_.erase(unread_.begin()))
+    add_event(unread_.begin()->first, unread_.begin()->second, {});
 }
 
 void JobRun::on_progress(const Answer& answer) {
@@ -38,18 +58,17 @@ void JobRun::on_progress(const Answer& answer) {
   job_.progress = answer.progress();
 }
 
+// A slow step's text gets an event of its own, so that a client can mark it.
 bool JobRun::on_delta(const Answer& answer, int64_t index, const Delta& delta) {
   if (!delta.has_text()) return true;
-  Json event = {{"index", index}, {"text", delta.text}};
-  add_chat_parts(delta, true, event);
-  event.erase("reasoning_content");
-  if (index == 0) {
-    const std::span<const int64_t> slow_at = answer.details().slow_at();
-    for (const int64_t at : slow_at.subspan(std::exchange(num_slow_told_, slow_at.size())))
-      event["slow_at"].push_back(at);
-  }
+  const std::span<const int64_t> slow_at = answer.details().slow_at();
   const std::lock_guard lock(mutex_);
-  events_.lines.push_back(dump_json(event));
+  if (index > 0 || num_slow_told_ == slow_at.size()) {
+    unread_[index].append({delta.text, delta.reasoning, delta.calls});
+    return true;
+  }
+  if (const auto earlier = unread_.extract(0)) add_event(0, earlier.mapped(), {});
+  add_event(0, delta, slow_at.subspan(std::exchange(num_slow_told_, slow_at.size())));
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <mutex>
 
 #include "coordinator/jobs/job.h"
@@ -17,20 +18,29 @@ class JobRun : public AnswerSink {
   std::optional<Ending> ending() const;
   // Why it failed.
   std::string failure() const;
-  void read(const std::function<void(const JobEvents&)>& reader) const;
-  // Once it has completed. It may take seconds.
-  std::string result() const { return answer_->result(); }
+  // All text so far is in the events that `reader` gets.
+  void read(const std::function<void(const JobEvents&)>& reader);
+  // Once it has completed, and from one thread at a time. The first call may take seconds.
+  const std::string& result();
 
   void on_progress(const Answer& answer) override;
   bool on_delta(const Answer& answer, int64_t index, const Delta& delta) override;
   void on_end(const Answer& answer) override;
 
  private:
+  // These two need the mutex.
+  void add_event(int64_t index, const Delta& delta, std::span<const int64_t> slow_at);
+  void flush();
+
   mutable std::mutex mutex_;
   std::function<void()> on_ended_;
   JobSummary job_;
   JobEvents events_;
-  std::shared_ptr<const Answer> answer_;  // once it has ended
+  // By choice. Text waits here until someone reads, since an event for each token would take many
+  // times the memory of the answer.
+  std::map<int64_t, Delta> unread_;
+  std::shared_ptr<const Answer> answer_;  // from its end until `result_` is made
+  std::string result_;
   std::optional<Ending> ending_;
   std::string failure_;
   size_t num_slow_told_ = 0;  // on the engine's thread

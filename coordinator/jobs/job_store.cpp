@@ -286,12 +286,7 @@ std::string JobStore::result(const std::string& id) {
 JobEvents JobStore::events(const std::string& id) {
   JobEvents events;
   database_.run("SELECT run, events FROM outputs WHERE id = ?", {id},
-                [&](const Database::Row& row) {
-                  events.run = row.text(0);
-                  for (const auto line : std::views::split(row.bytes(1), '\n')) {
-                    if (!line.empty()) events.lines.emplace_back(line.begin(), line.end());
-                  }
-                });
+                [&](const Database::Row& row) { events = {row.text(0), row.text(1)}; });
   return events;
 }
 
@@ -328,12 +323,11 @@ void JobStore::update(std::span<const JobSummary> jobs) {
 }
 
 void JobStore::finish(const JobSummary& job, std::string_view result, const JobEvents& events) {
-  std::string lines;
-  for (const std::string& line : events.lines) lines.append(line).append("\n");
   database_.transaction([&] {
     write_summary(job);
     database_.run("DELETE FROM requests WHERE id = ?", {job.id});
-    database_.run("INSERT INTO outputs VALUES (?, ?, ?, ?)", {job.id, events.run, result, lines});
+    database_.run("INSERT INTO outputs VALUES (?, ?, ?, ?)",
+                  {job.id, events.run, result, events.lines});
   });
 }
 

@@ -239,13 +239,14 @@ void Jobs::store_ended() {
   constexpr int64_t kManyTokens = 10'000;
   for (auto next = running_.begin(); next != running_.end();) {
     const auto current = next++;
-    const JobRun& run = *current->second.run;
+    JobRun& run = *current->second.run;
     if (run.ending() != Ending::stop && run.ending() != Ending::length) continue;
     const JobSummary job = ended_as(JobStatus::completed, run.summary());
-    run.read([&](const JobEvents& events) { store_.finish(job, run.result(), events); });
+    const std::string& result = run.result();
+    run.read([&](const JobEvents& events) { store_.finish(job, result, events); });
     running_.erase(current);
     if (job.progress.generated_tokens >= kManyTokens)
-      ::malloc_trim(0);  // its events were many small blocks
+      ::malloc_trim(0);  // its choices were many small blocks
   }
 }
 

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import httpx
 
+from support.jobs import ended, submit
 from support.processes import Server, wait_until
 from support.tiers import process_peak_mebibytes, resident_mebibytes
 
 CONTEXT = 512
 KV_MEBIBYTES = 64
+SQLITE_CACHE_MEBIBYTES = 2  # its fixed size, which an idle server has not filled yet
 CAP = ["prlimit", f"--as={6 * 10**9}"]
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 USER = {"role": "user", "content": "x"}
@@ -125,6 +127,20 @@ def test_memory_follows_the_body_and_the_reply(probe_model):
                 over.append(name)
             wait_until(lambda: resident_mebibytes(server.process.pid) < idle, timeout=10)
     assert not over
+
+
+def test_a_job_with_many_choices_takes_no_more(probe_model):
+    """Its result is small beside the KV of the sweep above, so here the KV is filled first."""
+    body = {"prompt": "x", "n": 256, "max_tokens": 2000, "ignore_eos": True}
+    with Server(probe_model, "--kv-device", "8MiB", "--kv-disk", 0, "--threads", 1) as server:
+        ended(server, submit(server, body | {"n": 32}))
+        idle = resident_mebibytes(server.process.pid)
+        Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+        job_id = submit(server, body)
+        result = json.dumps(ended(server, job_id))
+        used = process_peak_mebibytes(server.process.pid) - idle
+    print(f"{used:.1f} MiB for a result of {len(result) / 2**20:.2f} MiB")
+    assert used < 5 * len(result) / 2**20 + SQLITE_CACHE_MEBIBYTES
 
 
 def test_a_client_that_leaves_after_it_has_finished_sending_is_cancelled(probe_model):

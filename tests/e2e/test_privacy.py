@@ -124,6 +124,24 @@ def test_pages_expire_while_it_runs_and_while_it_is_off(random_model, probe_mode
             assert traces(tmp_path, blocks) == set()
 
 
+@pytest.mark.parametrize("command", ["run", "eval", "bench"])
+def test_every_command_that_keeps_pages_expires_them(random_model, tmp_path, command):
+    kv, text = tmp_path / "kv", tmp_path / "text"
+    text.write_text(OTHER * 2)
+    with Server(random_model, "--kv-dir", kv) as server:
+        cached(server, SECRET)
+        blocks = stored(kv, 4)
+    time.sleep(1)
+    flags = {
+        "run": ["--max-tokens", 1, "--raw", "x"],
+        "eval": ["--context", 1024, "--documents", 1, "--tokens", 1, "--questions", 0],
+        "bench": ["--context", 1200, "--task", "summary", "--tokens", 2, "--repeats", 1],
+    }[command]
+    places = ["--model", random_model, "--file", text, "--kv-dir", kv, "--kv-retention", 1]
+    assert run(command, *places, *flags).returncode == 0
+    assert traces(kv, blocks) == set()
+
+
 def test_pages_of_format_1_count_as_used_at_the_upgrade(probe_model, tmp_path):
     shutil.unpack_archive(ROOT / "tests/e2e/data/pages_format_1.tar.xz", tmp_path)
     before = kv_blocks(tmp_path), run("cache", "--kv-dir", tmp_path).stdout.count(": 1 pages")

@@ -1,6 +1,7 @@
 """`support_bins`: where each slow step's support lay."""
 
 import bisect
+import itertools
 import random
 from pathlib import Path
 
@@ -125,8 +126,13 @@ def test_a_job_keeps_it_and_its_events_mark_the_slow_steps(server):
     steps = ended(server, job_id)["result"]["sfi"] | {"slow_at": support_of(server)["slow_at"]}
     check_points_at_what_is_copied(steps)
     texts = [data for event, _, data in events(server, job_id) if event == "text"]
-    marked = [(index, text["slow_at"]) for index, text in enumerate(texts) if "slow_at" in text]
-    assert marked == [(at, [at]) for at in steps["slow_at"]]
+    starts = itertools.accumulate((len(text["text"]) for text in texts), initial=0)
+    marked = [
+        (start, text["slow_at"], len(text["text"]))
+        for start, text in zip(starts, texts, strict=False)
+        if "slow_at" in text
+    ]
+    assert marked == [(at, [at], 1) for at in steps["slow_at"]]  # a token is one character
 
 
 def test_a_long_answers_histograms_stop_at_the_limit(probe_model):

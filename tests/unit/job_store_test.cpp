@@ -55,12 +55,12 @@ TEST_F(Store, AJobEndsOnceAndExpiresOnlyAfterThat) {
   JobStore store = open();
   for (const char* id : {"a", "b"}) add(store, id);
   store.finish({.id = "a", .status = JobStatus::completed, .ended_at = 100}, "1",
-               {"run", {"x", "y"}});
+               {"run", "x\ny\n"});
   EXPECT_THROW(store.finish({.id = "a", .status = JobStatus::cancelled}, "", {}), InputError);
   crash({"a"}, 1);
   store.erase_ended_before(100);
   EXPECT_EQ(store.result("a"), "1");
-  EXPECT_THAT(store.events("a").lines, testing::ElementsAre("x", "y"));
+  EXPECT_EQ(store.events("a").lines, "x\ny\n");
   store.erase_ended_before(INT64_MAX);
   EXPECT_THAT(refusal([&] { store.find("a"); }), HasSubstr("no job"));
   EXPECT_EQ(store.result("a"), "");
