@@ -11,7 +11,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 
 # Each folder uses only the folders before it.
-set(SFI_FOLDERS common model kernels comm kvstore worker coordinator measure cli)
+set(SFI_FOLDERS common text model kernels comm kvstore worker coordinator measure cli)
 foreach(folder IN LISTS SFI_FOLDERS)
   add_subdirectory(${folder})
 endforeach()

@@ -1,10 +1,5 @@
 sfi_library(cli
-  SOURCES
-    api_key.cpp batch_command.cpp batch_input.cpp batch_output.cpp bench_command.cpp cache_command.cpp
-    check_command.cpp documents.cpp folder_files.cpp gitignore.cpp
-    job_client.cpp job_commands.cpp node.cpp question.cpp resources.cpp
-    eval_command.cpp plan_command.cpp run_command.cpp sameness.cpp serve_command.cpp stop_signals.cpp
-    text_bench_command.cpp tiers.cpp
+  EXCEPT "^(flags/|command_line|main|version)"
   PUBLIC sfi_measure)
 
 include(${PROJECT_SOURCE_DIR}/cmake/BuildInfo.cmake)

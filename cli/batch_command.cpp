@@ -6,7 +6,8 @@
 #include "cli/commands.h"
 #include "common/log.h"
 #include "common/progress.h"
-#include "coordinator/api/answer.h"
+#include "coordinator/api/answers/answer.h"
+#include "coordinator/api/dialects/dialect.h"
 #include "coordinator/http/api_error.h"
 #include "coordinator/jobs/stored_request.h"
 #include "kvstore/kv_identity.h"
@@ -51,7 +52,7 @@ BatchOutput::Digests digests_of(const BatchInput& input, const ServedModel& mode
                                 const NodeSettings& flags) {
   const Json bare = {{"prompt", Json::array({0})}, {"seed", 0}};
   const StoredRequest defaults =
-      StoredRequest::of(read_request(Route::completions, {{bare, ""}}, model));
+      StoredRequest::of(read_request(completions_dialect(), {{bare, ""}}, model));
   const Checkpoint& checkpoint = model.checkpoint;
   const std::string served =
       sha256_hex(dump_json({model_fingerprint(checkpoint).whole,

@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "common/machine.h"
-#include "measure/bench_report.h"
+#include "measure/bench/bench_report.h"
 
 namespace sfi {
 

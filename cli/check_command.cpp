@@ -3,9 +3,9 @@
 #include "cli/commands.h"
 #include "comm/mpi_job.h"
 #include "common/machine.h"
-#include "measure/check.h"
-#include "measure/kernel_speed.h"
-#include "measure/link_speed.h"
+#include "measure/check/check.h"
+#include "measure/check/kernel_speed.h"
+#include "measure/check/link_speed.h"
 
 namespace sfi {
 namespace {

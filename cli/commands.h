@@ -10,7 +10,7 @@
 #include "cli/node.h"
 #include "cli/question.h"
 #include "coordinator/jobs/jobs.h"
-#include "measure/bench.h"
+#include "measure/bench/bench.h"
 #include "measure/eval/eval.h"
 #include "measure/text/text_bench.h"
 

@@ -117,20 +117,21 @@ void submit_command(const SubmitSettings& settings) {
   const Question& question = settings.question;
   const std::string message = compose_message(question.files, question.prompt);
   const std::string key = settings.idempotency_key.value_or(new_id("submit-"));
-  const auto submit = [&](Route route) {
-    Json body = question.body(route, message);
+  const auto submit = [&](bool is_chat) {
+    const char* url = (is_chat ? chat_dialect() : completions_dialect()).facts.path;
+    Json body = question.body(is_chat, message);
     if (settings.model) body["model"] = *settings.model;
     if (!settings.options.empty()) body["sfi"].update(Json(settings.options));
     if (settings.mode) body["sfi"]["mode"] = *settings.mode;
-    return client.submit(dump_json({{"url", path_of(route)}, {"body", std::move(body)}}), key);
+    return client.submit(dump_json({{"url", url}, {"body", std::move(body)}}), key);
   };
   Json accepted;
   try {
-    accepted = submit(question.raw ? Route::completions : Route::chat);
+    accepted = submit(!question.raw);
   } catch (const InputError& error) {
     if (error.code() != "no_chat_template") throw;
     log_info("the model has no chat template: it continues the text as it is");
-    accepted = submit(Route::completions);
+    accepted = submit(false);
   }
   const JsonField job(accepted, client.url());
   detach_on_ctrl_c(job.at("id").string());

@@ -10,14 +10,17 @@
 #include "cli/default_folders.h"
 #include "cli/sameness.h"
 #include "comm/nccl_loader.h"
+#include "comm/wire.h"
 #include "common/log.h"
 #include "common/machine.h"
 #include "common/text_file.h"
+#include "coordinator/engine/chunk_sizes.h"
+#include "coordinator/engine/kv_budget.h"
 #include "coordinator/engine/run_rank.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kvstore/kv_identity.h"
-#include "measure/budget.h"
-#include "measure/check.h"
+#include "measure/check/check.h"
+#include "measure/instruments.h"
 #include "model/hub.h"
 #include "model/outline.h"
 
@@ -263,21 +266,18 @@ HeldModel Node::hold(const Storage& storage) {
 }
 
 void Node::run(int64_t max_context, const std::function<void(Engine&)>& client) {
-  run(max_context, settings_.storage(), [&](Engine& engine, const HeldModel&) { client(engine); });
+  run(max_context, settings_.storage(), false,
+      [&](Engine& engine, const HeldModel&) { client(engine); });
 }
 
 // Rank 0 names each run's storage to the others, and then nothing.
 void Node::run_many(int64_t max_context, const std::function<void(const RunEngine&)>& driver) {
   const auto share = [&](std::optional<Storage> next) {
-    static_assert(std::is_trivially_copyable_v<decltype(next)>);
-    control_.all_gather({reinterpret_cast<const char*>(&next), sizeof next})
-        .front()
-        .copy(reinterpret_cast<char*>(&next), sizeof next);
-    return next;
+    return wire::decode<decltype(next)>(control_.all_gather(wire::encode(next)).front());
   };
   if (!is_first()) {
     while (const std::optional<Storage> storage = share(std::nullopt))
-      run(max_context, *storage, {});
+      run(max_context, *storage, true, {});
     return;
   }
   bool others_wait = true;  // not after a failure that they have thrown too
@@ -285,7 +285,7 @@ void Node::run_many(int64_t max_context, const std::function<void(const RunEngin
     driver([&](const Storage& storage, const auto& client) {
       share(storage);
       others_wait = false;
-      run(max_context, storage, [&](Engine& engine, const HeldModel& model) {
+      run(max_context, storage, true, [&](Engine& engine, const HeldModel& model) {
         others_wait = true;
         client(engine, model);
       });
@@ -297,7 +297,7 @@ void Node::run_many(int64_t max_context, const std::function<void(const RunEngin
   share(std::nullopt);
 }
 
-void Node::run(int64_t max_context, const Storage& storage,
+void Node::run(int64_t max_context, const Storage& storage, bool measures,
                const std::function<void(Engine&, const HeldModel&)>& client) {
   if (kv_folder_) kv_folder_->close();  // an earlier run's pages must count as stored
   const HeldModel model = hold(storage);
@@ -317,18 +317,14 @@ void Node::run(int64_t max_context, const Storage& storage,
   if (!settings_.max_chunk_rows) engine.scheduler.streamed_chunk_factor = kStreamedChunkFactor;
 
   const Vocabulary vocabulary = Vocabulary::of(*checkpoint_);
+  Instruments instruments(*device_, config);
   std::unique_ptr<Worker> worker;
   std::string attention_note;
   control_.agree([&] {
     attention_note = device_->prepare_attention(config.heads);
-    worker = std::make_unique<Worker>(WorkerParts{*device_,
-                                                  control_,
-                                                  communicator,
-                                                  config,
-                                                  model.weights,
-                                                  vocabulary,
-                                                  tiers.own,
-                                                  {count_threads()}});
+    worker = std::make_unique<Worker>(
+        WorkerParts{*device_, control_, communicator, config, model.weights, vocabulary, tiers.own,
+                    count_threads(), measures ? &instruments : nullptr});
   });
   if (is_first() && std::ranges::find(logged_, storage) == logged_.end()) {
     logged_.push_back(storage);

@@ -9,7 +9,7 @@
 #include "cli/last_resort.h"
 #include "cli/resources.h"
 #include "cli/tiers.h"
-#include "coordinator/api/routes.h"
+#include "coordinator/api/routes/routes.h"
 #include "kernels/cuda_loader.h"
 #include "measure/random_checkpoint.h"
 
@@ -72,7 +72,7 @@ class Node {
 
   // Runs the worker, and `client` on rank 0, until the client returns.
   void run(int64_t max_context, const std::function<void(Engine&)>& client);
-  // The same as often as `driver`, on rank 0, asks.
+  // The same as often as `driver`, on rank 0, asks, with the Instruments plugged in.
   void run_many(int64_t max_context, const std::function<void(const RunEngine&)>& driver);
 
  private:
@@ -87,7 +87,7 @@ class Node {
   int64_t choose_max_context() const;
   void log_budget(const HeldModel& model, const ByTier& pages) const;
   HeldModel hold(const Storage& storage);
-  void run(int64_t max_context, const Storage& storage,
+  void run(int64_t max_context, const Storage& storage, bool measures,
            const std::function<void(Engine&, const HeldModel&)>& client);
 
   Job& job_;

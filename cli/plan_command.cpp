@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "measure/sizing_report.h"
+#include "measure/plan/sizing_report.h"
 #include "model/hub.h"
 
 namespace sfi {

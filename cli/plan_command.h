@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "measure/bounds.h"
-#include "measure/default_sizes.h"
+#include "kvstore/default_sizes.h"
+#include "measure/plan/bounds.h"
 #include "model/int8_weights.h"
 
 namespace sfi {

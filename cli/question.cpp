@@ -10,18 +10,18 @@
 
 namespace sfi {
 
-Json Question::body(Route route, const std::string& message) const {
+Json Question::body(bool is_chat, const std::string& message) const {
   constexpr int64_t kChatTokens = 4096;  // room to reason
   constexpr int64_t kRawTokens = 256;    // a plain continuation may never end
   if (message.empty()) refuse("the prompt is empty: give some text");
   Json body = numbers;
-  body["max_tokens"] = max_tokens.value_or(route == Route::chat ? kChatTokens : kRawTokens);
+  body["max_tokens"] = max_tokens.value_or(is_chat ? kChatTokens : kRawTokens);
   if (!stops.empty()) body["stop"] = stops;
   body["ignore_eos"] = ignore_eos;
   if (cache_salt) body["cache_salt"] = *cache_salt;
   if (seed) body["seed"] = *seed;
   if (sfi_options) body["sfi"] = parse_json(*sfi_options, "--selector");
-  if (route == Route::completions) {
+  if (!is_chat) {
     if (system || template_variables)
       refuse("--system and --chat-template-kwargs need a chat template");
     body["prompt"] = message;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cli/documents.h"
-#include "coordinator/api/request.h"
+#include "coordinator/api/dialects/dialect.h"
 
 namespace sfi {
 
@@ -26,7 +26,7 @@ struct Question {
   std::optional<std::string> sfi_options;         // JSON
 
   // `message` is what compose_message made of the files and the prompt.
-  Json body(Route route, const std::string& message) const;
+  Json body(bool is_chat, const std::string& message) const;
 };
 
 // Writes an answer, and only that, to standard output. A terminal also shows the reasoning.

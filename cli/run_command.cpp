@@ -4,7 +4,7 @@
 #include "cli/documents.h"
 #include "common/log.h"
 #include "common/progress.h"
-#include "coordinator/api/answer.h"
+#include "coordinator/api/answers/answer.h"
 
 namespace sfi {
 namespace {
@@ -51,9 +51,10 @@ Request request_for(const Question& question, const std::string& message,
                     const ServedModel& model) {
   if (!question.raw && !model.chat_template)
     log_info("the model has no chat template: it continues the text as it is");
-  const Route route = question.raw || !model.chat_template ? Route::completions : Route::chat;
-  const Json body = question.body(route, message);
-  return read_request(route, {{body, ""}, [&] { return jinja::Value::from_json(dump_json(body)); }},
+  const bool is_chat = !question.raw && model.chat_template;
+  const Json body = question.body(is_chat, message);
+  return read_request(is_chat ? chat_dialect() : completions_dialect(),
+                      {{body, ""}, [&] { return jinja::Value::from_json(dump_json(body)); }},
                       model);
 }
 

@@ -1,12 +1,9 @@
 # The CUDA back end: a library that the program loads at run time. It is built if the toolkit and
 # NCCL are found, and takes the project's other code from the program that loads it.
 
-set(SFI_CUDA_KERNELS
-  attention.cu expert_tiles.cu experts.cu few_rows.cu library_entries.cu limits.cu merge.cu rows.cu
-  sampling.cu selector.cu support.cu top_k.cu widen.cu)
+file(GLOB SFI_CUDA_KERNELS CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
 set(SFI_CUDA_HOST_SOURCES
   blas.cpp cuda_device.cpp handles.cpp library_attention.cpp open_device.cpp ../../comm/nccl.cpp)
-list(TRANSFORM SFI_CUDA_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
 list(TRANSFORM SFI_CUDA_HOST_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
 
 set(SFI_HAS_CUDA OFF)

@@ -1,5 +1,5 @@
 # sfi_embed(VARIABLE FILE...) sets VARIABLE to a source that defines embedded_file() of
-# coordinator/api/embedded.h over those text files.
+# coordinator/api/routes/embedded.h over those text files.
 function(sfi_embed variable)
   foreach(file IN LISTS ARGN)
     file(READ ${file} text)
@@ -8,7 +8,7 @@ function(sfi_embed variable)
   endforeach()
   set(source ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
   file(CONFIGURE OUTPUT ${source} @ONLY CONTENT [[
-#include "coordinator/api/embedded.h"
+#include "coordinator/api/routes/embedded.h"
 // NOLINTBEGIN
 std::optional<std::string_view> sfi::embedded_file(std::string_view path) {
 @cases@  return std::nullopt;

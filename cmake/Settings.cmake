@@ -28,7 +28,7 @@ target_include_directories(sfi_settings INTERFACE ${PROJECT_SOURCE_DIR})
 # warnings about those are off.
 target_compile_options(sfi_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wconversion;-Wno-sign-conversion>"
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers;-fopenmp-simd>")
 # GCC 12 reports overlapping copies in std::string that cannot happen (GCC bug 105329).
 target_compile_options(sfi_settings INTERFACE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
 # Later ones take a reference into a document for one into the temporary JsonField that gave it.
@@ -47,9 +47,14 @@ if(SFI_SANITIZE)
   target_link_options(sfi_settings INTERFACE -fsanitize=${SFI_SANITIZE})
 endif()
 
-# sfi_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) defines the static library sfi_NAME.
+# sfi_library(NAME [SOURCES ...] [EXCEPT regex] [PUBLIC ...] [PRIVATE ...]) defines the static library
+# sfi_NAME, from every .cpp file under the present folder whose path does not match, and SOURCES.
 function(sfi_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
-  add_library(sfi_${name} STATIC ${ARG_SOURCES})
+  cmake_parse_arguments(ARG "" "EXCEPT" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+  if(ARG_EXCEPT)
+    list(FILTER sources EXCLUDE REGEX ${ARG_EXCEPT})
+  endif()
+  add_library(sfi_${name} STATIC ${sources} ${ARG_SOURCES})
   target_link_libraries(sfi_${name} PUBLIC sfi_settings ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()

@@ -95,7 +95,7 @@ void Communicator::merge_directly(const HeadShape& heads, DeviceSpan<float> part
   }
   transfer(sends, receives, traffic_.ring_bytes);
   for (int steps = 1; steps < size() && !own.empty(); ++steps)
-    device_.merge(heads, part(steps), part(steps + 1));
+    device_.merge({heads, part(steps), part(steps + 1)});
 }
 
 void Communicator::merge_partials(const HeadShape& heads, DeviceSpan<float> partials,
@@ -111,7 +111,7 @@ void Communicator::merge_partials(const HeadShape& heads, DeviceSpan<float> part
     const DeviceSpan<float> incoming = incoming_.resize(own.size());
     pass(blocks.of(partials, before(rank(), hop + 1)).as<const std::byte>(),
          incoming.as<std::byte>());
-    if (!own.empty()) device_.merge(heads, incoming, own);
+    if (!own.empty()) device_.merge({heads, incoming, own});
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "common/log.h"
+#include "common/parallel.h"
 
 namespace sfi {
 namespace {
@@ -126,17 +127,11 @@ void ControlChannel::check() const {
 }
 
 void ControlChannel::wait_until(const std::function<bool()>& done) const {
-  constexpr Seconds kSpinTime{2e-3};
-  constexpr Seconds kNap{50e-6};
-  const Clock::time_point start = Clock::now();
-  while (!done()) {
+  poll_until([&] {
+    if (done()) return true;
     check();
-    if (Clock::now() - start < kSpinTime) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(kNap);
-    }
-  }
+    return false;
+  });
 }
 
 void ControlChannel::deliver(ControlMessage message) {

@@ -43,6 +43,13 @@ struct RotateArgs {
   DeviceSpan<const float> key_factors;   // [KV head][head_dim / 2], for int8: see int8_rows.h
 };
 
+// Merges partial results of attention. Both are [rows][partial_size].
+struct MergeArgs {
+  HeadShape heads;
+  DeviceSpan<const float> from;
+  DeviceSpan<float> into;
+};
+
 struct KvMove {
   int64_t from, to;
 };

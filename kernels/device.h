@@ -107,37 +107,8 @@ class Device {
   // they may not upload, download or wait.
   virtual void run_recorded(int64_t key, const std::function<void()>& enqueue) = 0;
 
-  virtual void embed(const EmbedArgs& args) = 0;
-  virtual void linear(const LinearArgs& args) = 0;
-  virtual void mlp(const MlpArgs& args) {
-    linear(args.first_half());
-    linear(args.second_half());
-  }
-  virtual void mix_experts(const ExpertArgs& args) = 0;
-  virtual void rotary(const RotaryArgs& args) = 0;
-  virtual void rotate(const RotateArgs& args) = 0;
-  virtual void sample(const SampleArgs& args) = 0;
-
-  virtual void attend(const AttentionArgs& args) = 0;
-  // Both are [rows][partial_size].
-  virtual void merge(const HeadShape& heads, DeviceSpan<const float> from,
-                     DeviceSpan<float> into) = 0;
-  virtual void copy_kv(const CopyKvArgs& args) = 0;
-  virtual void pack(const PackArgs& args) = 0;
-  virtual void unpack(const PackArgs& args) = 0;
-
-  // Writes each line's log-sum-exp over this rank's candidates: [lists][rows].
-  virtual void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) = 0;
-  // From every rank's `lse`, computes evidence and prior, and writes their sums: [lists].
-  virtual void weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
-                                DeviceSpan<SelectorSums> sums) = 0;
-  // From every rank's `sums`, scores this rank's candidates and writes the best: [lists][budget].
-  virtual void score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
-                                DeviceSpan<RankedCandidate> best) = 0;
-  // There are at least `budget` candidates in each list.
-  virtual void pick_candidates(const PickArgs& args) = 0;
-  virtual void finish_selection(const FinishArgs& args) = 0;
-  virtual void list_support_moves(const SupportMovesArgs& args) = 0;
+#define SFI_OPERATION(name, Args) virtual void name(const Args& args) = 0;
+#include "kernels/operations.inc"
 };
 
 }  // namespace sfi

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/dense_ops.h"
-#include "model/token.h"
+#include "text/token.h"
 
 namespace sfi {
 

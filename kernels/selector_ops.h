@@ -132,6 +132,27 @@ constexpr int32_t position_of(RankedCandidate candidate) {
   return static_cast<int32_t>(~static_cast<uint32_t>(candidate));
 }
 
+// Writes each line's log-sum-exp over this rank's candidates.
+struct SumLogitsArgs {
+  const SelectorArgs& selector;
+  DeviceSpan<float> lse;  // [lists][rows]
+};
+
+// Computes evidence and prior from every rank's `lse`, and writes their sums.
+struct WeighArgs {
+  const SelectorArgs& selector;
+  DeviceSpan<const float> all_lse;
+  DeviceSpan<SelectorSums> sums;  // [lists]
+};
+
+// Scores this rank's candidates from every rank's `sums`, and writes the best.
+struct ScoreArgs {
+  const SelectorArgs& selector;
+  DeviceSpan<const SelectorSums> all_sums;
+  DeviceSpan<RankedCandidate> best;  // [lists][budget]
+};
+
+// Each list has at least `budget` candidates.
 struct PickArgs {
   // [ranks][lists][budget], each run in order of position and padded with zeros.
   DeviceSpan<const RankedCandidate> best;

@@ -74,7 +74,7 @@ class PageStore {
   std::vector<PageId> take_lost();
   ColdReads take_reads();
 
-  // For the stream and the benchmark.
+  // For the stream.
   ColdTiers& cold_tiers() { return cold_; }
   BlockReader& reader() { return reader_; }
   std::vector<ColdPage> locate_for_stream(std::span<const PageId> pages);

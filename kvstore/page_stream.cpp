@@ -75,7 +75,7 @@ DeviceSpan<const Bf16> PageStream::next_batch() {
                : std::ssize(copies_) < first_kept + num_staged_ && reader_.has_arrived()) {
       copy_next();
     } else if (is_due) {
-      std::this_thread::yield();
+      std::this_thread::sleep_for(Seconds(20e-6));  // for an earlier copy to free its buffer
     } else {
       break;
     }

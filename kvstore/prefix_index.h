@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "kvstore/page_name.h"
-#include "model/token.h"
+#include "text/token.h"
 
 namespace sfi {
 

@@ -54,37 +54,9 @@ class ForwardingDevice : public Device {
   // A watcher downloads in mid-step, which a recording forbids.
   void run_recorded(int64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
-  void embed(const EmbedArgs& args) override { inner_.embed(args); }
-  void linear(const LinearArgs& args) override { inner_.linear(args); }
-  void mlp(const MlpArgs& args) override { inner_.mlp(args); }
-  void mix_experts(const ExpertArgs& args) override { inner_.mix_experts(args); }
-  void rotary(const RotaryArgs& args) override { inner_.rotary(args); }
-  void rotate(const RotateArgs& args) override { inner_.rotate(args); }
-  void sample(const SampleArgs& args) override { inner_.sample(args); }
-  void attend(const AttentionArgs& args) override { inner_.attend(args); }
-  void merge(const HeadShape& heads, DeviceSpan<const float> from,
-             DeviceSpan<float> into) override {
-    inner_.merge(heads, from, into);
-  }
-  void copy_kv(const CopyKvArgs& args) override { inner_.copy_kv(args); }
-  void pack(const PackArgs& args) override { inner_.pack(args); }
-  void unpack(const PackArgs& args) override { inner_.unpack(args); }
-  void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override {
-    inner_.sum_logits(args, lse);
-  }
-  void weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
-                        DeviceSpan<SelectorSums> sums) override {
-    inner_.weigh_candidates(args, all_lse, sums);
-  }
-  void score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
-                        DeviceSpan<RankedCandidate> best) override {
-    inner_.score_candidates(args, all_sums, best);
-  }
-  void pick_candidates(const PickArgs& args) override { inner_.pick_candidates(args); }
-  void finish_selection(const FinishArgs& args) override { inner_.finish_selection(args); }
-  void list_support_moves(const SupportMovesArgs& args) override {
-    inner_.list_support_moves(args);
-  }
+#define SFI_OPERATION(name, Args) \
+  void name(const Args& args) override { inner_.name(args); }
+#include "kernels/operations.inc"
 
  protected:
   Device& inner() { return inner_; }

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "coordinator/engine/engine.h"
-#include "measure/default_sizes.h"
+#include "kvstore/default_sizes.h"
 #include "model/int8_weights.h"
 
 namespace sfi {

@@ -9,8 +9,8 @@
 #include "model/generation_config.h"
 #include "model/int8_weights.h"
 #include "model/safetensors.h"
-#include "model/tokenizer.h"
 #include "model/weights.h"
+#include "text/tokenizer.h"
 
 namespace sfi {
 

@@ -9,7 +9,7 @@
 
 #include "model/rotary.h"
 #include "model/tensor_names.h"
-#include "model/token.h"
+#include "text/token.h"
 
 namespace sfi {
 

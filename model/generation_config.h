@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/json.h"
-#include "model/token.h"
+#include "text/token.h"
 
 namespace sfi {
 

@@ -15,10 +15,10 @@
 #include "common/progress.h"
 #include "common/sha256.h"
 #include "common/sizes.h"
-#include "model/chat_template.h"
 #include "model/checkpoint.h"
 #include "model/hub_client.h"
 #include "model/partial_blob.h"
+#include "text/chat_template.h"
 
 namespace sfi {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "common/error.h"
 #include "common/mapped_memory.h"
+#include "common/parallel.h"
 #include "common/sizes.h"
 
 namespace sfi {
@@ -49,11 +50,10 @@ HostTensor quantize(const HostTensor& matrix, std::span<std::byte> bytes, int nu
   auto* steps = reinterpret_cast<Int8*>(bytes.data());
   auto* scales = reinterpret_cast<float*>(bytes.data() + int8_padded(matrix.rows * matrix.columns));
   with_elements(matrix.type, matrix.bytes.data(), [&](const auto* elements) {
-#pragma omp parallel for num_threads(num_threads)
-    for (int64_t row = 0; row < matrix.rows; ++row) {
+    parallel_for(num_threads, matrix.rows, [&](int64_t row, int) {
       const int64_t first = row * matrix.columns;
       scales[row] = quantize_row(elements + first, matrix.columns, steps + first);
-    }
+    });
   });
   return {DType::int8, matrix.rows, matrix.columns, bytes};
 }

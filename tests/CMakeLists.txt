@@ -11,11 +11,9 @@ target_compile_options(sfi_emulated_avx512 PRIVATE -Wno-psabi)
 set_target_properties(sfi_emulated_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 sfi_library(test_support
-  SOURCES
-    support/cluster.cpp support/delays.cpp support/devices.cpp
-    support/spy_device.cpp support/tiny_checkpoint.cpp
-    $<TARGET_OBJECTS:sfi_emulated_avx512>
-  PUBLIC sfi_coordinator)
+  SOURCES $<TARGET_OBJECTS:sfi_emulated_avx512>
+  EXCEPT "^(comm|cuda|device|emulator|fuzz|jinja|tools|unit)/"
+  PUBLIC sfi_measure)
 if(SFI_HAS_CUDA)
   add_subdirectory(emulator)
   set_property(SOURCE support/devices.cpp PROPERTY COMPILE_DEFINITIONS SFI_TESTS_CUDA)

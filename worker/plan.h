@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -13,22 +12,14 @@
 #include "kvstore/cold_reads.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/tier_sizes.h"
-#include "worker/logit_edits.h"
+#include "worker/decoding/logit_edits.h"
 #include "worker/options.h"
-#include "worker/support_histogram.h"
+#include "worker/slow/support_histogram.h"
 #include "worker/timeline.h"
 
 namespace sfi {
 
 using SequenceId = int64_t;
-
-// What a sequence sends rank 0 besides its tokens, for evaluation and tests.
-enum class Observed : uint8_t {
-  nothing,
-  logits,     // of each token, at its position
-  selection,  // each slow step's selected positions, some layers at a time
-  support,    // in exact mode with forced tokens: SupportProbe's result, at each span's position
-};
 
 struct SequenceSettings {
   SfiOptions options;
@@ -36,11 +27,14 @@ struct SequenceSettings {
   int32_t max_tokens = 0;
   bool ignore_eos = false;
   Penalties penalties;
-  // For timing exact mode: each draft is accepted with this chance, right or not.
-  std::optional<float> acceptance;
-  Observed observed = Observed::nothing;
   // If it has any, each new selection sends its SupportShares.
   SupportBins support_bins;
+};
+
+// What a sequence asks of the ranks' WorkerPlugin.
+struct PluginRequest {
+  int32_t supplied_tokens = 0;  // whole pages at the prompt's start, which are not prefilled
+  int32_t observer = 0;         // which of the plug-in's observers watches it; 0 is none
 };
 
 struct Admission {
@@ -51,13 +45,13 @@ struct Admission {
   std::vector<LogitEdit> edits;    // before the first token
   std::vector<Token> replayed;     // what it must generate: as before an eviction, or by force
   std::vector<Token> prompt_tail;  // its last tokens, where a banned sequence may begin
+  PluginRequest plugin;
 };
 
 struct NewPage {
   SequenceId sequence = 0;
   Page page;
   bool is_in_pool = false;  // already, for another sequence
-  bool synthetic = false;   // filled with random KV, for timing
 };
 
 // One sequence's rows in a slow step: a prefill chunk, then a tail; either may be empty. The tail
@@ -71,8 +65,8 @@ struct Span {
   int32_t num_rows = 0;
   int32_t num_tail_rows = 0;
   int32_t num_drafts = 0;        // of those
-  int32_t drafts_wanted = 0;     // after this step
-  bool trusts_drafts = false;    // they are forced, so it selects as sfi mode would
+  int32_t num_doubtful = 0;      // drafts that may be rejected, and so do not count as context
+  int32_t drafts_wanted = 0;     // from fast steps, after this step
   bool refreshes = false;        // whether the tail chooses a support
   bool keeps_selection = false;  // then only its window moves
   bool scores = false;           // whether rows that do not sample score the prompt's next token
@@ -83,9 +77,9 @@ struct Span {
   // These are known before any draft is checked: the rows that choose the support (with drafts, the
   // first and the last), and the tokens that count as cached then.
   int32_t num_selecting_rows() const {
-    return num_drafts > 0 ? (trusts_drafts ? 1 : 2) : num_tail_rows;
+    return num_drafts > 0 ? (num_doubtful > 0 ? 2 : 1) : num_tail_rows;
   }
-  int32_t support_length() const { return end_position() - (trusts_drafts ? 0 : num_drafts); }
+  int32_t support_length() const { return end_position() - num_doubtful; }
 };
 
 // Carried out in the order of its fields.
@@ -99,15 +93,12 @@ struct Plan {
   // Of what the disk still has of freed pages, and of other files.
   std::vector<Erasure> erasures;
   bool last = false;  // the workers store what is left, and return
-  // If positive, the pools are empty, and each rank measures its device's limits in that much of
-  // its.
-  int64_t measured_bytes = 0;
-  bool measures_disk = false;
+  std::string task;   // for the ranks' WorkerPlugin, unless it is empty
   std::vector<Admission> admitted;
   std::vector<NewPage> pages;
   bool streams = false;       // whether any rank may have more pages in use than its device holds
   std::vector<Span> spans;    // the slow step
-  std::vector<Token> tokens;  // the spans' inputs, end to end
+  std::vector<Token> tokens;  // the spans' inputs, drafts included, end to end
   double run_seconds = 0;     // fast steps go on for this long, and for at least one step
   bool traces = false;
 };
@@ -132,7 +123,7 @@ struct PromptScore {
   Sampled scored{};
 };
 
-// What `observed` asked for.
+// From a sequence's Observer.
 struct Observation {
   SequenceId sequence = 0;
   int32_t position = 0;
@@ -159,10 +150,9 @@ struct Report {
   int64_t num_fast_rows = 0;
   ColdReads reads;
   // These answer what the plan asked.
-  DeviceLimits limits;
-  double disk_bytes_per_second = 0;
+  std::string task_result;
   int64_t num_erased = 0;                // in other files
-  std::string error;                     // of that erasure or measurement
+  std::string error;                     // of the erasure or the task
   std::vector<StoredPage> stored;        // in the first round
   std::vector<SequenceTraffic> traffic;  // for each span
   // By the rank's own clock.
@@ -176,11 +166,5 @@ using LostPages = std::vector<PageId>;
 using WorkerMessage =
     std::variant<std::vector<GeneratedToken>, std::vector<PromptScore>, std::vector<Observation>,
                  std::vector<SupportShares>, LostPages, Report>;
-
-// The bytes are those of the structs: every rank runs the same build.
-std::string encode(const Plan& plan);
-Plan decode_plan(std::string_view bytes);
-std::string encode(const WorkerMessage& message);
-WorkerMessage decode_worker_message(std::string_view bytes);
 
 }  // namespace sfi

@@ -4,17 +4,18 @@
 #include <vector>
 
 #include "kvstore/page_layout.h"
-#include "worker/decoder.h"
-#include "worker/kept_selection.h"
+#include "worker/decoding/decoder.h"
+#include "worker/plugin.h"
+#include "worker/slow/kept_selection.h"
 #include "worker/working_set.h"
 
 namespace sfi {
 
 // What a rank knows of a sequence.
 struct Sequence {
-  Sequence(const Admission& admitted, const PageLayout& layout, HostThreads threads = {})
+  Sequence(const Admission& admitted, const PageLayout& layout, int num_threads = 1)
       : admission(admitted),
-        working_set(layout.num_lists(), threads),
+        working_set(layout.num_lists(), num_threads),
         histogram(admitted.settings.support_bins) {}
 
   Admission admission;
@@ -30,6 +31,7 @@ struct Sequence {
   SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets;
   std::optional<Decoder> decoder;
+  std::unique_ptr<Observer> observer;
 
   const SfiOptions& options() const { return admission.settings.options; }
   int decoding_rank() const { return admission.decoding_rank; }

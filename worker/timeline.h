@@ -1,4 +1,4 @@
-// Where a rank's time goes, for --trace, `sfi bench --phases` and the device's profiler.
+// Where a rank's time goes, for traces and for the device's profiler.
 #pragma once
 
 #include <array>

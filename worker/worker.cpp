@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kvstore/disk_speed.h"
+#include "comm/wire.h"
 
 namespace sfi {
 
@@ -10,56 +10,60 @@ Worker::Worker(const WorkerParts& parts)
     : device_(parts.device),
       control_(parts.control),
       vocabulary_(parts.vocabulary),
-      threads_(parts.threads),
+      num_threads_(parts.num_threads),
+      plugin_(parts.plugin),
+      send_([this](const WorkerMessage& message) {
+        control_.send(0, Mailbox::coordinator, wire::encode(message));
+      }),
       forward_(device_, parts.config, parts.weights, parts.vocabulary.size()),
       store_(device_, PageLayout(parts.config), parts.store),
       stored_(store_.load(control_.rank(), control_.size())),
       timeline_(device_, parts.communicator),
-      slow_step_(device_, parts.communicator, forward_, store_, timeline_),
+      slow_step_({device_, parts.communicator, forward_, store_, timeline_}, send_),
       fast_step_(device_, forward_, store_.pool()) {}
 
 void Worker::run() {
   for (int64_t number = 0;; ++number) {
-    const Plan plan = decode_plan(control_.receive(Mailbox::worker).bytes);
+    const auto plan = wire::decode<Plan>(control_.receive(Mailbox::worker).bytes);
     expect(plan.number == number, "plans in order");
-    Report report{
-        .plan_number = number, .stored = std::exchange(stored_, {}), .began_at = Clock::now()};
-    timeline_.is_recording = plan.traces;
-    let_go(plan, report);
-    if (plan.last) break;
-    measure(plan, report);
-    take_in(plan);
-    const Pulse::Scope step = control_.pulse().watch_step();
-    const Clock::time_point start = Clock::now();
-    place_pages(plan);
-    // With no sequence, rank 0 plans only so that the writes go on.
-    store_.write_behind(sequences_.empty());
-    // A benchmark's steps must read from the disk, with no writes under way.
-    if (std::ranges::any_of(plan.pages, &NewPage::synthetic)) store_.write_all();
-    if (plan.spans.empty()) {
-      tell_coordinator(store_.take_lost());
-    } else {
-      const bool has_chunk = std::ranges::any_of(plan.spans, [](const Span& span) {
-        return span.num_tail_rows == 0 || span.num_rows > 1 + span.num_drafts;
-      });
-      timeline_.run(
-          has_chunk ? Phase::prefill : Phase::slow_step, [&] { run_slow_step(plan, report); },
-          plan.traces ? count_pairs(plan) : 0);
-      report.slow_step_seconds = seconds_since(start);
+    if (plan.last) {
+      let_go(plan);
+      store_.flush();
+      return;
     }
-    run_fast_steps(plan.run_seconds, report);
-    report.num_pages = store_.num_pages();
-    report.capacity = store_.capacity();
-    report.num_unwritten = store_.num_unwritten();
-    report.reads = store_.take_reads();
-    report.events = timeline_.take_events();
-    report.ended_at = Clock::now();
-    tell_coordinator(report);
+    send_(run_round(plan));
   }
-  store_.flush();
 }
 
-void Worker::let_go(const Plan& plan, Report& report) {
+Report Worker::run_round(const Plan& plan) {
+  Report report{
+      .plan_number = plan.number, .stored = std::exchange(stored_, {}), .began_at = Clock::now()};
+  timeline_.is_recording = plan.traces;
+  let_go(plan);
+  run_chores(plan, report);
+  take_in(plan);
+
+  const Pulse::Scope step = control_.pulse().watch_step();
+  const Clock::time_point start = Clock::now();
+  place_pages(plan);
+  if (plan.spans.empty()) {
+    send_(store_.take_lost());
+  } else {
+    run_slow_step(plan, report);
+    report.slow_step_seconds = seconds_since(start);
+  }
+  run_fast_steps(plan.run_seconds, report);
+
+  report.num_pages = store_.num_pages();
+  report.capacity = store_.capacity();
+  report.num_unwritten = store_.num_unwritten();
+  report.reads = store_.take_reads();
+  report.events = timeline_.take_events();
+  report.ended_at = Clock::now();
+  return report;
+}
+
+void Worker::let_go(const Plan& plan) {
   for (const StoredPage& sealed : plan.sealed) {
     if (sealed.page.owner == control_.rank()) store_.seal(sealed);
   }
@@ -70,11 +74,6 @@ void Worker::let_go(const Plan& plan, Report& report) {
   for (const Page& page : plan.freed) {
     if (page.owner == control_.rank()) store_.remove(page.id);
   }
-  try {
-    for (const Erasure& erasure : plan.erasures) report.num_erased += store_.erase(erasure);
-  } catch (const InputError& error) {
-    report.error = error.what();
-  }
 }
 
 void Worker::release(SequenceId id) {
@@ -84,27 +83,22 @@ void Worker::release(SequenceId id) {
   sequences_.erase(id);
 }
 
-void Worker::measure(const Plan& plan, Report& report) {
-  if (plan.measured_bytes == 0) return;
-  expect(store_.pool().num_pages() == 0, "an empty pool to measure in");
-  const DeviceBytes pool = store_.pool().layer(0).data.as<std::byte>();
-  report.limits = device_.measure_limits(pool.first(std::min(plan.measured_bytes, pool.size())));
-  const DiskTier* disk = store_.cold_tiers().disk.get();
-  if (!plan.measures_disk || disk == nullptr) return;
-  try {
-    report.disk_bytes_per_second = measure_disk_speed(disk->folder().path());
-  } catch (const InputError& error) {
-    report.error = error.what();
-  }
+void Worker::run_chores(const Plan& plan, Report& report) try {
+  for (const Erasure& erasure : plan.erasures) report.num_erased += store_.erase(erasure);
+  if (!plan.task.empty()) report.task_result = plugin_->run_task(plan.task, store_);
+} catch (const InputError& error) {
+  report.error = error.what();
 }
 
 void Worker::take_in(const Plan& plan) {
   for (const Admission& admission : plan.admitted) {
     Sequence& sequence =
-        sequences_.try_emplace(admission.sequence, admission, store_.pool().layout(), threads_)
+        sequences_.try_emplace(admission.sequence, admission, store_.pool().layout(), num_threads_)
             .first->second;
     if (admission.decoding_rank != control_.rank()) continue;
     sequence.decoder.emplace(admission, vocabulary_);
+    if (admission.plugin.observer != 0)
+      sequence.observer = plugin_->make_observer(admission, send_);
     sequence.selection = spare_selections_.take();
     for (int64_t i = 0; i < admission.num_working_pages; ++i)
       sequence.working_page_offsets.push_back(store_.take_working_page());
@@ -119,9 +113,9 @@ void Worker::add_page(const NewPage& added) {
   sequence.page_offsets.emplace_back();
   if (page.owner != control_.rank() || added.is_in_pool) return;
   store_.add(page);
-  if (!added.synthetic) return;
+  if (page.first_position >= sequence.admission.plugin.supplied_tokens) return;
   store_.open({&page.id, 1});
-  synthetic_.fill(store_.pool(), *store_.offset(page.id), page.first_position);
+  plugin_->fill_page(store_.pool(), *store_.offset(page.id), page.first_position);
   store_.close(page.id, true);
 }
 
@@ -148,6 +142,12 @@ void Worker::place_pages(const Plan& plan) {
   std::vector<PageId> ids(read.size());
   std::ranges::transform(read, ids.begin(), &Page::id);
   store_.warm_up(ids);
+  // With no sequence, rank 0 plans only so that the writes go on.
+  store_.write_behind(sequences_.empty());
+  // Supplied pages come all at once. Steps should find them where a prefill would have left them.
+  for (const Admission& admission : plan.admitted) {
+    if (admission.plugin.supplied_tokens > 0) store_.write_all();
+  }
 }
 
 int64_t Worker::count_pairs(const Plan& plan) const {
@@ -169,18 +169,13 @@ void Worker::run_slow_step(const Plan& plan, Report& report) {
   // The KV that drafts made is dropped first, and later the dense KV of those that were rejected.
   for (const Span& span : plan.spans)
     sequences_.at(span.sequence).working_set.cut_at(span.first_position);
-  const auto tell_one = [&](auto entry) { tell_coordinator(std::vector{std::move(entry)}); };
-  const auto on_sampled = [&](Sequence& sequence, const Span& span,
-                              std::span<const Sampled> sampled) {
-    tell_coordinator(sequence.decoder->take_slow(span, sampled));
-  };
-  report.traffic = slow_step_.run(
-      plan, sequences_,
-      {.on_pages_read = [&] { tell_coordinator(store_.take_lost()); },
-       .on_scores = [&](std::vector<PromptScore> scores) { tell_coordinator(std::move(scores)); },
-       .on_observation = tell_one,
-       .on_sampled = on_sampled,
-       .on_support = tell_one});
+  const bool has_chunk = std::ranges::any_of(plan.spans, [](const Span& span) {
+    return span.num_tail_rows == 0 || span.num_rows > 1 + span.num_drafts;
+  });
+  timeline_.run(
+      has_chunk ? Phase::prefill : Phase::slow_step,
+      [&] { report.traffic = slow_step_.run(plan, sequences_); },
+      plan.traces ? count_pairs(plan) : 0);
   device_.synchronize();
   for (const Span& span : plan.spans) {
     Sequence& sequence = sequences_.at(span.sequence);
@@ -203,18 +198,14 @@ void Worker::run_fast_steps(double seconds, Report& report) {
     std::vector<GeneratedToken> tokens(batch.size());
     for (size_t i = 0; i < batch.size(); ++i) {
       tokens[i] = batch[i]->decoder->take_fast(sampled[i], batch[i]->working_set.is_approximate());
-      if (batch[i]->admission.settings.observed != Observed::logits || tokens[i].is_draft) continue;
-      tell_coordinator(std::vector{Observation{tokens[i].sequence, tokens[i].position,
-                                               forward_.read_logits(static_cast<int64_t>(i))}});
+      if (!batch[i]->observer || tokens[i].is_draft) continue;
+      batch[i]->observer->on_logits(tokens[i].position,
+                                    [&] { return forward_.read_logits(static_cast<int64_t>(i)); });
     }
-    tell_coordinator(tokens);
+    send_(tokens);
     report.num_fast_rows += std::ssize(batch);
     report.fast_seconds = seconds_since(start);
   } while (seconds_since(start) < seconds);
-}
-
-void Worker::tell_coordinator(const WorkerMessage& message) {
-  control_.send(0, Mailbox::coordinator, encode(message));
 }
 
 }  // namespace sfi

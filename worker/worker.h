@@ -2,8 +2,7 @@
 
 #include "comm/control_channel.h"
 #include "worker/fast_step.h"
-#include "worker/slow_step.h"
-#include "worker/synthetic.h"
+#include "worker/slow/slow_step.h"
 
 namespace sfi {
 
@@ -16,7 +15,8 @@ struct WorkerParts {
   const HostWeights& weights;
   const Vocabulary& vocabulary;
   StoreSettings store;
-  HostThreads threads;
+  int num_threads = 1;  // for the host's own work on working sets
+  WorkerPlugin* plugin = nullptr;
 };
 
 // Carries out rank 0's plans on one rank.
@@ -28,9 +28,10 @@ class Worker {
   void run();
 
  private:
-  void let_go(const Plan& plan, Report& report);
+  Report run_round(const Plan& plan);
+  void let_go(const Plan& plan);
   void release(SequenceId id);
-  void measure(const Plan& plan, Report& report);
+  void run_chores(const Plan& plan, Report& report);
   void take_in(const Plan& plan);
   void add_page(const NewPage& added);
   // This rank's, of those that hold positions [first, end).
@@ -39,19 +40,19 @@ class Worker {
   int64_t count_pairs(const Plan& plan) const;
   void run_slow_step(const Plan& plan, Report& report);
   void run_fast_steps(double seconds, Report& report);
-  void tell_coordinator(const WorkerMessage& message);
 
   Device& device_;
   ControlChannel& control_;
   const Vocabulary& vocabulary_;
-  HostThreads threads_;
+  int num_threads_;
+  WorkerPlugin* plugin_;
+  const SendToCoordinator send_;
   Forward forward_;
   PageStore store_;
   std::vector<StoredPage> stored_;  // until the first report
   Timeline timeline_;
   SlowStep slow_step_;
   FastStep fast_step_;
-  SyntheticPages synthetic_{device_, forward_.config().heads};
   SpareSelections spare_selections_{device_};
   Sequences sequences_;
 };

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "common/parallel.h"
+
 namespace sfi {
 
 Candidates::Candidates(const SfiOptions& options, int32_t length)
@@ -17,7 +19,7 @@ std::vector<WorkingSet::Changes> WorkingSet::refresh(const Candidates& candidate
   const int32_t window_start = candidates.first + candidates.num_kept;
   const int32_t size = window_start + length - candidates.end;
   std::vector<Changes> changes(lists.count);
-  threads_.for_each(lists.count, [&](int64_t list) {
+  parallel_for(num_threads_, lists.count, [&](int64_t list, int) {
     std::vector<int32_t> support(size);
     std::iota(support.begin(), support.begin() + window_start, 0);
     std::iota(support.begin() + window_start, support.end(), candidates.end);

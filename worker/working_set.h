@@ -5,7 +5,6 @@
 #include <span>
 #include <vector>
 
-#include "worker/host_threads.h"
 #include "worker/options.h"
 
 namespace sfi {
@@ -45,8 +44,8 @@ class WorkingSet {
     std::vector<Entry> missing;  // in order of position
   };
 
-  explicit WorkingSet(int64_t num_lists, HostThreads threads = {})
-      : threads_(threads), entries_(num_lists) {}
+  explicit WorkingSet(int64_t num_lists, int num_threads = 1)
+      : num_threads_(num_threads), entries_(num_lists) {}
 
   int32_t size() const { return support_size_ + num_appended_; }
   bool is_approximate() const { return support_size_ < length_; }
@@ -74,7 +73,7 @@ class WorkingSet {
  private:
   Changes refresh_list(std::vector<Entry>& held, const std::vector<int32_t>& support) const;
 
-  HostThreads threads_;
+  int num_threads_;
   std::vector<std::vector<Entry>> entries_;  // in order of position, without those appended
   int32_t support_size_ = 0;
   int32_t length_ = 0;  // at the last refresh

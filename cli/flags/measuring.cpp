@@ -3,7 +3,7 @@
 
 #include "cli/flags/flags.h"
 #include "measure/eval/tasks.h"
-#include "measure/sizing.h"
+#include "measure/plan/sizing.h"
 
 namespace sfi {
 namespace {

@@ -70,6 +70,15 @@ void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own) {
   add_number(app, "--max-chunk", node.max_chunk_rows,
              "Most rows of prefill in a slow step (default: from the ranks and the device)", 16,
              65536);
+  const auto fix_speeds = [&node](const std::array<double, 2>& speeds) {
+    node.engine.scheduler.fixed_speeds = {speeds[0] * 1e9, speeds[1] * 1e12};
+  };
+  app.add_option_function<std::array<double, 2>>(
+         "--fixed-speeds", fix_speeds,
+         "Plan by these speeds, not by measured times, so that runs repeat")
+      ->type_name("GB/S,TFLOP/S")
+      ->delimiter(',')
+      ->check(within(1e-6, 1e9));
   app.add_option("--trace", node.trace_file, "Write a timeline of all ranks, for Perfetto")
       ->type_name("FILE");
   add_option_flags(app, node.options, !own.mode);

@@ -23,11 +23,6 @@ std::optional<std::string> match(std::string_view pattern, std::string_view path
   return percent_decoded(path.substr(at, path.size() - at - suffix.size()));
 }
 
-HttpResponse logged(const HttpRequest& request, HttpResponse response) {
-  log_refusal(request, response);
-  return response;
-}
-
 }  // namespace
 
 Json parse_body(const Call& call, const JsonLimits& limits) {
@@ -69,7 +64,7 @@ HttpResponse Api::no_route(const HttpRequest& head) const {
 std::optional<HttpResponse> Api::screen(const HttpRequest& head) const {
   const ApiRoute* route = find_route(head);
   if (auto response = access_.screen(head, route == nullptr ? Key::needed : route->key))
-    return response;
+    return route == nullptr ? response : route->reword(*std::move(response));
   if (route == nullptr) return no_route(head);
   return std::nullopt;
 }
@@ -78,19 +73,25 @@ std::map<std::string, std::string> Api::extra_headers(const HttpRequest& head) c
   return access_.cors_headers(head);
 }
 
-void Api::handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) try {
+void Api::handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) {
   const ApiRoute& route = *find_route(request);
-  route.answer({request, *match(route.path, request.path), reply, access_});
-} catch (const InputError& error) {
-  reply->send(logged(request, error_response(error)));
-} catch (const PeerError& error) {
-  reply->send(logged(request, error_response(503, error.what())));
-} catch (const std::bad_alloc&) {
-  reply->send(logged(request, error_response(503, kOutOfMemory)));
-} catch (const std::exception& error) {
-  log_line(LogLevel::error, fmt::format("{} failed: {}", excerpt(request.path), error.what()));
-  reply->send(
-      error_response(500, fmt::format("{}. This is a bug in sfi: please report it", error.what())));
+  const auto fail = [&](HttpResponse response) {
+    log_refusal(request, response);
+    reply->send(route.reword(std::move(response)));
+  };
+  try {
+    route.answer({request, *match(route.path, request.path), reply, access_});
+  } catch (const InputError& error) {
+    fail(error_response(error));
+  } catch (const PeerError& error) {
+    fail(error_response(503, error.what()));
+  } catch (const std::bad_alloc&) {
+    fail(error_response(503, kOutOfMemory));
+  } catch (const std::exception& error) {
+    log_line(LogLevel::error, fmt::format("{} failed: {}", excerpt(request.path), error.what()));
+    fail(error_response(500,
+                        fmt::format("{}. This is a bug in sfi: please report it", error.what())));
+  }
 }
 
 }  // namespace sfi

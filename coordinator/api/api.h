@@ -23,6 +23,8 @@ struct ApiRoute {
   // It answers through the call's reply, or throws.
   std::function<void(const Call&)> answer;
   Key key = Key::needed;
+  // Rewrites its errors, if its clients expect another shape than OpenAI's.
+  std::function<HttpResponse(HttpResponse)> reword = std::identity();
 };
 
 // Screens requests, finds their routes, and turns exceptions into errors.

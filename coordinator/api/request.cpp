@@ -6,81 +6,12 @@
 #include <nlohmann/json.hpp>
 
 #include "common/utf8.h"
-#include "coordinator/api/chat_prompt.h"
+#include "coordinator/api/dialects/dialect.h"
 
 namespace sfi {
 namespace {
 
-constexpr int64_t kDefaultMaxTokens = 16;  // OpenAI's, for completions
 constexpr size_t kMaxStopBytes = 1024;
-
-// Fields of OpenAI's, vLLM's and other servers' APIs that would change the answer, each with the
-// value that changes nothing. A null stands for a field that has no such value.
-const Json& unsupported_fields() {
-  static const Json fields = Json::parse(R"({
-    "both": {
-      "repeat_penalty": 1, "length_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0,
-      "use_beam_search": false, "min_tokens": 0, "bad_words": [],
-      "include_stop_str_in_output": false, "skip_special_tokens": true,
-      "response_format": {"type": "text"}, "allowed_token_ids": null,
-      "truncate_prompt_tokens": null, "prompt_logprobs": null, "prompt_embeds": null,
-      "logits_processors": null, "structured_outputs": null, "guided_json": null,
-      "guided_regex": null, "guided_choice": null, "guided_grammar": null, "grammar": null,
-      "json_schema": null, "regex": null, "suffix": ""},
-    "/v1/completions": {"tools": [], "messages": null},
-    "/v1/chat/completions": {
-      "prompt": null, "echo": false, "functions": [], "function_call": "none", "audio": null,
-      "modalities": ["text"], "web_search_options": null, "verbosity": "medium", "moderation": null,
-      "chat_template": null, "documents": []}})");
-  return fields;
-}
-
-void refuse_unsupported(Route route, const JsonField& body) {
-  for (const char* group : {"both", path_of(route)}) {
-    for (const auto& [key, neutral] : unsupported_fields()[group].items()) {
-      const std::optional<JsonField> field = body.find(key);
-      if (!field || field->raw() == neutral) continue;
-      field->reject(neutral.is_null()
-                        ? "is not supported on this route: leave it out"
-                        : "is not supported: leave it out or set it to " + neutral.dump());
-    }
-  }
-}
-
-void read_prompts(const JsonField& body, const ServedModel& model, Request& request) {
-  const JsonField field = body.at("prompt");
-  const bool is_list = field.is_array() && !field.raw().empty() && !field.raw().front().is_number();
-  if (is_list && std::ssize(field.raw()) * request.n > model.limits.max_choices) {
-    field.reject(fmt::format("times 'n' asks for more than the limit of {} choices (--max-choices)",
-                             model.limits.max_choices));
-  }
-  const bool are_texts = is_list ? field.raw().front().is_string() : field.is_string();
-  const EncodeOptions encoding = read_encoding(body);
-  if (are_texts) request.reply.num_unechoed = std::ssize(model.tokenizer().encode("", encoding));
-  for (const JsonField& prompt : is_list ? field.elements() : std::vector{field}) {
-    if (!are_texts && !prompt.is_array()) prompt.reject_as_not("a string or an array of token ids");
-    request.prompts.push_back(are_texts ? model.encode_prompt(prompt.string(), encoding)
-                                        : prompt.integers(0, model.tokenizer().size() - 1));
-  }
-  const Sampling& sampling = request.settings.sampling;
-  const int64_t num_values =
-      request.prompt_tokens() * request.n * (sampling.logprobs ? sampling.num_top_logprobs + 4 : 1);
-  if (request.reply.echo && num_values > model.limits.json.max_values) {
-    body.at("echo").reject(
-        fmt::format("would give more than the limit of {} values (--max-json-values): ask for "
-                    "fewer choices or 'logprobs'",
-                    model.limits.json.max_values));
-  }
-}
-
-void read_logprobs(Route route, const JsonField& body, Sampling& sampling) {
-  const std::optional<JsonField> count =
-      body.find(route == Route::chat ? "top_logprobs" : "logprobs");
-  sampling.logprobs = route == Route::chat ? body.boolean_or("logprobs", false) : count.has_value();
-  if (count) sampling.num_top_logprobs = static_cast<int32_t>(count->integer(0, kMaxTopLogprobs));
-  if (sampling.num_top_logprobs > 0 && !sampling.logprobs)
-    count->reject("needs 'logprobs' to be true");
-}
 
 void read_sampling(const JsonField& body, SequenceSettings& settings) {
   const auto read = [&](const char* key, float& value, double min, double max) {
@@ -141,7 +72,7 @@ CacheRetention read_retention(const JsonField& field) {
 void fit_reply(const JsonField& body, const ServedModel& model, Request& request) {
   if (request.reply.stream) return;
   const Sampling& sampling = request.settings.sampling;
-  const int64_t entry_bytes = request.reply.route == Route::chat ? 96 : 32;  // of JSON, about
+  const int64_t entry_bytes = request.reply.dialect->facts.logprob_bytes;
   const int64_t token_bytes =
       16 + (sampling.logprobs ? (2 + sampling.num_top_logprobs) * entry_bytes : 0);
   const int64_t most = model.limits.max_reply_bytes / token_bytes / request.num_choices();
@@ -172,21 +103,26 @@ void obey_max_length(const JsonField& body, const GenerationConfig& suggested, R
 
 }  // namespace
 
-const char* path_of(Route route) {
-  return route == Route::chat ? "/v1/chat/completions" : "/v1/completions";
-}
-
 int64_t Request::prompt_tokens() const {
   int64_t total = 0;
   for (const std::vector<Token>& prompt : prompts) total += std::ssize(prompt);
   return total;
 }
 
-Route read_route(const JsonField& url) {
-  for (const Route route : {Route::completions, Route::chat}) {
-    if (url.string() == path_of(route)) return route;
+const Dialect& read_dialect(const JsonField& url) {
+  std::vector<std::string_view> paths;
+  for (const Dialect* dialect : all_dialects()) {
+    if (url.string() == paths.emplace_back(dialect->facts.path)) return *dialect;
   }
-  url.reject_as_not("/v1/completions or /v1/chat/completions");
+  url.reject_as_not(fmt::format("{}", fmt::join(paths, " or ")));
+}
+
+void read_logprobs(const JsonField& body, Sampling& sampling) {
+  sampling.logprobs = body.boolean_or("logprobs", false);
+  sampling.num_top_logprobs =
+      static_cast<int32_t>(body.integer_or("top_logprobs", 0, 0, kMaxTopLogprobs));
+  if (sampling.num_top_logprobs > 0 && !sampling.logprobs)
+    body.at("top_logprobs").reject("needs 'logprobs' to be true");
 }
 
 std::optional<Mode> read_model_field(const JsonField& body, const ServedModel& model) {
@@ -204,9 +140,8 @@ EncodeOptions read_encoding(const JsonField& body) {
           .match_special = !body.boolean_or("split_special_tokens", false)};
 }
 
-Request read_settings(Route route, const JsonField& body, const ServedModel& model) {
-  refuse_unsupported(route, body);
-  Request request{.settings = model.default_settings(), .reply = {.route = route}};
+Request read_settings(const JsonField& body, const ServedModel& model, int64_t default_max_tokens) {
+  Request request{.settings = model.default_settings()};
   ReplyOptions& reply = request.reply;
   SequenceSettings& settings = request.settings;
 
@@ -226,14 +161,11 @@ Request read_settings(Route route, const JsonField& body, const ServedModel& mod
   }
 
   read_sampling(body, settings);
-  read_logprobs(route, body, settings.sampling);
   if (const auto biases = body.find("logit_bias"))
     request.biases = read_biases(*biases, model.tokenizer().size());
   const GenerationConfig& suggested = model.checkpoint.generation();
   const int64_t max_tokens = body.integer_or(
-      "max_tokens",
-      suggested.max_new_tokens.value_or(route == Route::chat ? INT32_MAX : kDefaultMaxTokens), 0,
-      INT64_MAX);
+      "max_tokens", suggested.max_new_tokens.value_or(default_max_tokens), 0, INT64_MAX);
   settings.max_tokens = static_cast<int32_t>(std::min<int64_t>(
       body.integer_or("max_completion_tokens", max_tokens, 0, INT64_MAX), INT32_MAX));
   settings.ignore_eos = body.boolean_or("ignore_eos", false);
@@ -266,17 +198,9 @@ Request read_settings(Route route, const JsonField& body, const ServedModel& mod
   return request;
 }
 
-// The prompt comes last, since it is the slow part.
-Request read_request(Route route, const RequestBody& body, const ServedModel& model) {
-  Request request = read_settings(route, body.fields, model);
-  if (route == Route::completions) {
-    read_prompts(body.fields, model, request);
-  } else {
-    ChatPrompt prompt = read_chat_prompt(body, model);
-    request.prompts.push_back(model.encode_prompt(prompt.rendered.text, prompt.encoding()));
-    request.reply.output = std::move(prompt.output);
-    for (const Token token : prompt.barred) request.biases[token] = -100;
-  }
+Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model) {
+  Request request = dialect.read(body, model);
+  request.reply.dialect = &dialect;
   obey_max_length(body.fields, model.checkpoint.generation(), request);
   fit_reply(body.fields, model, request);
   return request;
@@ -284,10 +208,9 @@ Request read_request(Route route, const RequestBody& body, const ServedModel& mo
 
 Request read_batch_line(const JsonField& line, std::string_view text, const ServedModel& model) {
   if (line.string_or("method", "POST") != "POST") line.at("method").reject_as_not("POST");
-  const Route route = read_route(line.at("url"));
   Request request = read_request(
-      route, {line.at("body"), [&] { return jinja::Value::from_json(text).member("body"); }},
-      model);
+      read_dialect(line.at("url")),
+      {line.at("body"), [&] { return jinja::Value::from_json(text).member("body"); }}, model);
   if (std::exchange(request.reply.stream, false)) fit_reply(line.at("body"), model, request);
   return request;
 }

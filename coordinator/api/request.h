@@ -1,4 +1,4 @@
-// A request for text, from either of OpenAI's routes.
+// A request for text, in whichever dialect it came.
 #pragma once
 
 #include <functional>
@@ -8,13 +8,11 @@
 
 #include "coordinator/api/served_model.h"
 #include "coordinator/engine/sequence_state.h"
-#include "model/jinja/value.h"
+#include "text/jinja/value.h"
 
 namespace sfi {
 
-enum class Route : uint8_t { completions, chat };
-
-const char* path_of(Route route);
+class Dialect;
 
 // Where the prompt leaves the model's reasoning.
 enum class Reasoning : uint8_t { none, may_open, open };
@@ -35,7 +33,7 @@ struct OutputFormat {
 
 // How the client wants its answer.
 struct ReplyOptions {
-  Route route = Route::completions;
+  const Dialect* dialect = nullptr;
   std::string model;
   std::vector<std::string> stops;
   std::vector<Token> stop_tokens;
@@ -70,14 +68,17 @@ struct RequestBody {
   std::function<jinja::Value()> in_order;
 };
 
-// These refuse a field that would change the answer and is not supported.
-Request read_request(Route route, const RequestBody& body, const ServedModel& model);
+Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model);
 // `line` is {"url", "body"}, as in OpenAI's batches, and was parsed from `text`. It never streams.
 Request read_batch_line(const JsonField& line, std::string_view text, const ServedModel& model);
-// All but the prompts and the output's format.
-Request read_settings(Route route, const JsonField& body, const ServedModel& model);
+// The dialect whose path `url` names.
+const Dialect& read_dialect(const JsonField& url);
 
-Route read_route(const JsonField& url);
+// The rest is for dialects. This reads the fields that need no prompt, by OpenAI's names.
+Request read_settings(const JsonField& body, const ServedModel& model,
+                      int64_t default_max_tokens = INT32_MAX);
+// Reads `logprobs` and `top_logprobs` as a chat gives them.
+void read_logprobs(const JsonField& body, Sampling& sampling);
 // Reads `model`, which is absent, NAME or NAME:MODE, and returns the mode if it names one.
 std::optional<Mode> read_model_field(const JsonField& body, const ServedModel& model);
 // How a text in `prompt` is to be tokenized.

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "model/chat_template.h"
 #include "model/checkpoint.h"
+#include "text/chat_template.h"
 #include "worker/plan.h"
 
 namespace sfi {

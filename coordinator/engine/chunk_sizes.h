@@ -8,6 +8,14 @@
 
 namespace sfi {
 
+// The most rows of prefill in a slow step, unless --max-chunk is given. A page for each rank keeps
+// all of them busy in the matrix products, and a GPU needs more rows than that.
+inline int64_t default_chunk_rows(bool is_gpu, int num_ranks) {
+  return int64_t{is_gpu ? 4 : 1} * kPageTokens * std::max(num_ranks, 2);
+}
+// That default grows by this factor while pages are streamed, to pay for reading them.
+inline constexpr int64_t kStreamedChunkFactor = 4;
+
 struct Chunk {
   SequenceId sequence = 0;
   int64_t position = 0;

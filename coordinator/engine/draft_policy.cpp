@@ -19,7 +19,7 @@ void DraftPolicy::observe(int32_t num_drafted, int32_t num_accepted) {
   num_rejected_ = num_rejected_ * fade + (num_accepted < num_drafted ? 1 : 0);
 }
 
-int32_t DraftPolicy::choose(const DraftCosts& costs, int32_t most) const {
+int32_t DraftPolicy::count_fast_drafts(const DraftCosts& costs, int32_t most) const {
   const double accepted = num_accepted_ + kPriorAccepted;
   const double chance = accepted / (accepted + num_rejected_ + kPriorRejected);
   const double dense_seconds = costs.slow_seconds(1);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "comm/wire.h"
 #include "common/log.h"
 
 namespace sfi {
@@ -49,23 +50,17 @@ Engine::Engine(ControlChannel& control, const EngineSettings& settings)
   thread_ = std::thread([this] { run(); });
 }
 
-MachineLimits Engine::measure_limits(int64_t bytes, bool with_disk) {
+std::vector<std::string> Engine::run_on_ranks(const std::string& task) {
   std::vector<Report> reports;
   between_rounds([&] {
-    scheduler_.erase_idle_pages({});
     Plan plan = scheduler_.bare_plan();
-    plan.measured_bytes = bytes;
-    plan.measures_disk = with_disk;
+    plan.task = task;
     reports = run_round(std::move(plan));
   });
   check_storage(reports);
-  MachineLimits limits;
-  for (const Report& report : reports) {
-    limits.bytes_per_second += report.limits.bytes_per_second;
-    limits.flops += report.limits.flops;
-    limits.disk_bytes_per_second += report.disk_bytes_per_second;
-  }
-  return limits;
+  std::vector<std::string> answers(reports.size());
+  std::ranges::transform(reports, answers.begin(), &Report::task_result);
+  return answers;
 }
 
 RankEvents Engine::trace(const std::function<void()>& work) {
@@ -225,7 +220,7 @@ bool Engine::take_requests(bool wait) {
 }
 
 void Engine::broadcast(const Plan& plan) {
-  const std::string bytes = encode(plan);
+  const std::string bytes = wire::encode(plan);
   for (int rank = control_.size() - 1; rank >= 0; --rank)
     control_.send(rank, Mailbox::worker, bytes);
 }

@@ -37,11 +37,6 @@ struct EngineSettings {
               const ByTier& pages);
 };
 
-// Of all ranks together.
-struct MachineLimits : DeviceLimits {
-  double disk_bytes_per_second = 0;
-};
-
 [[noreturn]] void refuse_long_prompt(const std::string& num_tokens, int64_t max_context);
 
 // Drives the workers from rank 0, one round after another, on a thread of its own.
@@ -75,10 +70,8 @@ class Engine {
   // Takes effect after the present round. An id that has ended is ignored.
   void cancel(const std::vector<SequenceId>& ids);
 
-  // Each rank reads `bytes` of its pool, and perhaps a file on its disk. The caller is the only
-  // client, and has no sequence running.
-  MachineLimits measure_limits(int64_t bytes, bool with_disk);
-
+  // Gives `task` to each rank's WorkerPlugin between two rounds, and returns their answers.
+  std::vector<std::string> run_on_ranks(const std::string& task);
   // What each rank does while `work` runs. The caller is the only client.
   RankEvents trace(const std::function<void()>& work);
 

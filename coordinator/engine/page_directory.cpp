@@ -71,7 +71,6 @@ void PageDirectory::add_pages(SequenceId id, SequenceState& state, int64_t lengt
       added.is_in_pool = std::exchange(shared.is_in_pool, true);
     } else {
       added.page = state.own_pages.emplace_back(new_page(state, state.num_pages));
-      added.synthetic = added.page.first_position < state.request.synthetic_tokens;
     }
     if (!added.is_in_pool) take_room(added.page.owner, 1);
     plan.pages.push_back(added);

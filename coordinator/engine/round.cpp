@@ -1,5 +1,6 @@
 // One round, as the engine hears it from the ranks.
 
+#include "comm/wire.h"
 #include "common/log.h"
 #include "coordinator/engine/engine.h"
 
@@ -32,7 +33,7 @@ std::vector<Report> Engine::hear_ranks(const Plan& plan, Clock::time_point sent_
   std::vector<SequenceId> spoilt;
   for (int num_told = 0, num_reported = 0; num_reported < control_.size();) {
     const ControlMessage received = control_.receive(Mailbox::coordinator);
-    WorkerMessage message = decode_worker_message(received.bytes);
+    auto message = wire::decode<WorkerMessage>(received.bytes);
     if (auto* report = std::get_if<Report>(&message)) {
       expect(report->plan_number == plan.number, "a report of the present round");
       tracer_.add(received.sender, *report, sent_at, Clock::now());

@@ -6,6 +6,8 @@
 
 #include "model/generation_config.h"
 
+#include "coordinator/engine/draft_policy.h"
+
 namespace sfi {
 
 Scheduler::Scheduler(const SchedulerSettings& settings)
@@ -14,19 +16,24 @@ Scheduler::Scheduler(const SchedulerSettings& settings)
       ledger_(pools_),
       pages_(settings.num_ranks, settings.pool_pages, settings.retention_nanoseconds()),
       cost_(settings.cost, settings.num_ranks,
-            settings.memory_pages * settings.num_ranks * kPageTokens) {}
+            settings.memory_pages * settings.num_ranks * kPageTokens) {
+  if (settings.fixed_speeds) cost_.fix(*settings.fixed_speeds);
+}
 
 void Scheduler::add(SequenceId id, SequenceRequest request) {
   const SequenceSettings& settings = request.settings;
   expect(!request.prompt.empty() && settings.max_tokens > 0 &&
-             request.synthetic_tokens % kPageTokens == 0 &&
+             request.plugin.supplied_tokens % kPageTokens == 0 &&
              request.prompt_end() + settings.max_tokens <=
                  settings_.pools_for(request).max_length(settings.options),
          "a request that was checked");
-  expect(request.names.pages.empty() || (request.synthetic_tokens == 0 && !request.scores_prompt),
+  expect(request.names.pages.empty() ||
+             (request.plugin.supplied_tokens == 0 && !request.scores_prompt),
          "only dense KV to be shared, and only by a sequence that may skip rows");
   SequenceState& state = waiting_[id];
   state.request = std::move(request);
+  if (const MakeDrafter& make = state.request.make_drafter; state.options().mode == Mode::exact)
+    state.drafter = make ? make() : std::make_unique<DraftPolicy>();
   // The tail must run, to give the first token and the first support.
   std::vector<Digest>& names = state.request.names.pages;
   names.resize(std::min<size_t>(names.size(), state.chunk_rows_left() / kPageTokens));
@@ -135,9 +142,10 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
                            static_cast<int32_t>(reservation.num_working_pages),
                            request.edits,
                            request.forced.empty() ? state.generated : request.forced,
-                           {tail, request.prompt.end()}});
-  pages_.add_pages(id, state, request.synthetic_tokens, plan);
-  state.stored = state.length = request.synthetic_tokens;
+                           {tail, request.prompt.end()},
+                           request.plugin});
+  pages_.add_pages(id, state, request.plugin.supplied_tokens, plan);
+  state.stored = state.length = request.plugin.supplied_tokens;
 }
 
 // Returns whether every slow step that is due has its pages. The oldest sequence is evicted only if
@@ -203,9 +211,7 @@ Plan Scheduler::bare_plan() {
 // Sequences that run together share the reading of the weights.
 int32_t Scheduler::choose_drafts(const SequenceState& state) const {
   const SfiOptions& options = state.options();
-  if (options.mode != Mode::exact) return 0;
-  if (state.request.fixed_drafts)
-    return std::min(*state.request.fixed_drafts, options.max_drafts());
+  if (!state.drafter) return 0;
   const int64_t length = std::max<int64_t>(state.length, state.request.prompt_end());
   const int64_t support = std::min(length, options.working_set_tokens());
   const auto seconds = [&](int64_t num_tokens, int64_t num_rows) {
@@ -221,30 +227,35 @@ int32_t Scheduler::choose_drafts(const SequenceState& state) const {
   const DraftCosts costs{cost_.fast_seconds().value_or(seconds(support, 1)),
                          cost_.seconds(cost_.refresh(length, support)), slow_seconds,
                          options.min_gap};
-  return state.policy.choose(costs, options.max_drafts());
+  return state.drafter->count_fast_drafts(costs, options.max_drafts());
 }
 
 bool Scheduler::record(const GeneratedToken& token) {
   SequenceState& state = running_.at(token.sequence);
-  state.slow_step_due = token.next_is_slow && token.finish == Finish::none;
-
+  const bool is_new = state.num_steps + std::ssize(state.drafts) >= std::ssize(state.generated);
   if (token.is_draft) {
     state.drafts.push_back(token.sampled.chosen.token);
-    return state.num_steps + std::ssize(state.drafts) > std::ssize(state.generated);
+  } else {
+    state.length = token.position;
+    ++state.num_steps;
+    if (is_new) state.generated.push_back(token.sampled.chosen.token);
   }
-  state.length = token.position;
-  if (state.options().mode == Mode::exact) {
+  if (state.drafter && !token.is_draft) {
     state.stored = state.length;
     state.num_accepted += int{!token.slow};
-    if (token.slow) state.policy.observe(state.num_checked, state.num_accepted);
+    if (token.slow) state.drafter->observe(state.num_checked, state.num_accepted);
   }
-  const bool is_new = state.num_steps++ == std::ssize(state.generated);
-  if (is_new) state.generated.push_back(token.sampled.chosen.token);
+  state.slow_step_due = token.next_is_slow && token.finish == Finish::none;
+  if (state.drafter && state.slow_step_due) state.settle_drafts();
   return is_new;
 }
 
 void Scheduler::record_times(double slow_step_seconds, double round_seconds,
                              const ColdReads& reads) {
+  if (settings_.fixed_speeds) {
+    if (last_work_) last_slow_step_seconds_ = cost_.seconds(*last_work_);
+    return;
+  }
   if (slow_step_seconds > 0) last_slow_step_seconds_ = slow_step_seconds;
   if (!last_work_ || slow_step_seconds <= 0) return;
   cost_.observe(*last_work_, slow_step_seconds, reads);

@@ -15,6 +15,9 @@ struct SchedulerSettings {
   int64_t memory_pages = INT32_MAX;  // in the tiers above the disk
   HeadShape heads;                   // for the size of evidence
   ModelCost cost;
+  // With these, plans follow predicted times alone and never measured ones, so a run repeats
+  // exactly.
+  std::optional<DeviceLimits> fixed_speeds;
   int64_t max_running = 64;
   double latency_target = 0.5;   // seconds that a slow step, or a run of fast steps, should take
   int64_t max_chunk_rows = 512;  // of all prefills in one step
@@ -74,7 +77,9 @@ class Scheduler {
   bool record(const GeneratedToken& token);
   // Of the last plan.
   void record_times(double slow_step_seconds, double round_seconds, const ColdReads& reads = {});
-  void record_fast_time(double seconds_per_row) { cost_.observe_fast(seconds_per_row); }
+  void record_fast_time(double seconds_per_row) {
+    if (!settings_.fixed_speeds) cost_.observe_fast(seconds_per_row);
+  }
   // After each round, with the least that any rank can hold now. The caller removes the sequences
   // that it returns.
   std::vector<Failure> resize_pools(int64_t num_pages);

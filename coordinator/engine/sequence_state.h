@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "coordinator/engine/draft_policy.h"
+#include "coordinator/engine/drafter.h"
 #include "coordinator/engine/page_ledger.h"
 #include "kvstore/prefix_index.h"
 #include "worker/plan.h"
@@ -25,8 +25,6 @@ struct Party {
 };
 
 struct SequenceRequest {
-  // Context before the prompt, as random KV: whole pages, for timing only.
-  int32_t synthetic_tokens = 0;
   std::vector<Token> prompt;
   SequenceSettings settings;
   std::vector<LogitEdit> edits;  // before the first token
@@ -35,14 +33,13 @@ struct SequenceRequest {
   bool stays_in_memory = false;   // none of its KV goes to the disk
   int64_t retention = INT64_MAX;  // of its pages, in nanoseconds, if less than the server's
   bool scores_prompt = false;     // with the sampling's log-probabilities
-  // For timing: it gets its first token only once all that run have had their chunks.
+  // Its first token waits until all that run have been prefilled, so that a batch decodes in step.
   bool starts_with_others = false;
-  // For evaluation and tests: the tokens that it must generate, and how many it drafts in exact
-  // mode.
-  std::vector<Token> forced;
-  std::optional<int32_t> fixed_drafts;
+  std::vector<Token> forced;  // the tokens that it must generate, whatever the model prefers
+  MakeDrafter make_drafter;   // in exact mode; if empty, it gets a DraftPolicy
+  PluginRequest plugin;
 
-  int64_t prompt_end() const { return synthetic_tokens + std::ssize(prompt); }
+  int64_t prompt_end() const { return std::ssize(prompt); }
   int64_t longest() const { return prompt_end() + settings.max_tokens; }
 };
 
@@ -68,9 +65,9 @@ struct Residence {
 struct SequenceState : Residence {
   SequenceRequest request;
   std::vector<Token> generated;
-  DraftPolicy policy;
-  int64_t num_prefilled = 0;  // rows of its own, before its first token
-  int32_t num_losses = 0;     // of its pages, since it last got further
+  std::unique_ptr<Drafter> drafter;  // in exact mode
+  int64_t num_prefilled = 0;         // rows of its own, before its first token
+  int32_t num_losses = 0;            // of its pages, since it last got further
   int32_t furthest_at_loss = 0;
   // While it is queued: the last id to be admitted ahead of it, short requests aside.
   std::optional<SequenceId> last_to_pass;
@@ -86,6 +83,13 @@ struct SequenceState : Residence {
         std::min<int64_t>(rows_left(), options().mode == Mode::dense ? 1 : options().prompt_rows));
   }
   int64_t chunk_rows_left() const { return std::max<int64_t>(rows_left() - num_tail_rows(), 0); }
+  // The step that checks the drafts adds a token of its own, which must fit in `max_tokens` too.
+  void settle_drafts() {
+    drafter->propose({request.prompt, std::span(generated).first(num_steps)}, drafts);
+    const int32_t room =
+        std::min(options().max_drafts(), request.settings.max_tokens - num_steps - 1);
+    drafts.resize(std::min<size_t>(drafts.size(), room));
+  }
   bool takes_fast_steps() const { return options().mode == Mode::sfi || drafts_wanted > 0; }
   // Exact mode may find that drafts never pay, and a request that maps its support still needs one.
   bool owes_histogram() const {
@@ -101,7 +105,7 @@ struct SequenceState : Residence {
   // Spans may be a few tokens long, and a support that still drafts well outlasts them.
   bool keeps_selection() const {
     return !drafts.empty() && selected_at && length - *selected_at < options().min_gap &&
-           (num_accepted > 0 || num_checked == 0) && request.settings.observed == Observed::nothing;
+           (num_accepted > 0 || num_checked == 0) && !drafter->is_always_right();
   }
   // Whether the rows that it prefills next are `other`'s too.
   bool prefills_with(const SequenceState& other) const {

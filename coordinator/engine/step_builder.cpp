@@ -2,7 +2,7 @@
 #include <set>
 
 #include "coordinator/engine/scheduler.h"
-#include "worker/step_layout.h"
+#include "worker/slow/step_layout.h"
 
 namespace sfi {
 
@@ -102,20 +102,20 @@ class Scheduler::StepBuilder {
 
   void add_span(SequenceId id, int64_t num_chunk_rows, int32_t num_tail_rows) {
     SequenceState& state = state_of(id);
+    const auto num_drafts = static_cast<int32_t>(state.drafts.size());
     Span span{.sequence = id,
               .first_unstored = state.stored,
               .first_position = state.length,
               .num_rows = static_cast<int32_t>(num_chunk_rows + num_tail_rows),
               .num_tail_rows = num_tail_rows,
-              .num_drafts = static_cast<int32_t>(state.drafts.size()),
+              .num_drafts = num_drafts,
+              .num_doubtful = num_drafts > 0 && !state.drafter->is_always_right() ? num_drafts : 0,
               .drafts_wanted = state.drafts_wanted,
-              .trusts_drafts = state.request.settings.observed == Observed::support,
               .refreshes = num_tail_rows > 0 && state.refreshes(),
               .keeps_selection = state.keeps_selection(),
               .scores = state.scores_prompt()};
     if (state.is_prefilling()) {
-      const auto rest =
-          std::span(state.request.prompt).subspan(state.length - state.request.synthetic_tokens);
+      const auto rest = std::span(state.request.prompt).subspan(state.length);
       plan_.tokens.insert(plan_.tokens.end(), rest.begin(), rest.begin() + span.num_rows);
       if (num_tail_rows == 0) span.next_token = rest[span.num_rows];
     } else {

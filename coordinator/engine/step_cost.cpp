@@ -5,7 +5,7 @@
 
 #include "kvstore/page_layout.h"
 #include "model/parameter_counts.h"
-#include "worker/step_layout.h"
+#include "worker/slow/step_layout.h"
 
 namespace sfi {
 
@@ -24,6 +24,12 @@ ModelCost ModelCost::of(const ModelConfig& config, int64_t step_bytes) {
       // Two rows' evidence, in about four passes.
       .refresh_bytes = 4.0 * config.num_layers() *
                        (2 * config.heads.num_heads + config.heads.num_kv_heads) * sizeof(float)};
+}
+
+void StepCost::fix(const DeviceLimits& speeds) {
+  seconds_per_byte_ = 1 / speeds.bytes_per_second;
+  seconds_per_flop_ = 1 / speeds.flops;
+  byte_variance_ = flop_variance_ = covariance_ = 0;
 }
 
 Work StepCost::without_unchosen(Work work, int64_t num_rows) const {

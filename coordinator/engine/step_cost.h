@@ -6,6 +6,8 @@
 #include "kvstore/cold_reads.h"
 #include "model/config.h"
 
+#include "kernels/device.h"
+
 namespace sfi {
 
 // What a model's steps must read and compute, on all ranks together.
@@ -43,6 +45,9 @@ class StepCost {
         num_ranks_(num_ranks),
         memory_tokens_(memory_tokens),
         first_on_disk_(memory_tokens) {}
+
+  // Takes these speeds as certain.
+  void fix(const DeviceLimits& speeds);
 
   // What a step with a chunk does, and what rows from `position` on add to it.
   Work weights() const { return {model_.weight_bytes, 0}; }

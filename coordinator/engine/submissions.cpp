@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "coordinator/engine/engine.h"
-#include "worker/step_layout.h"
+#include "worker/slow/step_layout.h"
 
 namespace sfi {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "coordinator/api/answer.h"
+#include "coordinator/api/answers/answer.h"
 
 namespace sfi {
 

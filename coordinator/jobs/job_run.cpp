@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/ids.h"
+#include "coordinator/api/dialects/openai.h"
 
 namespace sfi {
 

@@ -14,7 +14,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "token ids are stored as they lie");
 
-constexpr int64_t kFormatVersion = 2;
+constexpr int64_t kFormatVersion = 3;
 // New jobs leave this much of the disk for the results of old ones.
 constexpr int64_t kSpareBytes = 8 * kMiB;
 
@@ -59,6 +59,18 @@ constexpr const char* kUpgradeToFormat2 = R"(
     WHEN NOT EXISTS (SELECT 1 FROM pages WHERE name = old.name)
     BEGIN INSERT OR IGNORE INTO unused_pages VALUES (old.name); END;
   PRAGMA user_version = 2;)";
+
+// Jobs from before the Selector's last three steps keep the Selector that they were given, and
+// completions name their log-probabilities as chats do. Damaged settings fail when their job
+// starts.
+constexpr const char* kUpgradeToFormat3 = R"(
+  UPDATE requests SET settings = json_set(settings,
+      '$.body.sfi.follow', 0, '$.body.sfi.memory', 0, '$.body.sfi.recency', 0)
+    WHERE CASE WHEN json_valid(settings) THEN json_type(settings, '$.body.sfi.follow') IS NULL END;
+  UPDATE requests SET settings = json_set(settings,
+      '$.body.top_logprobs', json_extract(settings, '$.body.logprobs'), '$.body.logprobs', json('true'))
+    WHERE CASE WHEN json_valid(settings) THEN json_type(settings, '$.body.logprobs') = 'integer' END;
+  PRAGMA user_version = 3;)";
 
 constexpr std::string_view kSelectSummaries =
     "SELECT id, url, status, created_at, ended_at, prompt_tokens, prefilled_tokens, "
@@ -114,7 +126,12 @@ JobStore::JobStore(const StateFolder& folder, const ModelFingerprint& fingerprin
     database_.run("PRAGMA auto_vacuum = FULL");
     database_.transaction([&] { database_.run_script(kSchema); });
   }
-  if (version < 2) database_.transaction([&] { upgrade_from_format_1(); });
+  if (version < kFormatVersion) {
+    database_.transaction([&] {
+      if (version < 2) upgrade_from_format_1();
+      database_.run_script(kUpgradeToFormat3);
+    });
+  }
   // A job of format 1 belongs to the first model that has its samples.
   database_.run("UPDATE jobs SET model = ? WHERE model = ? AND ended_at IS NULL",
                 {fingerprint_, fingerprint.sampled});

@@ -7,6 +7,7 @@
 
 #include "common/ids.h"
 #include "common/log.h"
+#include "coordinator/api/dialects/dialect.h"
 #include "coordinator/http/api_error.h"
 
 namespace sfi {
@@ -66,7 +67,7 @@ std::string Jobs::add(const Request& request, const Idempotency& idempotency) {
   Answer::check(engine_, request);
   const StoredRequest stored = StoredRequest::of(request);
   const JobSummary job{.id = new_id("job-"),
-                       .url = path_of(request.reply.route),
+                       .url = request.reply.dialect->facts.path,
                        .created_at = std::time(nullptr),
                        .progress = {.prompt_tokens = request.prompt_tokens()},
                        .tenant = request.party.tenant};

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/sha256.h"
+#include "coordinator/api/dialects/dialect.h"
 
 namespace sfi {
 namespace {
@@ -26,12 +27,9 @@ Enum read_enum(const JsonField& field, std::span<const std::string_view> names) 
 Json number(float value) { return Json::parse(fmt::format("{}", value)); }
 Json number(int32_t value) { return value; }
 
-// What read_settings reads back.
+// What read_settings and read_logprobs read back, whatever the request's dialect.
 Json body_of(const Request& request) {
-  const auto& [options, sampling, max_tokens, ignore_eos, penalties, acceptance, observed, bins] =
-      request.settings;
-  expect(!acceptance && observed == Observed::nothing && bins.count == 0,
-         "a request from a client");
+  const auto& [options, sampling, max_tokens, ignore_eos, penalties, bins] = request.settings;
   const ReplyOptions& reply = request.reply;
   Json body = {{"temperature", number(sampling.temperature)},
                {"top_p", number(sampling.top_p)},
@@ -53,7 +51,7 @@ Json body_of(const Request& request) {
   if (request.retention == CacheRetention::one_day) body["prompt_cache_retention"] = "24h";
   if (sampling.logprobs) {
     body["logprobs"] = true;
-    body[reply.route == Route::chat ? "top_logprobs" : "logprobs"] = sampling.num_top_logprobs;
+    body["top_logprobs"] = sampling.num_top_logprobs;
   }
   for (const auto& [token, bias] : request.biases)
     body["logit_bias"][std::to_string(token)] = number(bias);
@@ -69,7 +67,7 @@ Json body_of(const Request& request) {
 
 StoredRequest StoredRequest::of(const Request& request) {
   const OutputFormat& output = request.reply.output;
-  Json settings = {{"url", path_of(request.reply.route)},
+  Json settings = {{"url", request.reply.dialect->facts.path},
                    {"body", body_of(request)},
                    {"model", request.reply.model},
                    {"unechoed_tokens", request.reply.num_unechoed},
@@ -89,9 +87,9 @@ StoredRequest StoredRequest::of(const Request& request) {
 Request StoredRequest::restore(const ServedModel& model) const {
   const Json parsed = parse_json(settings, "the stored job");
   const JsonField fields(parsed, "the stored job");
-  Request request = read_settings(read_route(fields.at("url")), fields.at("body"), model);
-  // Jobs from before these options keep the Selector that they were given.
-  if (!fields.at("body").at("sfi").find("follow")) request.settings.options.drop_last_steps();
+  Request request = read_settings(fields.at("body"), model);
+  read_logprobs(fields.at("body"), request.settings.sampling);
+  request.reply.dialect = &read_dialect(fields.at("url"));
   request.reply.model = fields.at("model").string();
   request.reply.num_unechoed = fields.at("unechoed_tokens").integer(0, INT64_MAX);
   OutputFormat& output = request.reply.output;

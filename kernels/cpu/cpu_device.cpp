@@ -25,17 +25,16 @@ void CpuDevice::attend(const AttentionArgs& args) {
   }
 }
 
-void CpuDevice::sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) {
-  cpu::sum_logits(context(), args, lse);
+void CpuDevice::sum_logits(const SumLogitsArgs& call) {
+  cpu::sum_logits(context(), call.selector, call.lse);
 }
 
-void CpuDevice::weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
-                                 DeviceSpan<SelectorSums> sums) {
-  cpu::weigh_candidates(context(), args, all_lse, sums);
+void CpuDevice::weigh_candidates(const WeighArgs& call) {
+  cpu::weigh_candidates(context(), call.selector, call.all_lse, call.sums);
 }
 
-void CpuDevice::score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
-                                 DeviceSpan<RankedCandidate> best) {
+void CpuDevice::score_candidates(const ScoreArgs& call) {
+  const auto& [args, all_sums, best] = call;
   if (!args.options.ranks_by_evidence()) cpu::score_candidates(context(), args, all_sums);
   find_best_candidates(context(), args, all_sums, best);
 }

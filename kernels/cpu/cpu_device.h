@@ -20,11 +20,9 @@ class CpuDevice : public PlainDevice {
   void linear(const LinearArgs& args) override;
   void mix_experts(const ExpertArgs& args) override;
   void attend(const AttentionArgs& args) override;
-  void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override;
-  void weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
-                        DeviceSpan<SelectorSums> sums) override;
-  void score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
-                        DeviceSpan<RankedCandidate> best) override;
+  void sum_logits(const SumLogitsArgs& call) override;
+  void weigh_candidates(const WeighArgs& call) override;
+  void score_candidates(const ScoreArgs& call) override;
   void pick_candidates(const PickArgs& args) override;
 
  private:

@@ -1,6 +1,7 @@
 #include "kernels/cpu/expert_mixer.h"
 
 #include <array>
+#include <atomic>
 #include <functional>
 #include <numeric>
 

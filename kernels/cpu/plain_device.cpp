@@ -141,8 +141,8 @@ void PlainDevice::rotate(const RotateArgs& args) {
                       });
 }
 
-void PlainDevice::merge(const HeadShape& heads, DeviceSpan<const float> from,
-                        DeviceSpan<float> into) {
+void PlainDevice::merge(const MergeArgs& call) {
+  const auto& [heads, from, into] = call;
   const int64_t size = partial_size(heads);
   threads_.for_ranges(into.size() / size, kRowsPerTask, [&](int64_t begin, int64_t end, Scratch&) {
     for (int64_t row = begin; row < end; ++row) {

@@ -29,27 +29,8 @@ class PlainDevice : public Device {
   int64_t batch_bucket(int64_t num_rows) const override { return num_rows; }
   void run_recorded(int64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
-  void embed(const EmbedArgs& args) override;
-  void linear(const LinearArgs& args) override;
-  void mix_experts(const ExpertArgs& args) override;
-  void rotary(const RotaryArgs& args) override;
-  void rotate(const RotateArgs& args) override;
-  void sample(const SampleArgs& args) override;
-
-  void attend(const AttentionArgs& args) override;
-  void merge(const HeadShape& heads, DeviceSpan<const float> from, DeviceSpan<float> into) override;
-  void copy_kv(const CopyKvArgs& args) override;
-  void pack(const PackArgs& args) override;
-  void unpack(const PackArgs& args) override;
-
-  void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override;
-  void weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
-                        DeviceSpan<SelectorSums> sums) override;
-  void score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
-                        DeviceSpan<RankedCandidate> best) override;
-  void pick_candidates(const PickArgs& args) override;
-  void finish_selection(const FinishArgs& args) override;
-  void list_support_moves(const SupportMovesArgs& args) override;
+#define SFI_OPERATION(name, Args) void name(const Args& args) override;
+#include "kernels/operations.inc"
 
  protected:
   Threads& threads() { return threads_; }

@@ -49,4 +49,9 @@ void PlainDevice::linear(const LinearArgs& args) {
   });
 }
 
+void PlainDevice::mlp(const MlpArgs& args) {
+  linear(args.first_half());
+  linear(args.second_half());
+}
+
 }  // namespace sfi::cpu

@@ -88,7 +88,8 @@ void sort_and_cut(std::vector<RankedCandidate>& ranked, size_t budget) {
 
 }  // namespace
 
-void PlainDevice::sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) {
+void PlainDevice::sum_logits(const SumLogitsArgs& call) {
+  const auto& [args, lse] = call;
   const std::vector<Candidate> candidates = local_candidates(args);
   for (int64_t i = 0; i < lse.size(); ++i) {
     std::vector<double> logits(candidates.size());
@@ -99,8 +100,8 @@ void PlainDevice::sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) {
   }
 }
 
-void PlainDevice::weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
-                                   DeviceSpan<SelectorSums> sums) {
+void PlainDevice::weigh_candidates(const WeighArgs& call) {
+  const auto& [args, all_lse, sums] = call;
   const double alpha = args.options.alpha;
   const std::vector<Candidate> candidates = local_candidates(args);
   for (int64_t list = 0; list < args.num_lists(); ++list) {
@@ -122,9 +123,8 @@ void PlainDevice::weigh_candidates(const SelectorArgs& args, DeviceSpan<const fl
   }
 }
 
-void PlainDevice::score_candidates(const SelectorArgs& args,
-                                   DeviceSpan<const SelectorSums> all_sums,
-                                   DeviceSpan<RankedCandidate> best) {
+void PlainDevice::score_candidates(const ScoreArgs& call) {
+  const auto& [args, all_sums, best] = call;
   const std::vector<Candidate> candidates = local_candidates(args);
   for (int64_t first_list = 0; first_list < args.num_lists(); first_list += args.num_kv_heads) {
     std::vector<std::vector<double>> scores;

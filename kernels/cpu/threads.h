@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <vector>
 
+#include "common/parallel.h"
 #include "common/sizes.h"
 
 namespace sfi::cpu {
@@ -35,18 +35,8 @@ class Threads {
   // Calls `run(task, scratch)` for each task below `num_tasks`, in any order. It must not throw.
   template <typename Run>
   void for_each(int64_t num_tasks, Run run) {
-    if (count() == 1 || num_tasks <= 1) {
-      for (int64_t task = 0; task < num_tasks; ++task) run(task, scratch_[0]);
-      return;
-    }
-    const int num_threads = count();
-    std::atomic<int64_t> next = num_threads;
-#pragma omp parallel for num_threads(num_threads) schedule(static, 1)
-    for (int thread = 0; thread < num_threads; ++thread) {
-      for (int64_t task = thread; task < num_tasks; task = next.fetch_add(1)) {
-        run(task, scratch_[thread]);
-      }
-    }
+    parallel_for(count(), num_tasks,
+                 [&](int64_t task, int thread) { run(task, scratch_[thread]); });
   }
 
   // Calls `run(begin, end, scratch)` for ranges of at most `grain` that cover [0, size).

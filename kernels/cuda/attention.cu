@@ -427,7 +427,9 @@ void attend_to(const Context& context, const AttentionArgs& args, LibraryAttenti
 
 }  // namespace
 
-void attend(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
+void attend(const Context& context, const AttentionArgs& args) {
+  LibraryAttention* library =
+      context.library != nullptr && context.library->is_for(args.heads) ? context.library : nullptr;
   expect(args.heads.head_dim == 64 || args.heads.head_dim == 128, "a head size that has kernels");
   if (args.groups.empty()) return;
   (args.heads.kv_type == KvType::int8 ? attend_to<KvType::int8>

@@ -164,4 +164,7 @@ void Blas::mlp(const Context& context, const MlpArgs& args) {
   }
 }
 
+void linear(const Context& context, const LinearArgs& args) { context.blas.linear(context, args); }
+void mlp(const Context& context, const MlpArgs& args) { context.blas.mlp(context, args); }
+
 }  // namespace sfi::cuda

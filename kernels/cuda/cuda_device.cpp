@@ -5,8 +5,8 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <thread>
 
+#include "common/parallel.h"
 #include "kernels/gpu_room.h"
 
 namespace sfi::cuda {
@@ -53,11 +53,6 @@ std::string CudaDevice::prepare_attention(const HeadShape& heads) {
     return fmt::format("prefill attention uses the built-in kernel, which may be slower: {}",
                        error.what());
   }
-}
-
-void CudaDevice::attend(const AttentionArgs& args) {
-  cuda::attend(context(), args,
-               library_ && library_->is_for(args.heads) ? library_.get() : nullptr);
 }
 
 // The evidence comes out of the tenth of memory that the KV leaves by default.
@@ -193,10 +188,12 @@ void CudaDevice::synchronize() {
   const Clock::time_point start = Clock::now();
   for (cudaStream_t awaited : {stream_.get(), side_stream_.get()}) {
     cudaError_t status = cudaErrorNotReady;
-    while ((status = cudaStreamQuery(awaited)) == cudaErrorNotReady) {
-      if (watch_) watch_(Clock::now() - start);
-      std::this_thread::yield();
-    }
+    const auto is_finished = [&] {
+      status = cudaStreamQuery(awaited);
+      if (status == cudaErrorNotReady && watch_) watch_(Clock::now() - start);
+      return status != cudaErrorNotReady;
+    };
+    poll_until(is_finished, Seconds(0.01));  // a nap would add much to a fast step
     check(status, "run its queued work");
   }
   staging_used_ = 0;

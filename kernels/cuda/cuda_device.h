@@ -48,45 +48,16 @@ class CudaDevice : public Device {
   int64_t batch_bucket(int64_t num_rows) const override;
   void run_recorded(int64_t key, const std::function<void()>& enqueue) override;
 
-  void embed(const EmbedArgs& args) override { cuda::embed(context(), args); }
-  void linear(const LinearArgs& args) override { blas_.linear(context(), args); }
-  void mlp(const MlpArgs& args) override { blas_.mlp(context(), args); }
-  void mix_experts(const ExpertArgs& args) override { cuda::mix_experts(context(), args); }
-  void rotary(const RotaryArgs& args) override { cuda::rotary(context(), args); }
-  void rotate(const RotateArgs& args) override { cuda::rotate(context(), args); }
-  void sample(const SampleArgs& args) override { cuda::sample(context(), args); }
-  void attend(const AttentionArgs& args) override;
-  void merge(const HeadShape& heads, DeviceSpan<const float> from,
-             DeviceSpan<float> into) override {
-    cuda::merge(context(), heads, from, into);
-  }
-  void copy_kv(const CopyKvArgs& args) override { cuda::copy_kv(context(), args); }
-  void pack(const PackArgs& args) override { cuda::pack(context(), args); }
-  void unpack(const PackArgs& args) override { cuda::unpack(context(), args); }
-  void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override {
-    cuda::sum_logits(context(), args, lse);
-  }
-  void weigh_candidates(const SelectorArgs& args, DeviceSpan<const float> all_lse,
-                        DeviceSpan<SelectorSums> sums) override {
-    cuda::weigh_candidates(context(), args, all_lse, sums);
-  }
-  void score_candidates(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
-                        DeviceSpan<RankedCandidate> best) override {
-    cuda::score_candidates(context(), args, all_sums);
-    find_best_candidates(context(), args, best);
-  }
-  void pick_candidates(const PickArgs& args) override { cuda::pick_candidates(context(), args); }
-  void finish_selection(const FinishArgs& args) override {
-    cuda::finish_selection(context(), args);
-  }
-  void list_support_moves(const SupportMovesArgs& args) override {
-    cuda::list_support_moves(context(), args);
-  }
+#define SFI_OPERATION(name, Args) \
+  void name(const Args& args) override { cuda::name(context(), args); }
+#include "kernels/operations.inc"
 
  private:
   using Graph = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 
-  Context context() { return {stream(), num_multiprocessors_, can_start_early_, scratch_}; }
+  Context context() {
+    return {stream(), num_multiprocessors_, can_start_early_, scratch_, blas_, library_.get()};
+  }
   // Returns false if the job is ending, and queued work may never finish.
   bool try_synchronize() noexcept;
   void release(std::byte* address) noexcept;

@@ -7,6 +7,7 @@
 
 namespace sfi::cuda {
 
+class Blas;
 class LibraryAttention;
 
 struct Context {
@@ -14,6 +15,8 @@ struct Context {
   int num_multiprocessors;
   bool can_start_early;             // see launch_early
   DeviceArray<std::byte>& scratch;  // any operation may overwrite it
+  Blas& blas;
+  LibraryAttention* library;  // if there is one, `attend` gives it what it can take
 
   template <typename T>
   T* scratch_for(int64_t count) const {
@@ -21,7 +24,8 @@ struct Context {
   }
 };
 
-void embed(const Context& context, const EmbedArgs& args);
+#define SFI_OPERATION(name, Args) void name(const Context& context, const Args& args);
+#include "kernels/operations.inc"
 // Writes the rows, normalised if `norm` is given, as a dense matrix of `type`.
 void convert_rows(const Context& context, Rows input, int64_t size, const Norm* norm, DType type,
                   void* output);
@@ -54,31 +58,9 @@ void gate(const Context& context, Rows ups, int64_t size, Rows output);
 // The same from rows of gates and then ups, into a dense matrix. `size` is a multiple of 8.
 void gate_bf16(const Context& context, const Bf16* gates_and_ups, int64_t num_rows, int64_t size,
                Bf16* output);
-void mix_experts(const Context& context, const ExpertArgs& args);
-void rotary(const Context& context, const RotaryArgs& args);
-// The head size is 64 or 128.
-void rotate(const Context& context, const RotateArgs& args);
-void copy_kv(const Context& context, const CopyKvArgs& args);
-void pack(const Context& context, const PackArgs& args);
-void unpack(const Context& context, const PackArgs& args);
-void sample(const Context& context, const SampleArgs& args);
-
-// The head size is 64 or 128. A `library`, which must be for these heads, takes what it can.
-void attend(const Context& context, const AttentionArgs& args, LibraryAttention* library);
-void merge(const Context& context, const HeadShape& heads, DeviceSpan<const float> from,
-           DeviceSpan<float> into);
-
-void sum_logits(const Context& context, const SelectorArgs& args, DeviceSpan<float> lse);
-void weigh_candidates(const Context& context, const SelectorArgs& args,
-                      DeviceSpan<const float> all_lse, DeviceSpan<SelectorSums> sums);
-// Leaves each score in the first line of its list.
-void score_candidates(const Context& context, const SelectorArgs& args,
-                      DeviceSpan<const SelectorSums> all_sums);
+// The second half of `score_candidates`, which leaves each score in the first line of its list.
 void find_best_candidates(const Context& context, const SelectorArgs& args,
                           DeviceSpan<RankedCandidate> best);
-void pick_candidates(const Context& context, const PickArgs& args);
-void finish_selection(const Context& context, const FinishArgs& args);
-void list_support_moves(const Context& context, const SupportMovesArgs& args);
 
 // Whether the kernels that this GPU runs were compiled for early starts.
 bool kernels_can_start_early();

@@ -55,7 +55,9 @@ class Trial {
   }
 
   std::vector<float> run(LibraryAttention* library) {
-    attend(context_, args_, library);
+    Context context = context_;
+    context.library = library;
+    attend(context, args_);
     return download(device_, args_.partials);
   }
 

@@ -188,8 +188,8 @@ void combine_splits(const Context& context, const SplitAttention& attention) {
                kWarps * kWarpSize, 0, attention);
 }
 
-void merge(const Context& context, const HeadShape& heads, DeviceSpan<const float> from,
-           DeviceSpan<float> into) {
+void merge(const Context& context, const MergeArgs& call) {
+  const auto& [heads, from, into] = call;
   launch(context, merge_kernel,
          {into.size() / partial_size(heads), ceil_div(heads.num_heads, kWarps)}, kWarps * kWarpSize,
          0, {heads, from.address(), into.address()});

@@ -265,7 +265,8 @@ __global__ void score_kernel(const __grid_constant__ ScoreLaunch p) {
 
 }  // namespace
 
-void sum_logits(const Context& context, const SelectorArgs& args, DeviceSpan<float> lse) {
+void sum_logits(const Context& context, const SumLogitsArgs& call) {
+  const auto& [args, lse] = call;
   const SumLaunch p{args, num_parts(args), context.scratch_for<float>(lse.size() * num_parts(args)),
                     lse.address()};
   launch(context, sum_logits_kernel, {lse.size(), p.num_parts}, kPartThreads, sizeof(ReduceRoom),
@@ -273,8 +274,8 @@ void sum_logits(const Context& context, const SelectorArgs& args, DeviceSpan<flo
   launch(context, finish_lse_kernel, {ceil_div(lse.size(), kFinishThreads)}, kFinishThreads, 0, p);
 }
 
-void weigh_candidates(const Context& context, const SelectorArgs& args,
-                      DeviceSpan<const float> all_lse, DeviceSpan<SelectorSums> sums) {
+void weigh_candidates(const Context& context, const WeighArgs& call) {
+  const auto& [args, all_lse, sums] = call;
   const WeighLaunch p{args, all_lse, num_parts(args),
                       context.scratch_for<SelectorSums>(sums.size() * num_parts(args)),
                       sums.address()};
@@ -284,18 +285,19 @@ void weigh_candidates(const Context& context, const SelectorArgs& args,
          p);
 }
 
-void score_candidates(const Context& context, const SelectorArgs& args,
-                      DeviceSpan<const SelectorSums> all_sums) {
+void score_candidates(const Context& context, const ScoreArgs& call) {
+  const auto& [args, all_sums, best] = call;
   const ScoreLaunch p{args, all_sums, context.scratch_for<Mixture>(args.num_lists())};
   launch(context, mixture_kernel, {ceil_div(args.num_lists(), kFinishThreads)}, kFinishThreads, 0,
          p);
   if (args.options.ranks_by_evidence()) {
     launch(context, score_by_evidence_kernel, {args.num_lists(), num_parts(args)}, kPartThreads, 0,
            p);
-    return;
+  } else {
+    launch(context, score_kernel, {args.pages.size(), args.num_layers}, kPageTokens,
+           sizeof(ScoreRoom), p);
   }
-  launch(context, score_kernel, {args.pages.size(), args.num_layers}, kPageTokens,
-         sizeof(ScoreRoom), p);
+  find_best_candidates(context, args, best);
 }
 
 }  // namespace sfi::cuda

@@ -5,6 +5,8 @@
 #include "common/log.h"
 #include "worker/working_set.h"
 
+#include "measure/instruments.h"
+
 namespace sfi {
 namespace {
 
@@ -102,12 +104,12 @@ class MassListener : public WaitingListener {
 Passage passage_at(std::span<const Token> document, int64_t page) {
   const auto prompt = document.first(page * kPageTokens + kPromptOverhang);
   const auto forced = document.subspan(prompt.size(), kPassageTokens);
-  return {
-      {.prompt = {prompt.begin(), prompt.end()},
-       .settings = {.max_tokens = kPassageTokens, .ignore_eos = true, .observed = Observed::logits},
-       .names = PageNames::of(prompt, ""),
-       .forced = {forced.begin(), forced.end()}},
-      std::vector<std::vector<float>>(kPassageTokens)};
+  return {{.prompt = {prompt.begin(), prompt.end()},
+           .settings = {.max_tokens = kPassageTokens, .ignore_eos = true},
+           .names = PageNames::of(prompt, ""),
+           .forced = {forced.begin(), forced.end()},
+           .plugin = {.observer = kObserveLogits}},
+          std::vector<std::vector<float>>(kPassageTokens)};
 }
 
 // Those of `variants` run together.
@@ -148,8 +150,9 @@ void compare_passages(const EvalParts& parts, std::span<Passage> passages,
     run_passages<MassListener>(parts, engine, passages.first(1), {first, end - first}, results,
                                [](Passage&, SequenceRequest& request) {
                                  request.settings.options.mode = Mode::exact;
-                                 request.settings.observed = Observed::support;
-                                 request.fixed_drafts = INT32_MAX;
+                                 request.plugin.observer = kObserveSupport;
+                                 request.make_drafter =
+                                     scripted_drafts({.count = INT32_MAX, .is_always_right = true});
                                  return std::make_shared<MassListener>(request.settings.options);
                                });
   });

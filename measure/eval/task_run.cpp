@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "common/log.h"
-#include "coordinator/api/chat_prompt.h"
+#include "coordinator/api/dialects/chat_prompt.h"
 
 namespace sfi {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/utf8.h"
-#include "coordinator/api/chat_prompt.h"
+#include "coordinator/api/dialects/chat_prompt.h"
 #include "measure/text/answer_checks.h"
 
 namespace sfi {

@@ -132,7 +132,7 @@ TEST(Communicator, MergesPartialsAtTheirOwnersAlikeOnBothRoutes) {
       EXPECT_EQ(merged(LinkRoute::direct), over_ring);
       expected.assign(part_of(0));
       for (int owner = 1; owner < control.size(); ++owner) {
-        device.merge(heads, other.assign(part_of(owner)), expected.span());
+        device.merge({heads, other.assign(part_of(owner)), expected.span()});
       }
       device.synchronize();
       EXPECT_TRUE(all_near(

@@ -49,7 +49,7 @@ class GpuSlowStep : public testing::Test {
   // A slow step with a refresh, and then a fast step, for each cycle.
   static SequenceRequest cycles(int32_t count) {
     SequenceRequest request = tiny_request(Mode::sfi, 3, 2 * count);
-    request.synthetic_tokens = 3 * kPageTokens;
+    prepend_synthetic(request, 3 * kPageTokens);
     request.settings.options.min_gap = request.settings.options.max_gap = 2;
     return request;
   }

@@ -302,7 +302,8 @@ TEST_P(Attention, MergeWeighsByLogSumExpAndAnEmptyShardIsNeutral) {
   Bench bench(GetParam());
   const float log3 = std::log(3.0F);
   const auto into = bench.put<float>({4, 0, 1, 2, 0, 0, 0, 0, 0, 5, kEmpty, kEmpty});
-  bench->merge(heads, bench.put<float>({0, 4, 0, 0, 7, 8, 0, 0, log3, kEmpty, -90, kEmpty}), into);
+  bench->merge(
+      {heads, bench.put<float>({0, 4, 0, 0, 7, 8, 0, 0, log3, kEmpty, -90, kEmpty}), into});
   const std::vector<float> expected{1, 3, 1, 2, 7, 8, 0, 0, std::log(4.0F), 5, -90, kEmpty};
   EXPECT_TRUE(all_near(bench.get(into), expected, 1e-6));
 }

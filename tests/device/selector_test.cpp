@@ -63,11 +63,11 @@ Selected select(const DeviceKind& kind, const Trial& c) {
   const auto part = [&](auto all, int rank) {
     return all.subspan(all.size() / c.num_ranks * rank, all.size() / c.num_ranks);
   };
-  for (int rank = 0; rank < c.num_ranks; ++rank) bench->sum_logits(shards[rank], part(lse, rank));
+  for (int rank = 0; rank < c.num_ranks; ++rank) bench->sum_logits({shards[rank], part(lse, rank)});
   for (int rank = 0; rank < c.num_ranks; ++rank)
-    bench->weigh_candidates(shards[rank], lse, part(sums, rank));
+    bench->weigh_candidates({shards[rank], lse, part(sums, rank)});
   for (int rank = 0; rank < c.num_ranks; ++rank)
-    bench->score_candidates(shards[rank], sums, part(best, rank));
+    bench->score_candidates({shards[rank], sums, part(best, rank)});
   const auto picked = bench.room<RankedCandidate>(lists * c.budget);
   bench->pick_candidates({best, lists, c.budget, picked});
   Selected selected{.best = bench.get(best)};

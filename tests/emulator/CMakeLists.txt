@@ -16,7 +16,7 @@ if(SFI_HAS_CUDNN)
   target_sources(sfi_cuda_emulated PRIVATE cudnn.cpp)
   target_include_directories(sfi_cuda_emulated SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
 endif()
-target_compile_options(sfi_cuda_emulated PRIVATE -O3 -fno-strict-aliasing -fopenmp-simd)
+target_compile_options(sfi_cuda_emulated PRIVATE -O3 -fno-strict-aliasing)
 # It must call its own stand-ins even if the real libraries are loaded too.
 target_link_options(sfi_cuda_emulated PRIVATE -fsanitize=alignment LINKER:-Bsymbolic-functions)
 target_link_libraries(sfi_cuda_emulated PRIVATE

@@ -1,7 +1,7 @@
 // The input is a template, and then its variables as a JSON object.
 #include "common/utf8.h"
-#include "model/jinja/template.h"
 #include "tests/fuzz/target.h"
+#include "text/jinja/template.h"
 
 namespace sfi {
 

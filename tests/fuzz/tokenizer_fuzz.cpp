@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "common/utf8.h"
-#include "model/nfc.h"
-#include "model/tokenizer.h"
 #include "tests/fuzz/target.h"
+#include "text/nfc.h"
+#include "text/tokenizer.h"
 
 namespace sfi {
 namespace {

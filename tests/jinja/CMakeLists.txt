@@ -1,2 +1,2 @@
 add_executable(sfi_render render.cpp)
-target_link_libraries(sfi_render PRIVATE sfi_model)
+target_link_libraries(sfi_render PRIVATE sfi_text)

@@ -10,8 +10,8 @@
 #include <iostream>
 
 #include "common/error.h"
-#include "model/chat_template.h"
-#include "model/tokenizer.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
 
 namespace sfi {
 namespace {

@@ -48,7 +48,9 @@ void with_engine(const Checkpoint& checkpoint, const ClusterSettings& settings,
     }
     if (settings.change_store) settings.change_store(job.rank(), store);
     device->prepare_attention(config.heads);
-    Worker worker({*device, control, communicator, config, weights, vocabulary, store});
+    Instruments instruments(*device, config);
+    Worker worker(
+        {*device, control, communicator, config, weights, vocabulary, store, 1, &instruments});
     run_rank(worker, control, engine, client);
     if (settings.at_exit) settings.at_exit();
   });

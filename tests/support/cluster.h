@@ -7,6 +7,7 @@
 
 #include "coordinator/engine/engine.h"
 #include "kvstore/page_store.h"
+#include "measure/instruments.h"
 #include "model/checkpoint.h"
 #include "tests/support/devices.h"
 #include "tests/support/spy_device.h"
@@ -41,12 +42,11 @@ class Recorder : public WaitingListener {
     tokens.push_back(token);
     return !on_each || on_each(token);
   }
-  void on_observation(const Observation& observation) override { observed.push_back(observation); }
+
   std::vector<Token> ids() const;
 
   std::function<bool(const GeneratedToken&)> on_each;
   std::vector<GeneratedToken> tokens;
-  std::vector<Observation> observed;
   Outcome outcome;
 };
 

@@ -34,7 +34,8 @@ void SpyDevice::attend(const AttentionArgs& args) {
   for (const AttentionGroup& group : groups) seen_.pages_read += group.num_pages;
 }
 
-void SpyDevice::sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) {
+void SpyDevice::sum_logits(const SumLogitsArgs& call) {
+  const auto& [args, lse] = call;
   const std::vector<AttentionPage> pages = sfi::download(inner(), args.pages);
   const std::vector<float> evidence = sfi::download(inner(), args.evidence);
   const int64_t num_lines = int64_t{args.num_kv_heads} * (args.num_rows + 1);
@@ -55,7 +56,7 @@ void SpyDevice::sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) {
       }
     }
   }
-  inner().sum_logits(args, lse);
+  inner().sum_logits({args, lse});
 }
 
 void SpyDevice::pick_candidates(const PickArgs& args) {
@@ -67,6 +68,13 @@ void SpyDevice::pick_candidates(const PickArgs& args) {
     std::ranges::transform(sfi::download(inner(), args.selected.subspan(first, layer_size)),
                            std::back_inserter(seen_.selected.emplace_back()), position_of);
   }
+}
+
+void SpyDevice::finish_selection(const FinishArgs& args) {
+  inner().finish_selection(args);
+  const std::vector<RankedCandidate> selection = sfi::download(inner(), args.selection);
+  const std::lock_guard lock(seen_.mutex);
+  std::ranges::transform(selection, std::back_inserter(seen_.finished), position_of);
 }
 
 }  // namespace sfi::test

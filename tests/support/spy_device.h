@@ -17,7 +17,8 @@ struct Observations {
   // For each layer of each slow step that scored: [KV head][line][position] and [KV head][budget].
   std::vector<std::vector<float>> evidence;
   std::vector<std::vector<int32_t>> selected;
-  int64_t pages_read = 0;  // by all groups, in all layers
+  std::vector<int32_t> finished;  // the same after `follow`, `memory` and `recency`, end to end
+  int64_t pages_read = 0;         // by all groups, in all layers
 };
 
 // Passes everything on to another device, whose new memory it first fills with NaN.
@@ -29,8 +30,9 @@ class SpyDevice : public ForwardingDevice {
   DeviceMemory allocate(int64_t bytes) override;
   void sample(const SampleArgs& args) override;
   void attend(const AttentionArgs& args) override;
-  void sum_logits(const SelectorArgs& args, DeviceSpan<float> lse) override;
+  void sum_logits(const SumLogitsArgs& call) override;
   void pick_candidates(const PickArgs& args) override;
+  void finish_selection(const FinishArgs& args) override;
 
  private:
   std::unique_ptr<Device> owned_;

@@ -29,10 +29,9 @@ void replay(const std::filesystem::path& folder) {
   const std::vector<Token> forced = given.at("forced").integers(0, kMaxVocabularySize);
 
   // One more token than is forced, so that the last of those gets its support as any other.
-  SequenceRequest request{.prompt = given.at("prompt").integers(0, kMaxVocabularySize),
-                          .settings = {.max_tokens = static_cast<int32_t>(forced.size()) + 1,
-                                       .ignore_eos = true,
-                                       .observed = Observed::selection}};
+  SequenceRequest request{
+      .prompt = given.at("prompt").integers(0, kMaxVocabularySize),
+      .settings = {.max_tokens = static_cast<int32_t>(forced.size()) + 1, .ignore_eos = true}};
   read_options(given.at("sfi"), request.settings.options);
   Observations seen;
   force_tokens(seen, request.prompt_end(), forced);
@@ -57,10 +56,7 @@ void replay(const std::filesystem::path& folder) {
   }
   std::ofstream evidence(folder / "evidence.f32", std::ios::binary);
   for (const std::vector<float>& layer : seen.evidence) append(evidence, layer);
-  std::vector<int32_t> selected;
-  for (const Observation& observation : recorder->observed)
-    selected.insert(selected.end(), observation.values.begin(), observation.values.end());
-  std::ofstream(folder / "result.json") << Json{{"slow", slow}, {"selected", selected}};
+  std::ofstream(folder / "result.json") << Json{{"slow", slow}, {"selected", seen.finished}};
 }
 
 }  // namespace

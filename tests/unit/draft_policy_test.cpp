@@ -19,7 +19,7 @@ double gain(const DraftCosts& costs, const std::function<double(int64_t)>& chanc
   double seconds = 0;
   int64_t num_tokens = 0;
   for (int32_t count = 0; num_tokens < kNumTokens;) {
-    const int32_t next = policy.choose(costs, 63);
+    const int32_t next = policy.count_fast_drafts(costs, 63);
     int32_t num_accepted = 0;
     while (num_accepted < count && random.chance(chance_at(num_tokens))) ++num_accepted;
     seconds += count * costs.fast_seconds + costs.slow_seconds(count + 1) +
@@ -47,7 +47,7 @@ TEST(DraftPolicy, DraftsAgainOnceDraftsAreRightAgain) {
 }
 
 TEST(DraftPolicy, DoesNotDraftWhereAFastStepIsNoFaster) {
-  EXPECT_EQ(DraftPolicy().choose({1, 0, [](int32_t /*rows*/) { return 1.0; }}, 63), 0);
+  EXPECT_EQ(DraftPolicy().count_fast_drafts({1, 0, [](int32_t /*rows*/) { return 1.0; }}, 63), 0);
 }
 
 TEST(StepCost, ForgetsTheTimeOfFastStepsThatNoLongerRun) {

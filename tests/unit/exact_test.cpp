@@ -2,7 +2,7 @@
 #include <iostream>
 
 #include "tests/support/answers.h"
-#include "worker/step_layout.h"
+#include "worker/slow/step_layout.h"
 
 namespace sfi::test {
 namespace {
@@ -27,7 +27,7 @@ SequenceRequest random_exact_request(Random& random, uint64_t seed) {
   settings.sampling.seed = seed;
   settings.ignore_eos = random.chance(0.5);
   if (random.chance(0.4)) settings.penalties = {0.5F, 0.4F, 1.3F};
-  if (random.chance(0.8)) request.fixed_drafts = random.between(1, 12);
+  if (random.chance(0.8)) request.make_drafter = scripted_drafts({random.between(1, 12)});
   return with_names(request);
 }
 
@@ -90,22 +90,54 @@ TEST(Exact, EqualsDenseOnTwoHundredCases) {
 }
 
 // With all of the context in the support every draft is right, unless the working set keeps a row
-// of one that was rejected. Half are rejected by decree, and the rest accepted unseen.
+// of one that was rejected. Half are spoilt on rank 0, after fast steps have stored their KV.
 TEST(Exact, RejectedDraftsLeaveNothingBehind) {
   for (const int num_ranks : {1, 3}) {
     SequenceRequest request = tiny_request(Mode::exact, 230, 300);
     request.settings.options = {.mode = Mode::exact, .budget = 1000, .max_gap = 20};
     request.settings.penalties = {0.5F, 0.4F, 1.3F};
-    request.fixed_drafts = 9;
+    request.make_drafter = scripted_drafts({9});
     const auto dense = generate(tiny_model(), {}, as_dense(request));
     const auto all = generate(tiny_model(), {.num_ranks = num_ranks}, request);
     EXPECT_EQ(all->outcome.drafted, all->outcome.fast_steps);
     EXPECT_EQ(all->outcome.slow_steps, 31);
-    request.settings.acceptance = 0.5F;
+    request.make_drafter = scripted_drafts({9, 0.5F});
     const auto half = generate(tiny_model(), {.num_ranks = num_ranks}, request);
     EXPECT_GT(half->outcome.drafted, 5 * half->outcome.fast_steps);
     EXPECT_EQ(half->ids(), dense->ids());
     EXPECT_EQ(all->ids(), dense->ids());
+  }
+}
+
+// Knows the answer, and proposes far too much of it.
+class Oracle : public Drafter {
+ public:
+  explicit Oracle(std::vector<Token> answer) : answer_(std::move(answer)) {}
+
+  int32_t count_fast_drafts(const DraftCosts& /*costs*/, int32_t /*most*/) const override {
+    return 0;
+  }
+  void propose(const SequenceText& text, std::vector<Token>& drafts) override {
+    drafts.assign(answer_.begin() + std::ssize(text.answer), answer_.end());
+    drafts.resize(1000);
+  }
+  void observe(int32_t /*num_drafted*/, int32_t /*num_accepted*/) override {}
+
+ private:
+  std::vector<Token> answer_;
+};
+
+TEST(Exact, ChecksDraftsThatNoFastStepMade) {
+  SequenceRequest request = tiny_request(Mode::exact, 500, 50);
+  request.settings.options.max_gap = 20;
+  request.settings.penalties = {0.5F, 0.4F, 1.3F};
+  const std::vector<Token> dense = generate(tiny_model(), {}, as_dense(request))->ids();
+  request.make_drafter = [&] { return std::make_unique<Oracle>(dense); };
+  for (const int num_ranks : {1, 3}) {
+    const auto exact = generate(tiny_model(), {.num_ranks = num_ranks}, request);
+    EXPECT_EQ(exact->ids(), dense);
+    EXPECT_EQ(exact->outcome.slow_steps, 4);
+    EXPECT_EQ(exact->outcome.traffic.gather_bytes, 0);
   }
 }
 
@@ -114,8 +146,8 @@ TEST(Exact, SelectsOnceInMinGapTokensWhileItsDraftsAreRight) {
     SequenceRequest request = tiny_request(Mode::exact, 600, 50);
     request.settings.options.min_gap = 16;
     request.settings.options.max_gap = 64;
-    request.settings.acceptance = acceptance;
-    request.fixed_drafts = 3;
+    request.forced.assign(50, 7);
+    request.make_drafter = scripted_drafts({3, acceptance});
     Observations seen;
     generate(tiny_model(), {.observations = &seen}, request);
     return std::ssize(seen.evidence) / tiny_model().config().num_layers();
@@ -129,7 +161,7 @@ TEST(Exact, SelectsForAHistogramEvenIfItNeverDrafts) {
     SequenceRequest request = tiny_request(Mode::exact, 600, 50);
     request.settings.options.min_gap = 16;
     request.settings.support_bins = {num_bins, 600};
-    request.fixed_drafts = 0;
+    request.make_drafter = scripted_drafts({0});
     Observations seen;
     EXPECT_EQ(generate(tiny_model(), {.observations = &seen}, request)->ids(),
               generate(tiny_model(), {}, as_dense(request))->ids());
@@ -144,7 +176,7 @@ TEST(Exact, DraftsAndTheirChecksObeyBannedSequences) {
   const TinyCheckpoint tiny;
   SequenceRequest request = tiny_request(Mode::exact, 40, 30);
   request.settings.options.budget = 100;  // all of it, so that every draft is right
-  request.fixed_drafts = 5;
+  request.make_drafter = scripted_drafts({5});
   Json banned = Json::array();
   std::vector<Token> answer = generate(tiny.load(), {}, request)->ids();
   for (const size_t at : {0, 3, 9}) {
@@ -164,7 +196,7 @@ TEST(Exact, RunsInOneBatchWithTheOtherModesAndOutlivesAnEviction) {
   for (const Mode mode : {Mode::sfi, Mode::exact, Mode::dense, Mode::exact}) {
     SequenceRequest& request = requests.emplace_back(tiny_request(mode, 200, 330, requests.size()));
     request.settings.options.budget = 0;
-    request.fixed_drafts = 4;
+    request.make_drafter = scripted_drafts({4});
   }
   ClusterSettings settings{.pool_pages = 8};
   settings.engine.scheduler.allowance = 10;
@@ -199,7 +231,7 @@ TEST(Exact, OnAGpuPicksWhatDenseAttentionOnTheCpuRanksFirst) {
   SequenceRequest request = tiny_request(Mode::exact, 245, 30);
   request.settings.options.budget = 150;
   request.settings.options.max_gap = 20;
-  request.fixed_drafts = 17;
+  request.make_drafter = scripted_drafts({17});
   const auto answer = generate(model, {.num_ranks = 2, .device = *device}, request);
   EXPECT_GT(answer->outcome.fast_steps, 3);
   EXPECT_GT(answer->outcome.drafted, answer->outcome.fast_steps);

@@ -4,7 +4,7 @@
 #include "coordinator/engine/engine.h"
 #include "coordinator/jobs/stored_request.h"
 #include "kvstore/kv_identity.h"
-#include "measure/bounds.h"
+#include "measure/plan/bounds.h"
 #include "model/families/families.h"
 #include "tests/support/checks.h"
 #include "tests/support/tiny_checkpoint.h"

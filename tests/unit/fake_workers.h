@@ -106,7 +106,8 @@ class FakeWorkers {
       State& state = running_.at(added.sequence);
       state.table.append(added.page);
       EXPECT_FALSE(idle_.contains(added.page.id));
-      if (added.synthetic) state.stored = state.length += kPageTokens;
+      if (added.page.first_position < state.admission.plugin.supplied_tokens)
+        state.stored = state.length += kPageTokens;
       if (added.is_in_pool) continue;
       EXPECT_TRUE(used_ids_.insert(added.page.id).second);
       contents_[added.page.id];

@@ -1,5 +1,5 @@
 // Holds the working set and the gather to a simple model: every row's bytes spell its own name.
-#include "worker/gather.h"
+#include "worker/slow/gather.h"
 
 #include <set>
 

@@ -1,6 +1,7 @@
 #include "coordinator/jobs/job_store.h"
 
 #include "common/log.h"
+#include "coordinator/api/dialects/dialect.h"
 #include "tests/support/checks.h"
 #include "tests/support/tiny_checkpoint.h"
 
@@ -84,18 +85,44 @@ TEST_F(Store, JobsOfAnotherModelWait) {
 
 TEST_F(Store, ALaterFormatOrADamagedFileIsRefusedAndLeftAlone) {
   open();
-  Database(state_.path() / "jobs.db").run("PRAGMA user_version = 3");
-  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format 3"));
+  Database(state_.path() / "jobs.db").run("PRAGMA user_version = 4");
+  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format 4"));
   const auto path = folder_.write("state/jobs.db", std::string(5000, 'x'));
   EXPECT_THAT(refusal([&] { open(); }), HasSubstr("move it away"));
   EXPECT_EQ(read_file(path, kMiB), std::string(5000, 'x'));
+}
+
+TEST_F(Store, SettingsOfFormat2KeepTheirMeaning) {
+  const ServedModel model{"m", tiny_model(), {}, 100};
+  const Json body = {{"prompt", "ab"}, {"logprobs", 3}, {"seed", UINT64_MAX}, {"top_p", 0.3}};
+  Request request = read_request(completions_dialect(), {{body, ""}}, model);
+  StoredRequest stored = StoredRequest::of(request);
+  Json old = Json::parse(stored.settings);
+  old["body"]["logprobs"] = 3;
+  old["body"].erase("top_logprobs");
+  for (const char* later : {"follow", "memory", "recency"}) old["body"]["sfi"].erase(later);
+  {
+    JobStore store = open();
+    store.add({.id = "recent"}, stored, {});
+    store.add({.id = "old"}, {old.dump(), stored.tokens}, {});
+    store.add({.id = "damaged"}, stored, {});
+  }
+  Database(state_.path() / "jobs.db")
+      .run_script(
+          "UPDATE requests SET settings = '{' WHERE id = 'damaged'; PRAGMA user_version = 2");
+  JobStore store = open();
+  EXPECT_EQ(store.request("recent").settings, stored.settings);
+  request.settings.options.drop_last_steps();
+  EXPECT_EQ(StoredRequest::of(store.request("old").restore(model)).settings,
+            StoredRequest::of(request).settings);
+  EXPECT_THROW(store.request("damaged").restore(model), InputError);
 }
 
 TEST(StoredRequest, KeepsEverySettingWhateverTheLaterDefaults) {
   const Json body = Json::parse(
       R"({"prompt": ["ab", "c"], "temperature": 0.7, "n": 2, "echo": true, "logprobs": 0,
       "repetition_penalty": 0.01, "logit_bias": {"5": -3.3}, "stop": "é", "sfi": {"exclusivity_temperature": 0.01}})");
-  const Request request = read_request(Route::completions, {{body, ""}},
+  const Request request = read_request(completions_dialect(), {{body, ""}},
                                        {"m", tiny_model(), {.mode = Mode::sfi, .budget = 7}, 100});
   const StoredRequest stored = StoredRequest::of(request);
   const Request restored = stored.restore({"renamed", tiny_model(), {.mode = Mode::dense}, 100});

@@ -1,4 +1,4 @@
-#include "coordinator/api/output_parser.h"
+#include "coordinator/api/answers/output_parser.h"
 
 #include <fmt/format.h>
 

@@ -1,5 +1,5 @@
 // Holds the plan to the engine's own parts, and its bounds to cases worked by hand.
-#include "measure/sizing.h"
+#include "measure/plan/sizing.h"
 #include "tests/support/checks.h"
 #include "tests/support/cluster.h"
 #include "tests/support/tiny_checkpoint.h"
@@ -50,7 +50,7 @@ TEST(Plan, PredictsWhatASlowStepSendsRoundTheRing) {
     for (const int num_ranks : {1, 2, 3, 4}) {
       // The last token comes from a fast step, so every slow step selects.
       SequenceRequest request = tiny_request(mode, 2, 2 * kSteps + 2);
-      request.synthetic_tokens = kContext;
+      prepend_synthetic(request, kContext);
       request.settings.options.min_gap = request.settings.options.max_gap = 2;
       const Workload work{.context = kContext, .options = request.settings.options};
       const Outcome outcome =

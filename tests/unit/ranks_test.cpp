@@ -148,7 +148,7 @@ std::vector<int64_t> pages_held(const Engine& engine) {
 TEST(Ranks, EachHoldsItsShareOfThePagesAndFreesThem) {
   constexpr int64_t kNumPages = 25;
   SequenceRequest request = tiny_request(Mode::dense, 5, 3);
-  request.synthetic_tokens = (kNumPages - 1) * kPageTokens;
+  prepend_synthetic(request, (kNumPages - 1) * kPageTokens);
   for (const int num_ranks : {1, 2, 3, 4}) {
     with_engine(tiny_model(), {.num_ranks = num_ranks}, [&](Engine& engine) {
       std::vector<int64_t> held;

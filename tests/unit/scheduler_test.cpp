@@ -1,5 +1,6 @@
+#include "measure/instruments.h"
 #include "tests/unit/fake_workers.h"
-#include "worker/step_layout.h"
+#include "worker/slow/step_layout.h"
 
 namespace sfi::test {
 namespace {
@@ -17,7 +18,7 @@ constexpr ModelCost kCost{269e6, 23040, 212e6, 69120};
 
 SequenceRequest prefill_from(int32_t position, int64_t num_tokens) {
   SequenceRequest request = request_of(num_tokens, 1);
-  request.synthetic_tokens = position;
+  prepend_synthetic(request, position);
   return request;
 }
 
@@ -270,8 +271,8 @@ TEST(Scheduler, OnlyTheRefreshesThatFitShareASlowStep) {
   Scheduler scheduler({.pool_pages = 1 << 20, .heads = kHeads});
   SequenceRequest request = request_of(1, 10);
   const int64_t page_bytes = evidence_size(kHeads, 1, 1) * int64_t{sizeof(float)};
-  request.synthetic_tokens = static_cast<int32_t>(SchedulerSettings{}.max_evidence_bytes * 2 / 5 /
-                                                  page_bytes * kPageTokens);
+  prepend_synthetic(request, static_cast<int32_t>(SchedulerSettings{}.max_evidence_bytes * 2 / 5 /
+                                                  page_bytes * kPageTokens));
   for (SequenceId id = 0; id < 3; ++id) scheduler.add(id, request);
   EXPECT_EQ(scheduler.next_plan().value_or(Plan{}).spans.size(), 2);
   EXPECT_EQ(scheduler.next_plan().value_or(Plan{}).spans.size(), 1);

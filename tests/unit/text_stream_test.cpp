@@ -1,4 +1,4 @@
-#include "coordinator/api/text_stream.h"
+#include "coordinator/api/answers/text_stream.h"
 
 #include "common/utf8.h"
 #include "tests/support/checks.h"

@@ -52,7 +52,7 @@ TEST(Tiers, AnySplitGivesWhatNoneGives) {
   int num_runs = 0;
   for (const Mode mode : {Mode::dense, Mode::sfi}) {
     SequenceRequest request = tiny_request(mode, 1010, 30);
-    request.synthetic_tokens = 20 * kPageTokens;
+    prepend_synthetic(request, 20 * kPageTokens);
     const Seen whole = feed(tiny_model(), {}, request);
     for (const int num_ranks : {1, 3}) {
       for (const ByTier& pages :
@@ -78,7 +78,7 @@ TEST(Tiers, AnySplitGivesWhatNoneGivesOnAGpu) {
   const Checkpoint model = TinyCheckpoint(Json{{"head_dim", 64}}).load();
   for (const Mode mode : {Mode::dense, Mode::sfi}) {
     SequenceRequest request = tiny_request(mode, 20, 10);
-    request.synthetic_tokens = 6 * kPageTokens;
+    prepend_synthetic(request, 6 * kPageTokens);
     request.settings.options.budget = 2000;
     const Seen whole = feed(model, {.device = *device}, request);
     const int64_t working = mode == Mode::sfi ? 7 : 0;
@@ -134,7 +134,7 @@ TEST(Tiers, OneRankWithSlowerStorageAndASmallerPool) {
 // With 20 + 1 pages of context and 1 of working set.
 int64_t cold_bytes_for(int32_t max_tokens, const ByTier& pages) {
   SequenceRequest request = tiny_request(Mode::sfi, 2, max_tokens);
-  request.synthetic_tokens = 20 * kPageTokens;
+  prepend_synthetic(request, 20 * kPageTokens);
   request.settings.options.min_gap = request.settings.options.max_gap = 60;
   return feed(tiny_model(), tiered(1, pages), request).cold_bytes;
 }
@@ -157,7 +157,7 @@ TEST(Tiers, SyntheticPagesReachASlowDiskBeforeAStepReadsThem) {
   ClusterSettings settings = tiered(1, {3, 0, 20});
   settings.change_store = [](int, StoreSettings& store) { store.disk.hook = slow_disk(10'000); };
   SequenceRequest request = tiny_request(Mode::dense, 2, 2);
-  request.synthetic_tokens = 8 * kPageTokens;
+  prepend_synthetic(request, 8 * kPageTokens);
   with_engine(tiny_model(), settings, [&](Engine& engine) {
     generate_all(engine, {request});
     EXPECT_EQ(metric(engine, std::string(kReadBytes) + R"({tier="disk"})"),

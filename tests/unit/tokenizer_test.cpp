@@ -1,7 +1,7 @@
 // The Python tests hold the tokenizer to the `tokenizers` library; these cover its own options.
-#include "model/nfc.h"
 #include "tests/support/checks.h"
 #include "tests/support/tiny_checkpoint.h"
+#include "text/nfc.h"
 
 namespace sfi::test {
 namespace {

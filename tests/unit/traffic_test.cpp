@@ -42,7 +42,7 @@ constexpr int32_t kGap = 8;
 
 Moved generate_counted(Mode mode, int32_t context, int32_t max_tokens, int num_ranks) {
   SequenceRequest request = tiny_request(mode, 2, max_tokens);
-  request.synthetic_tokens = context;
+  prepend_synthetic(request, context);
   request.settings.options.min_gap = request.settings.options.max_gap = kGap;
   Counts counts;
   const ClusterSettings settings{

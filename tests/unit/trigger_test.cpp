@@ -1,4 +1,4 @@
-#include "worker/trigger.h"
+#include "worker/decoding/trigger.h"
 
 #include "tests/support/checks.h"
 

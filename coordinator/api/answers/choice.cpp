@@ -1,0 +1,62 @@
+#include "coordinator/api/answers/choice.h"
+
+#include "common/utf8.h"
+
+namespace sfi {
+
+Delta Choice::echo(std::span<const Token> prompt, std::span<const Sampled> scores) {
+  const int64_t first = std::min(options_.num_unechoed, std::ssize(prompt));
+  Delta delta{.text = tokenizer_.decode(prompt.subspan(first))};
+  for (int64_t i = 0; wants_scores_ && i < std::ssize(prompt); ++i) {
+    delta.scores.push_back({i == 0 ? Sampled{{prompt[0]}} : scores[i - 1], text_offset_, i > 0});
+    if (i >= first) text_offset_ += count_chars(tokenizer_.bytes(prompt[i]));
+  }
+  return delta;
+}
+
+// An end token or a control token adds nothing, unless it is a tag that the parser looks for.
+std::string_view Choice::shown_bytes(const GeneratedToken& token) const {
+  if (token.finish == Finish::end_token) return {};
+  const Token id = token.sampled.chosen.token;
+  const std::string_view bytes = tokenizer_.bytes(id);
+  const OutputFormat& output = options_.output;
+  if (output.tools == ToolFormat::tagged && bytes == kCallListOpening) return kCallOpening;
+  const bool is_tag =
+      (output.reasoning != Reasoning::none && (bytes == kThinkOpening || bytes == kThinkClosing)) ||
+      (output.tools == ToolFormat::tagged && (bytes == kCallOpening || bytes == kCallClosing));
+  return tokenizer_.is_special(id) && !is_tag ? std::string_view() : bytes;
+}
+
+Delta Choice::push(const GeneratedToken& token) {
+  Delta delta;
+  const Token id = token.sampled.chosen.token;
+  const bool was_thinking = parser_.is_thinking();
+  // Clients that score an echoed prompt count on one entry for each token.
+  if (wants_scores_ && (token.finish != Finish::end_token || options_.echo))
+    held_scores_.push_back({token.sampled, text_offset_});
+  met_stop_token_ = std::ranges::count(options_.stop_tokens, id) > 0;
+  const std::string_view bytes = met_stop_token_ ? std::string_view() : shown_bytes(token);
+  text_offset_ += count_chars(bytes);
+  parser_.push(characters_.push(bytes), delta);
+  delta.text = content_.push(delta.text);
+  if (bytes.empty() && !parser_.is_thinking())
+    delta.text += content_.pass_hidden(tokenizer_.bytes(id));
+  if ((was_thinking || parser_.is_thinking()) && delta.text.empty()) held_scores_.clear();
+  if (!parser_.may_start_thinking()) delta.scores = std::exchange(held_scores_, {});
+  return delta;
+}
+
+Delta Choice::finish(Ending ending) {
+  Delta delta{.scores = std::exchange(held_scores_, {})};
+  if (!content_.is_stopped()) {
+    parser_.push(characters_.finish(), delta);
+    parser_.finish(delta);
+    delta.text = content_.push(delta.text);
+    delta.text += content_.finish();
+  }
+  delta.finish_reason =
+      ending == Ending::stop && parser_.num_calls() > 0 ? "tool_calls" : name_of(ending);
+  return delta;
+}
+
+}  // namespace sfi

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <span>
+
+#include "coordinator/api/answers/output_parser.h"
+#include "coordinator/api/answers/text_stream.h"
+#include "coordinator/engine/listener.h"
+
+namespace sfi {
+
+// Turns one sequence's tokens into what its client sees.
+class Choice {
+ public:
+  // `options` and `tokenizer` outlive it.
+  Choice(const ReplyOptions& options, const Tokenizer& tokenizer, bool wants_scores)
+      : options_(options),
+        tokenizer_(tokenizer),
+        wants_scores_(wants_scores),
+        content_(options.stops),
+        parser_(options.output) {}
+
+  // `scores` is empty unless they are wanted.
+  Delta echo(std::span<const Token> prompt, std::span<const Sampled> scores);
+  Delta push(const GeneratedToken& token);
+  Delta finish(Ending ending);
+
+  bool is_stopped() const { return met_stop_token_ || content_.is_stopped() || parser_.is_done(); }
+
+ private:
+  std::string_view shown_bytes(const GeneratedToken& token) const;
+
+  const ReplyOptions& options_;
+  const Tokenizer& tokenizer_;
+  bool wants_scores_;
+  TextStream characters_{std::vector<std::string>()};
+  TextStream content_;  // stop strings apply to the content alone, and so do scores
+  OutputParser parser_;
+  std::vector<ScoredToken> held_scores_;  // until it is known that they are not of reasoning
+  bool met_stop_token_ = false;
+  int64_t text_offset_ = 0;
+};
+
+}  // namespace sfi

@@ -1,0 +1,81 @@
+// Splits a chat model's text into reasoning, content and tool calls as it arrives.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "coordinator/api/answers/delta.h"
+#include "coordinator/api/request.h"
+
+namespace sfi {
+
+inline constexpr std::string_view kThinkOpening = "<think>", kThinkClosing = "</think>";
+inline constexpr std::string_view kCallOpening = "<tool_call>", kCallClosing = "</tool_call>";
+// Granite 3's control token before a list of calls. The parser is given kCallOpening in its place.
+inline constexpr std::string_view kCallListOpening = "<|tool_call|>";
+
+// White space next to a tag is dropped. A call's arguments are passed on as they come once its name
+// is known; what turns out to be no call is content. The result does not depend on how the text is
+// cut into pieces.
+class OutputParser {
+ public:
+  // `format` outlives the parser.
+  explicit OutputParser(const OutputFormat& format);
+
+  // Both add to `out`. The text is whole characters.
+  void push(std::string_view text, Delta& out);
+  void finish(Delta& out);
+
+  int64_t num_calls() const { return num_calls_; }
+  // The white space that follows reasoning counts with it.
+  bool is_thinking() const {
+    return state_ == State::thinking || (skips_space_ && num_calls_ == 0);
+  }
+  bool may_start_thinking() const { return state_ == State::before_thinking; }
+  // Whether the one call that was allowed is whole.
+  bool is_done() const { return state_ == State::done; }
+
+ private:
+  enum class State : uint8_t {
+    before_thinking,
+    thinking,
+    text,         // in which a tagged call may open
+    before_call,  // only white space has come since a call's object could have begun
+    head,         // in the object, before its arguments
+    arguments,
+    rest,  // of the object
+    after_call,
+    plain,  // nothing more is looked for
+    done,
+  };
+
+  // Where a JSON text has got to.
+  struct Nesting {
+    int64_t depth = 0;
+    bool in_string = false, escaped = false;
+
+    void advance(char c);
+  };
+
+  State content_state() const;
+  void step(char c, Delta& out);
+  bool reaches(std::string_view tag, std::string& passed);
+  void await(std::string_view tag, State found, State missed, Delta& out);
+  void read_again(State state, Delta& out);
+  void step_before_call(char c, Delta& out);
+  void step_in_object(char c, Delta& out);
+  void step_after_call(char c, Delta& out);
+  bool try_start_call(const std::string& object, bool is_whole, Delta& out);
+  void end_call();
+
+  const OutputFormat& format_;
+  State state_;
+  bool skips_space_;
+  std::string held_;
+  size_t object_start_ = 0;  // in `held_`
+  Nesting nesting_;
+  bool tried_head_ = false;
+  int64_t num_calls_ = 0;
+};
+
+}  // namespace sfi

@@ -1,0 +1,403 @@
+#include "coordinator/api/dialects/chat_prompt.h"
+
+#include <nlohmann/json.hpp>
+
+#include "coordinator/api/answers/output_parser.h"
+#include "text/jinja/dict.h"
+
+namespace sfi {
+namespace {
+
+using jinja::Value;
+
+std::string read_content(const JsonField& content) {
+  if (content.is_string()) return content.string();
+  if (!content.is_array()) content.reject_as_not("a string or an array of text parts");
+  std::string text;
+  for (bool first = true; const JsonField& part : content.elements()) {
+    const std::string& type = part.at("type").string();
+    if (type != "text" && type != "refusal")
+      part.at("type").reject_as_not("text, which is all that the model reads");
+    if (!std::exchange(first, false)) text += '\n';
+    text += part.at(type).string();
+  }
+  return text;
+}
+
+constexpr std::array<std::string_view, 7> kEfforts{"none", "minimal", "low", "medium",
+                                                   "high", "xhigh",   "max"};
+
+// Templates differ in how they take an assistant's tool calls.
+struct CallStyle {
+  bool keeps_null_content;
+  bool parses_arguments;
+  bool splits_turns = false;
+};
+
+// As transformers has it, as DeepSeek's templates want it, with no null at all, and with one
+// call a turn as Llama 3.2's does.
+constexpr std::array<CallStyle, 4> kCallStyles{
+    {{true, true}, {true, false}, {false, true}, {false, true, true}}};
+
+// As in transformers, this follows a last message that is to be continued, and shows where to cut.
+constexpr std::string_view kContinueMark = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+bool continues(const JsonField& body) { return body.boolean_or("continue_final_message", false); }
+
+// A template that trims the mark's space would have trimmed the message too.
+void cut_at_mark(QuotedText& prompt, const JsonField& body) {
+  size_t end = prompt.text.rfind(kContinueMark.substr(0, kContinueMark.size() - 1));
+  if (end == std::string::npos) {
+    body.at("continue_final_message")
+        .reject("needs a template that shows the last message, and this model's does not");
+  }
+  if (!std::string_view(prompt.text).substr(end).starts_with(kContinueMark))
+    end = std::string_view(prompt.text).substr(0, end).find_last_not_of(" \t\r\n") + 1;
+  prompt.text.resize(end);
+  std::erase_if(prompt.quoted, [&](const ByteRange& range) { return range.begin >= end; });
+  if (!prompt.quoted.empty()) prompt.quoted.back().end = std::min(prompt.quoted.back().end, end);
+}
+
+// For a template that takes one call a turn: each call gets a turn, followed by its result.
+std::vector<Value> with_single_calls(const std::vector<Value>& messages) {
+  const auto text_of = [](const Value& value) {
+    return value.is<jinja::Text>() ? std::string(value.as_text().view()) : std::string();
+  };
+  std::vector<Value> split;
+  for (size_t next = 0; next < messages.size();) {
+    const Value& message = messages[next++];
+    const Value listed = message.member("tool_calls");
+    const auto* calls = listed.get<jinja::List>();
+    if (calls == nullptr) {
+      split.push_back(message);
+      continue;
+    }
+    std::multimap<std::string, Value> results;  // by their calls' ids
+    for (; next < messages.size() && text_of(messages[next].member("role")) == "tool"; ++next)
+      results.emplace(text_of(messages[next].member("tool_call_id")), messages[next]);
+    for (bool is_first = true; const Value& call : *calls) {
+      Value::Items turn = message.items();
+      if (!std::exchange(is_first, false))
+        turn = {{"role", Value::text("assistant")}, {"content", Value::text("")}};
+      turn.emplace_back("tool_calls", Value::list({call}));
+      split.push_back(Value::dict(std::move(turn)));
+      const std::string id = text_of(call.member("id"));
+      if (const auto result = results.lower_bound(id);
+          result != results.end() && result->first == id)
+        split.push_back(results.extract(result).mapped());
+    }
+    for (const auto& [id, result] : results) split.push_back(result);
+  }
+  return split;
+}
+
+// Reads OpenAI's messages into what transformers gives a template.
+class ConversationReader {
+ public:
+  ConversationReader(const RequestBody& body, const ServedModel& model, CallStyle style)
+      : body_(body), model_(model), template_(*model.chat_template), style_(style) {}
+
+  // Whether another style would give another conversation.
+  bool style_matters() const { return style_matters_; }
+
+  Conversation read(ChatPrompt& prompt) {
+    const JsonField& fields = body_.fields;
+    Conversation conversation{
+        .add_generation_prompt = fields.boolean_or("add_generation_prompt", !continues(fields)),
+        .variables = read_variables()};
+    if (conversation.add_generation_prompt && continues(fields))
+      fields.at("continue_final_message").reject("needs 'add_generation_prompt' to be false");
+    if (read_tools(prompt)) conversation.tools = in_order().member("tools");
+    std::vector<Value> messages;
+    const JsonField given = fields.at("messages");
+    messages.reserve(given.size());
+    for (size_t i = 0; i < given.size(); ++i) messages.push_back(read_message(given.element(i), i));
+    if (messages.empty()) given.reject("is empty: give at least one message");
+    if (continues(fields)) {
+      Value::Items last = messages.back().items();
+      const std::string content = read_content(given.element(given.size() - 1).at("content"));
+      last.emplace_back("content", Value::quoted(content + std::string(kContinueMark)));
+      messages.back() = Value::dict(std::move(last));
+    }
+    conversation.messages =
+        Value::list(style_.splits_turns ? with_single_calls(messages) : std::move(messages));
+    return conversation;
+  }
+
+ private:
+  const Value& in_order() {
+    if (!in_order_) in_order_ = body_.in_order();
+    return *in_order_;
+  }
+
+  Value::Items read_variables() {
+    Value::Items variables = model_.template_variables;
+    if (const auto effort = body_.fields.find("reasoning_effort")) {
+      if (template_.mentions("reasoning_effort")) {
+        variables.emplace_back("reasoning_effort", Value::quoted(effort->string()));
+      } else if (!template_.mentions("enable_thinking")) {
+        effort->reject("is not a setting of this model's template: leave it out");
+      } else if (std::ranges::count(kEfforts, effort->string()) == 0) {
+        effort->reject_as_not("none, minimal, low, medium, high, xhigh or max");
+      } else {
+        variables.emplace_back("enable_thinking", Value::boolean(effort->string() != "none"));
+      }
+    }
+    if (const auto thinks = body_.fields.find("enable_thinking"))
+      variables.emplace_back("enable_thinking", Value::boolean(thinks->boolean()));
+    if (const auto given = body_.fields.find("chat_template_kwargs");
+        given && !given->keys().empty()) {
+      std::ranges::move(in_order().member("chat_template_kwargs").items(),
+                        std::back_inserter(variables));
+    }
+    return variables;
+  }
+
+  ToolFormat tool_format() const {
+    if (template_.mentions("<function=")) return ToolFormat::none;
+    if (template_.mentions(kCallOpening) || template_.mentions(kCallListOpening))
+      return ToolFormat::tagged;
+    return template_.mentions("ipython") ? ToolFormat::bare : ToolFormat::none;
+  }
+
+  // Returns whether they go into the prompt. They do even if none may be called, so that the prompt
+  // stays in the cache.
+  bool read_tools(ChatPrompt& prompt) const {
+    OutputFormat& output = prompt.output;
+    const std::optional<JsonField> choice = body_.fields.find("tool_choice");
+    if (choice && choice->raw() != "auto" && choice->raw() != "none") {
+      choice->reject_as_not("auto or none, since a call cannot be forced");
+    }
+    const std::optional<JsonField> tools = body_.fields.find("tools");
+    if (!tools) return false;
+    if (choice && choice->raw() == "none") {
+      if (tools->elements().empty() || tool_format() == ToolFormat::none) return false;
+      for (const std::string_view opening :
+           {kCallOpening, kCallListOpening, std::string_view("<|python_tag|>")}) {
+        if (const std::optional<Token> token = model_.tokenizer().find_added(opening))
+          prompt.barred.push_back(*token);
+      }
+      return true;
+    }
+    for (const JsonField& tool : tools->elements()) {
+      if (tool.at("type").string() != "function") tool.at("type").reject_as_not("function");
+      const JsonField function = tool.at("function");
+      if (function.boolean_or("strict", false)) {
+        function.at("strict").reject(
+            "is not supported, since output is not held to a schema: leave it out or set it to "
+            "false");
+      }
+      output.tool_names.push_back(function.at("name").string());
+    }
+    if (output.tool_names.empty()) return false;
+    output.single_call = !body_.fields.boolean_or("parallel_tool_calls", true);
+    output.tools = tool_format();
+    if (output.tools == ToolFormat::none) {
+      tools->reject(
+          "needs a chat template that calls tools as Qwen's, Granite's or Llama 3's does, and this "
+          "model's does not: leave it out, or start the server with --chat-template");
+    }
+    return true;
+  }
+
+  // All messages share one copy of each key and role, which halves a long chat's memory.
+  const Value& word(const std::string& text) {
+    const auto [entry, is_new] = words_.try_emplace(text);
+    if (is_new) entry->second = Value::text(text);
+    return entry->second;
+  }
+
+  Value message_of(Value::Items items) {
+    jinja::Dict::Entries entries;
+    entries.reserve(items.size());
+    for (auto& [key, value] : items) entries.emplace_back(word(key), std::move(value));
+    return Value(jinja::Dict(std::move(entries)));
+  }
+
+  Value read_role(const JsonField& role) {
+    if (role.string() == "developer" && !template_.mentions("developer")) return word("system");
+    for (const char* known : {"system", "developer", "user", "assistant", "tool", "ipython"}) {
+      if (role.string() == known) return word(known);
+    }
+    role.reject_as_not("system, developer, user, assistant or tool");
+  }
+
+  Value read_message(const JsonField& message, size_t index) {
+    Value::Items items{{"role", read_role(message.at("role"))}};
+    const bool is_assistant = message.at("role").string() == "assistant";
+    const std::optional<JsonField> content =
+        is_assistant ? message.find("content") : message.at("content");
+    items.emplace_back("content", Value::quoted(content ? read_content(*content) : ""));
+    for (const char* key : {"name", "tool_call_id"}) {
+      if (const auto field = message.find(key))
+        items.emplace_back(key, Value::quoted(field->string()));
+    }
+    for (const char* key : {"function_call", "audio"}) {
+      if (const auto field = message.find(key)) field->reject("is not supported: leave it out");
+    }
+    std::optional<JsonField> reasoning = message.find("reasoning");
+    if (!reasoning) reasoning = message.find("reasoning_content");
+    if (reasoning) {
+      const Value text = Value::quoted(reasoning->string());
+      items.insert(items.end(), {{"reasoning", text}, {"reasoning_content", text}});
+    }
+    std::vector<Value> calls;
+    if (const auto given = message.find("tool_calls")) {
+      for (const JsonField& call : given->elements())
+        calls.push_back(read_call(call, index, calls.size()));
+    }
+    if (calls.empty()) return message_of(std::move(items));
+    if (tool_format() == ToolFormat::tagged && !template_.mentions("tool_calls")) {
+      items.emplace_back("content", with_calls(content ? read_content(*content) : "", calls));
+      return message_of(std::move(items));
+    }
+    style_matters_ |= !content || calls.size() > 1;
+    if (!content && style_.keeps_null_content) items.emplace_back("content", Value::none());
+    items.emplace_back("tool_calls", Value::list(std::move(calls)));
+    return message_of(std::move(items));
+  }
+
+  // SmolLM3's and Granite 3's templates ask for calls, but leave a message's `tool_calls` out of
+  // the prompt. So the calls join its content, as the model wrote them.
+  Value with_calls(const std::string& content, const std::vector<Value>& calls) const {
+    QuotedText all;
+    const auto quote = [&](const std::string& text) {
+      if (!text.empty()) all.quoted.push_back({all.text.size(), all.text.size() + text.size()});
+      all.text += text;
+    };
+    quote(content);
+    const bool is_list = !template_.mentions(kCallOpening);
+    for (size_t i = 0; i < calls.size(); ++i) {
+      if (is_list) {
+        all.text += i == 0 ? fmt::format("{}[", kCallListOpening) : ", ";
+      } else {
+        all.text += fmt::format("{}{}\n", all.text.empty() ? "" : "\n", kCallOpening);
+      }
+      quote(calls[i].member("function").to_json());
+      if (!is_list) all.text += fmt::format("\n{}", kCallClosing);
+    }
+    if (is_list) all.text += ']';
+    return Value(jinja::Text(std::move(all)));
+  }
+
+  // Templates take the arguments as an object. Text that is not JSON, which a model may well have
+  // written, stays text.
+  Value parse_arguments(const JsonField& field) {
+    const std::string& text = field.string();
+    num_argument_values_ +=
+        std::ranges::count_if(text, [](char c) { return c == ',' || c == '[' || c == '{'; });
+    if (num_argument_values_ > model_.limits.json.max_values) {
+      field.reject(fmt::format(
+          "and those before it hold more than the limit of {} JSON values (--max-json-values)",
+          model_.limits.json.max_values));
+    }
+    try {
+      return style_.parses_arguments ? Value::from_json(text.empty() ? "{}" : text)
+                                     : Value::quoted(text);
+    } catch (const InputError&) {
+      return Value::quoted(text);
+    }
+  }
+
+  Value read_call(const JsonField& call, size_t message_index, size_t index) {
+    const JsonField function = call.at("function");
+    Value arguments = Value::dict({});
+    if (const auto given = function.find("arguments"); given && given->raw().is_object()) {
+      const Value calls = in_order().member("messages").element(message_index).member("tool_calls");
+      arguments = calls.element(index).member("function").member("arguments");
+    } else if (given) {
+      arguments = parse_arguments(*given);
+    }
+    return Value::dict(
+        {{"id", Value::quoted(call.string_or("id", ""))},
+         {"type", Value::text("function")},
+         {"function", Value::dict({{"name", Value::quoted(function.at("name").string())},
+                                   {"arguments", arguments}})}});
+  }
+
+  const RequestBody& body_;
+  const ServedModel& model_;
+  const ChatTemplate& template_;
+  CallStyle style_;
+  std::optional<Value> in_order_;
+  std::map<std::string, Value> words_;
+  bool style_matters_ = false;
+  int64_t num_argument_values_ = 0;
+};
+
+// A tag counts only if the template wrote it.
+Reasoning reasoning_after(const QuotedText& prompt, const ServedModel& model) {
+  std::string_view end(prompt.text);
+  if (!prompt.quoted.empty()) end.remove_prefix(prompt.quoted.back().end);
+  end = end.substr(0, end.find_last_not_of(" \t\r\n") + 1);
+  if (end.ends_with(kThinkOpening)) return Reasoning::open;
+  const bool reasons =
+      model.chat_template->mentions(kThinkClosing) || model.tokenizer().find_added(kThinkOpening);
+  return reasons && !end.ends_with(kThinkClosing) ? Reasoning::may_open : Reasoning::none;
+}
+
+int64_t count_values(const Json& value) {
+  int64_t count = 1;
+  if (!value.is_structured()) return count;
+  for (const Json& element : value) count += count_values(element);
+  return count;
+}
+
+// Rendering takes many times the memory of a body with many small parts, so this comes first. Every
+// message takes a token at least.
+void check_size(const JsonField& body, const ServedModel& model) {
+  const int64_t limit = model.limits.max_messages;
+  const JsonField messages = body.at("messages");
+  const int64_t count = messages.is_array() ? std::ssize(messages.raw()) : 0;
+  if (count >= model.max_context) {
+    throw InputError(
+        fmt::format("the chat has {} messages, but the context holds {} tokens: shorten it", count,
+                    model.max_context),
+        "messages", "context_length_exceeded");
+  }
+  if (count > limit)
+    messages.reject(fmt::format("holds more than the limit of {} (--max-messages)", limit));
+  if (const auto variables = body.find("chat_template_kwargs");
+      variables && count_values(variables->raw()) > 4 * limit)
+    variables->reject(
+        fmt::format("holds more than {} values (four times --max-messages)", 4 * limit));
+}
+
+}  // namespace
+
+ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
+  if (!model.chat_template) {
+    throw InputError(
+        "this model has no chat template: use /v1/completions, or start the server with "
+        "--chat-template",
+        "messages", "no_chat_template");
+  }
+  check_size(body.fields, model);
+  for (size_t style = 0;; ++style) {
+    ChatPrompt prompt;
+    ConversationReader reader(body, model, kCallStyles.at(style));
+    const Conversation conversation = reader.read(prompt);
+    try {
+      prompt.rendered = model.chat_template->render(conversation);
+    } catch (const InputError&) {
+      if (!reader.style_matters() || style + 1 == kCallStyles.size()) throw;
+      continue;
+    }
+    if (continues(body.fields)) {
+      cut_at_mark(prompt.rendered, body.fields);
+    } else {
+      prompt.output.reasoning = reasoning_after(prompt.rendered, model);
+    }
+    return prompt;
+  }
+}
+
+std::vector<Token> single_turn_prompt(const ServedModel& model, const std::string& message) {
+  const Json body = {{"messages", Json::array({{{"role", "user"}, {"content", message}}})},
+                     {"chat_template_kwargs", {{"enable_thinking", false}}}};
+  const ChatPrompt prompt =
+      read_chat_prompt({{body, ""}, [&] { return Value::from_json(dump_json(body)); }}, model);
+  return model.encode_prompt(prompt.rendered.text, prompt.encoding());
+}
+
+}  // namespace sfi

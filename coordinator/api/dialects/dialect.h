@@ -1,0 +1,50 @@
+// The protocols in which clients ask for text. All of them become one Request and one Answer.
+#pragma once
+
+#include "coordinator/api/answers/answer.h"
+#include "coordinator/http/http.h"
+
+namespace sfi {
+
+// Writes one answer as server-sent events. Each call returns the text to send, which may be empty.
+class EventWriter {
+ public:
+  virtual ~EventWriter() = default;
+  virtual std::string on_delta(const Answer& answer, int64_t index, const Delta& delta) = 0;
+  // When nothing has been sent for a while.
+  virtual std::string keep_alive(const Answer& answer) = 0;
+  // Whether or not the answer is complete.
+  virtual std::string on_end(const Answer& answer) = 0;
+};
+
+// A file NAME_dialect.cpp in this folder defines `const Dialect& NAME_dialect()`. The build finds
+// it, and its path then works as a route, in jobs and in batches.
+class Dialect {
+ public:
+  struct Facts {
+    const char* path;
+    const char* prompt_field;  // that errors about the prompt's length name
+    const char* id_prefix;
+    int64_t logprob_bytes;  // that a reply spends on one log-probability, roughly
+  };
+
+  explicit Dialect(const Facts& given) : facts(given) {}
+  virtual ~Dialect() = default;
+
+  // Throws InputError for a field that would change the answer and is not supported.
+  virtual Request read(const RequestBody& body, const ServedModel& model) const = 0;
+  virtual std::unique_ptr<EventWriter> events(const Request& request) const = 0;
+  // The JSON reply to a complete answer that was not streamed.
+  virtual std::string whole(const Answer& answer) const = 0;
+  // Rewrites a failure of its route, which comes in OpenAI's shape.
+  virtual HttpResponse error(HttpResponse response) const { return response; }
+
+  const Facts facts;
+};
+
+const Dialect& chat_dialect();
+const Dialect& completions_dialect();
+// The build writes this function.
+std::vector<const Dialect*> all_dialects();
+
+}  // namespace sfi

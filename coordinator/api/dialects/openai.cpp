@@ -1,0 +1,168 @@
+#include "coordinator/api/dialects/openai.h"
+
+#include <nlohmann/json.hpp>
+
+#include "common/utf8.h"
+#include "coordinator/http/api_error.h"
+
+namespace sfi {
+
+// The shared list has fields of OpenAI's, vLLM's and other servers' APIs.
+void OpenAiDialect::refuse_unsupported(const JsonField& body, const Json& own) {
+  static const Json shared = Json::parse(R"({
+      "repeat_penalty": 1, "length_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0,
+      "use_beam_search": false, "min_tokens": 0, "bad_words": [],
+      "include_stop_str_in_output": false, "skip_special_tokens": true,
+      "response_format": {"type": "text"}, "allowed_token_ids": null,
+      "truncate_prompt_tokens": null, "prompt_logprobs": null, "prompt_embeds": null,
+      "logits_processors": null, "structured_outputs": null, "guided_json": null,
+      "guided_regex": null, "guided_choice": null, "guided_grammar": null, "grammar": null,
+      "json_schema": null, "regex": null, "suffix": ""})");
+  for (const Json* fields : {&shared, &own}) {
+    for (const auto& [key, neutral] : fields->items()) {
+      const std::optional<JsonField> field = body.find(key);
+      if (!field || field->raw() == neutral) continue;
+      field->reject(neutral.is_null()
+                        ? "is not supported on this route: leave it out"
+                        : "is not supported: leave it out or set it to " + neutral.dump());
+    }
+  }
+}
+
+std::string OpenAiDialect::token_text(std::string_view bytes) {
+  if (is_utf8(bytes)) return std::string(bytes);
+  std::string text = "bytes:";
+  for (const unsigned char byte : bytes) text += fmt::format("\\x{:02x}", byte);
+  return text;
+}
+
+void add_chat_parts(const Delta& delta, bool with_indexes, Json& message) {
+  if (!delta.reasoning.empty())
+    message["reasoning"] = message["reasoning_content"] = delta.reasoning;
+  for (const ToolCall& call : delta.calls) {
+    Json entry = {{"function", {{"arguments", call.arguments}}}};
+    if (with_indexes) entry["index"] = call.index;
+    if (!call.id.empty()) {
+      entry["id"] = call.id;
+      entry["type"] = "function";
+      entry["function"]["name"] = call.name;
+    }
+    message["tool_calls"].push_back(std::move(entry));
+  }
+}
+
+Json OpenAiDialect::envelope(const Answer& answer, Part part) const {
+  return {{"id", answer.id()},
+          {"object", object_name(part)},
+          {"created", answer.created_at()},
+          {"model", answer.request().reply.model}};
+}
+
+Json OpenAiDialect::choice(int64_t index, const Delta& delta, Part part) const {
+  Json choice = {
+      {"index", index},
+      {"finish_reason", delta.finish_reason == nullptr ? Json() : Json(delta.finish_reason)}};
+  add_content(delta, part, choice);
+  return choice;
+}
+
+// Each member that is an array is made a few tokens at a time.
+void OpenAiDialect::append_logprobs(const Answer& answer, std::span<const ScoredToken> scores,
+                                    std::string& text) const {
+  constexpr size_t kAtOnce = 64;
+  std::map<std::string, std::string> arrays;
+  for (size_t first = 0; first < scores.size(); first += kAtOnce) {
+    const Json part = logprobs(scores.subspan(first, std::min(kAtOnce, scores.size() - first)),
+                               answer.tokenizer());
+    for (const auto& [key, value] : part.items()) {
+      if (!value.is_array()) continue;
+      const std::string elements = dump_json(value);
+      arrays[key].append(first > 0 ? "," : "").append(elements, 1, elements.size() - 2);
+    }
+  }
+  const Json members =
+      answer.request().settings.sampling.logprobs ? logprobs({}, answer.tokenizer()) : Json();
+  char separator = '{';
+  for (const auto& [key, value] : members.items()) {
+    text += fmt::format("{}\"{}\":", std::exchange(separator, ','), key);
+    if (value.is_array()) {
+      text.append("[").append(arrays[key]).append("]");
+    } else {
+      text += dump_json(value);
+    }
+  }
+  text += members.is_null() ? "null" : "}";
+}
+
+// A JSON tree of the whole reply would take ten times the memory of its text. So each object is
+// written as text, and then opened again to take a last member.
+std::string OpenAiDialect::whole(const Answer& answer) const {
+  Json head = envelope(answer, Part::whole);
+  head.update({{"usage", answer.usage()}, {"sfi", answer.steps()}});
+  std::string text = dump_json(head);
+  text.back() = ',';
+  text += R"("choices":[)";
+  for (int64_t index = 0; const Delta& delta : answer.choices()) {
+    text.append(index > 0 ? "," : "").append(dump_json(choice(index, delta, Part::whole))).back() =
+        ',';
+    text += R"("logprobs":)";
+    append_logprobs(answer, delta.scores, text);
+    text += '}';
+    ++index;
+  }
+  text += "]}";
+  return text;
+}
+
+class OpenAiDialect::Chunks : public EventWriter {
+ public:
+  Chunks(const OpenAiDialect& dialect, int64_t num_choices)
+      : dialect_(dialect), choices_(num_choices) {}
+
+  // The last choice's last chunk waits for `on_end`, to carry the counts.
+  std::string on_delta(const Answer& answer, int64_t index, const Delta& delta) override {
+    const Part part = choices_[index] == Stage::unopened ? Part::opening : Part::chunk;
+    Json entry = dialect_.choice(index, delta, part);
+    entry["logprobs"] = answer.request().settings.sampling.logprobs
+                            ? dialect_.logprobs(delta.scores, answer.tokenizer())
+                            : Json();
+    last_ = dialect_.envelope(answer, part);
+    last_["choices"].push_back(std::move(entry));
+    choices_[index] = delta.finish_reason == nullptr ? Stage::open : Stage::ended;
+    return first_open() == std::ssize(choices_) ? "" : event(dump_json(last_));
+  }
+
+  // Some clients ignore comments, so this is an empty chunk.
+  std::string keep_alive(const Answer& answer) override {
+    return first_open() == std::ssize(choices_) ? "" : on_delta(answer, first_open(), {});
+  }
+
+  std::string on_end(const Answer& answer) override {
+    if (!answer.is_complete())
+      return event(error_response(503, answer.outcome().error).body) + event("[DONE]");
+    last_["sfi"] = answer.steps();
+    std::string text = event(dump_json(last_));
+    last_.update({{"choices", Json::array()}, {"usage", answer.usage()}});
+    if (answer.request().reply.include_usage) text += event(dump_json(last_));
+    return text + event("[DONE]");
+  }
+
+ private:
+  enum class Stage : uint8_t { unopened, open, ended };
+
+  static std::string event(const std::string& data) { return "data: " + data + "\n\n"; }
+  int64_t first_open() const {
+    return std::ranges::find_if(choices_, [](Stage stage) { return stage != Stage::ended; }) -
+           choices_.begin();
+  }
+
+  const OpenAiDialect& dialect_;
+  std::vector<Stage> choices_;
+  Json last_;
+};
+
+std::unique_ptr<EventWriter> OpenAiDialect::events(const Request& request) const {
+  return std::make_unique<Chunks>(*this, request.num_choices());
+}
+
+}  // namespace sfi

@@ -1,0 +1,76 @@
+#include <nlohmann/json.hpp>
+
+#include "common/text_file.h"
+#include "common/utf8.h"
+#include "coordinator/api/dialects/chat_prompt.h"
+#include "coordinator/api/routes/routes.h"
+#include "coordinator/http/api_error.h"
+
+namespace sfi {
+namespace {
+
+Json tokenize(const RequestBody& body, const ServedModel& model) {
+  read_model_field(body.fields, model);
+  const int64_t limit = model.limits.json.max_values;
+  const auto encode = [&](std::string_view text, EncodeOptions options, const char* field) {
+    options.stop_after = limit;
+    std::vector<Token> tokens = model.tokenizer().encode(text, options);
+    if (std::ssize(tokens) > limit) {
+      body.fields.at(field).reject(
+          fmt::format("has more than the limit of {} tokens (--max-json-values)", limit));
+    }
+    return tokens;
+  };
+  std::vector<Token> tokens;
+  if (body.fields.find("messages")) {
+    if (const auto both = body.fields.find("prompt"))
+      both->reject("cannot be given with 'messages'");
+    const ChatPrompt prompt = read_chat_prompt(body, model);
+    tokens = encode(prompt.rendered.text, prompt.encoding(), "messages");
+  } else {
+    tokens = encode(body.fields.at("prompt").string(), read_encoding(body.fields), "prompt");
+  }
+  return {{"tokens", tokens}, {"count", tokens.size()}};
+}
+
+Json extract(const HttpRequest& request, const ServedModel& model) {
+  const std::string name = request.parameter("name").value_or("document");
+  const auto [text, encoding] = decode_text(
+      request.body, excerpt(name), {request.parameter("encoding"), "the 'encoding' option"});
+  std::string prompt;
+  append_document(prompt, name, text);
+  const size_t count =
+      model.encode_prompt(prompt, {.add_special_tokens = false, .match_special = false}).size();
+  return {{"prompt", std::move(prompt)}, {"count", count}, {"encoding", encoding}};
+}
+
+Json detokenize(const JsonField& body, const ServedModel& model) {
+  read_model_field(body, model);
+  return {{"prompt",
+           model.tokenizer().decode(body.at("tokens").integers(0, model.tokenizer().size() - 1))}};
+}
+
+}  // namespace
+
+std::vector<ApiRoute> text_routes(const Engine& engine, const ServedModel& model) {
+  const int64_t max_length = engine.max_length(model.options);
+  return {
+      {"POST", "/tokenize",
+       [&model, max_length](const Call& call) {
+         Json reply = tokenize(body_of(call, parse_body(call, model.limits.json)), model);
+         reply["max_model_len"] = max_length;
+         call.reply->send(json_response(reply));
+       }},
+      {"POST", "/extract",
+       [&model](const Call& call) {
+         call.reply->send(json_response(extract(call.request, model)));
+       }},
+      {"POST", "/detokenize",
+       [&model](const Call& call) {
+         call.reply->send(
+             json_response(detokenize({parse_body(call, model.limits.json), ""}, model)));
+       }},
+  };
+}
+
+}  // namespace sfi

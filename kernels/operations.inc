@@ -1,0 +1,21 @@
+// Every kernel, as SFI_OPERATION(name, arguments). The structs are in the *_ops.h headers, whose
+// comments say what each kernel computes. Each device declares its functions from this table.
+SFI_OPERATION(embed, EmbedArgs)
+SFI_OPERATION(linear, LinearArgs)
+SFI_OPERATION(mlp, MlpArgs)
+SFI_OPERATION(mix_experts, ExpertArgs)
+SFI_OPERATION(rotary, RotaryArgs)
+SFI_OPERATION(rotate, RotateArgs)
+SFI_OPERATION(sample, SampleArgs)
+SFI_OPERATION(attend, AttentionArgs)
+SFI_OPERATION(merge, MergeArgs)
+SFI_OPERATION(copy_kv, CopyKvArgs)
+SFI_OPERATION(pack, PackArgs)
+SFI_OPERATION(unpack, PackArgs)
+SFI_OPERATION(sum_logits, SumLogitsArgs)
+SFI_OPERATION(weigh_candidates, WeighArgs)
+SFI_OPERATION(score_candidates, ScoreArgs)
+SFI_OPERATION(pick_candidates, PickArgs)
+SFI_OPERATION(finish_selection, FinishArgs)
+SFI_OPERATION(list_support_moves, SupportMovesArgs)
+#undef SFI_OPERATION

@@ -1,0 +1,130 @@
+#include "measure/check/check.h"
+
+#include <cmath>
+
+#include "coordinator/engine/run_rank.h"
+#include "measure/instruments.h"
+#include "measure/random_model.h"
+
+namespace sfi {
+namespace {
+
+constexpr int32_t kAnswerTokens = 8;
+
+class Transcript : public WaitingListener {
+ public:
+  bool on_token(const GeneratedToken& token) override {
+    tokens.push_back(token.sampled.chosen);
+    return true;
+  }
+  std::vector<TokenLogprob> tokens;
+};
+
+// One for each rank, so that every rank decodes.
+SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int64_t vocabulary) {
+  SequenceRequest request{.settings = {.options = {.mode = Mode::sfi,
+                                                   .recent = 16,
+                                                   .budget = 48,
+                                                   .min_gap = 5,
+                                                   .max_gap = 5,
+                                                   .selector = kAuthorsSelector},
+                                       .sampling = {.temperature = 1,
+                                                    .top_p = 0.9F,
+                                                    .top_k = 100,
+                                                    .seed = 1,
+                                                    .logprobs = true,
+                                                    .num_top_logprobs = 3},
+                                       .max_tokens = kAnswerTokens,
+                                       .penalties = {.frequency = 0.5F, .repetition = 1.5F}},
+                          .edits = {{3, 2, 1}}};
+  request.prompt = random_prompt(size.prompt_tokens, index, vocabulary);
+  prepend_synthetic(request, num_ranks * kPageTokens);
+  return request;
+}
+
+// Every sequence's tokens, on rank 0.
+std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
+                                    Communicator& communicator, const RandomModel& model,
+                                    const CheckSize& size) {
+  const ModelConfig& config = model.config();
+  std::optional<Int8Weights> int8;
+  if (size.weights == WeightType::int8) int8.emplace(model.weights(), 1);
+  const HostWeights& weights = int8 ? int8->weights() : model.weights();
+  const int num_ranks = control.size();
+  const int64_t own_pages = ceil_div(size.prompt_tokens + kAnswerTokens, kPageTokens);
+  // Chunks that are bounded by rows alone are the same in both runs.
+  EngineSettings settings{.scheduler = {.max_running = num_ranks, .latency_target = 1e6},
+                          .max_context = kMaxPositions,
+                          .max_queued_requests = num_ranks};
+  const ByTier pages{.device = num_ranks + 2 * own_pages + 2};
+  settings.fit_to(config, weights, num_ranks, pages);
+  const Vocabulary vocabulary{std::vector<bool>(config.vocab_size - 1), {}};
+  Instruments instruments(device, config);
+  std::unique_ptr<Worker> worker;
+  control.agree([&] {
+    worker = std::make_unique<Worker>(WorkerParts{
+        device, control, communicator, config, weights, vocabulary, {pages}, 1, &instruments});
+  });
+  std::vector<TokenLogprob> all;
+  run_rank(*worker, control, settings, [&](Engine& engine) {
+    std::vector<std::shared_ptr<Transcript>> transcripts(num_ranks);
+    std::vector<Submission> submissions(num_ranks);
+    for (int i = 0; i < num_ranks; ++i) {
+      transcripts[i] = std::make_shared<Transcript>();
+      submissions[i] = {request_for(i, num_ranks, size, vocabulary.size()), transcripts[i]};
+    }
+    engine.submit(std::move(submissions));
+    for (const auto& transcript : transcripts) {
+      transcript->wait();
+      all.insert(all.end(), transcript->tokens.begin(), transcript->tokens.end());
+    }
+  });
+  return all;
+}
+
+// The ring merges through the device itself, where no check sees it, and only long chunks are
+// packed.
+void try_ring_kernels(Device& device, const HeadShape& heads) {
+  DeviceArray<float> array(device);
+  const DeviceSpan<float> both = array.assign(random_floats(6 * partial_size(heads), 2, 0));
+  device.merge({heads, both.first(both.size() / 2), both.subspan(both.size() / 2)});
+  DeviceArray<std::byte> packed(device);
+  PackArgs args{{both, 6, partial_size(heads)}, heads.query_size()};
+  args.packed = packed.resize(args.packed_bytes());
+  device.pack(args);
+  device.unpack(args);
+}
+
+}  // namespace
+
+std::map<std::string, Agreement> check_kernels(Device& device, ControlChannel& control,
+                                               Communicator& communicator, const CheckSize& size) {
+  const RandomModel model(size.heads, size.num_layers, size.has_experts);
+  CheckedDevice checked(device);
+  try_ring_kernels(checked, size.heads);
+  const std::vector<TokenLogprob> expected = run_model(checked, control, communicator, model, size);
+  const std::vector<TokenLogprob> actual = run_model(device, control, communicator, model, size);
+  std::map<std::string, Agreement> agreements = checked.agreements();
+  for (size_t i = 0; i < expected.size(); ++i) {
+    Agreement& whole = agreements["small model, end to end"];
+    const bool same = actual[i].token == expected[i].token &&
+                      std::abs(actual[i].logprob - expected[i].logprob) <= 1e-4;
+    ++whole.num_values;
+    whole.num_wrong += int{!same};
+  }
+  return agreements;
+}
+
+void require_agreement(const Device& device, const std::map<std::string, Agreement>& agreements) {
+  std::string wrong;
+  for (const auto& [kernel, agreement] : agreements) {
+    if (agreement.num_wrong > 0) wrong += (wrong.empty() ? "" : "; ") + kernel;
+  }
+  if (wrong.empty()) return;
+  refuse(
+      "wrong results on {} in: {}. Nothing will be served on it: put the output of `sfi check` in "
+      "a bug report, and meanwhile try another --device",
+      device.description(), wrong);
+}
+
+}  // namespace sfi

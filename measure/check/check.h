@@ -1,0 +1,27 @@
+// Tests the devices and links at hand against the CPU's results.
+#pragma once
+
+#include "comm/communicator.h"
+#include "measure/check/checked_device.h"
+#include "model/int8_weights.h"
+
+namespace sfi {
+
+struct CheckSize {
+  HeadShape heads;
+  int num_layers = 1;
+  int32_t prompt_tokens = 40;  // after a page of synthetic KV on each rank
+  bool has_experts = false;
+  WeightType weights = WeightType::stored;
+};
+
+// Every rank calls it. A small random model runs across the ranks twice: with each operation held
+// to the plain loops, then at full speed, where it must give the same tokens. The result is this
+// rank's, by kernel.
+std::map<std::string, Agreement> check_kernels(Device& device, ControlChannel& control,
+                                               Communicator& communicator, const CheckSize& size);
+
+// Throws InputError naming the kernels that disagree.
+void require_agreement(const Device& device, const std::map<std::string, Agreement>& agreements);
+
+}  // namespace sfi

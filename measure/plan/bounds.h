@@ -1,0 +1,81 @@
+// Lower bounds on time. Costs are added only where the engine cannot overlap them, and what may be
+// nothing, such as the gather, counts as nothing. docs/sizing.md has the formulas.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "kvstore/tier_sizes.h"
+#include "measure/plan/hardware.h"
+#include "model/outline.h"
+#include "worker/options.h"
+
+namespace sfi {
+
+struct Workload {
+  int64_t context = 0;  // tokens in each sequence
+  int64_t batch = 1;    // sequences decoding at once, with no prefix in common
+  int32_t gap = 1;      // steps from one slow step to the next
+  SfiOptions options;
+  std::optional<int64_t> max_chunk_rows;
+};
+
+// A time, and what takes the most of it.
+struct Bound {
+  double seconds = 0;
+  std::string_view limit;
+};
+
+struct Speed {
+  Bound prefill;  // of one sequence, alone
+  Bound token;    // from one token of a sequence to its next, on average
+};
+
+// The arguments must outlive it.
+class Bounds {
+ public:
+  Bounds(const ModelOutline& model, const Hardware& hardware, const Workload& work, int num_ranks);
+
+  // Of this engine, whose ranks have tiers of `pages` that hold the workload.
+  Speed engine(Mode mode, const ByTier& pages) const;
+  // What all ranks send round the ring in one sequence's slow step.
+  int64_t ring_bytes(Mode mode) const;
+
+  // Of an ideal dense engine that splits each layer's heads and matrices between the ranks.
+  Speed tensor_parallel() const;
+  // Into how many parts it cuts the weights, and the KV. A head cannot be cut.
+  int weight_parts() const { return std::min(num_ranks_, heads_.num_heads); }
+  int kv_parts() const { return std::min(num_ranks_, heads_.num_kv_heads); }
+
+ private:
+  class Costs;
+
+  Bound weights(double num_rows, int parts = 1) const;
+  Bound attention(double num_tokens) const;
+  Bound streaming(double cold_tokens, double disk_tokens) const;
+
+  int64_t query_bytes() const;
+  int64_t partial_bytes() const;
+  int64_t candidate_bytes() const;
+  bool selects(Mode mode) const;
+  double slowest_bandwidth() const;
+  double lap_seconds(double bytes) const;
+  double ring_seconds() const;
+  double collect_seconds() const;
+  double all_reduce_seconds(double num_rows) const;
+
+  Bound prefill(const ByTier& pages) const;
+  Costs slow_step(Mode mode, const ByTier& pages) const;
+  Costs fast_step() const;
+
+  const Hardware& hardware_;
+  const Workload& work_;
+  const HeadShape& heads_;
+  const ParameterCounts parameters_;
+  const int num_ranks_, num_hosts_, num_layers_;
+  const double context_, batch_;
+  const double hidden_size_, parameter_bytes_, token_bytes_;
+  const double pair_flops_, prefill_flops_;
+};
+
+}  // namespace sfi

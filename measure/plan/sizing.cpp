@@ -1,0 +1,182 @@
+#include "measure/plan/sizing.h"
+
+#include <set>
+
+#include "common/error.h"
+#include "coordinator/engine/pool_size.h"
+#include "kernels/gpu_room.h"
+
+namespace sfi {
+namespace {
+
+// Past this, counts of tokens over all ranks could overflow.
+constexpr int64_t kLargestSize = int64_t{1} << 50;
+
+void check_question(const SizingQuestion& question) {
+  const Workload& work = question.work;
+  check_options(work.options);
+  if (work.gap > work.options.max_gap) {
+    refuse("--gap {} cannot happen, since a slow step comes within {} steps: raise --max-gap",
+           work.gap, work.options.max_gap);
+  }
+  const Hardware& hardware = question.hardware;
+  const int head_dim = question.model.config.heads.head_dim;
+  if (hardware.is_gpu && !gpu_takes_head_size(head_dim)) {
+    refuse("the CUDA kernels do not take the model's head size of {}: use --hardware cpu",
+           head_dim);
+  }
+  for (const auto& [flag, bytes] : {std::pair{"--gpu-memory", hardware.gpu_memory},
+                                    {"--host-memory", hardware.host_memory},
+                                    {"--disk-space", hardware.disk_space},
+                                    {"--kv-device", question.kv.device.value_or(0)},
+                                    {"--kv-host", question.kv.host.value_or(0)},
+                                    {"--kv-disk", question.kv.disk.value_or(0)}}) {
+    if (bytes > kLargestSize) refuse("{} must be at most {}", flag, format_bytes(kLargestSize));
+  }
+}
+
+// Ranks share a checkpoint's mapping, but each quantises a copy of its own.
+int64_t own_copy_bytes(const SizingQuestion& question) {
+  return question.model.weight_type == DType::int8 ? question.model.weight_bytes() : 0;
+}
+
+// All of the hardware counts as free.
+ByTier tier_pages_for(const SizingQuestion& question, const KvSizes& sizes, int num_ranks,
+                      int64_t weight_bytes) {
+  const Hardware& hardware = question.hardware;
+  FreeSpace free{.host_bytes = hardware.host_memory,
+                 .disk_bytes = hardware.disk_space,
+                 .num_local_ranks = hardware.num_local_ranks(num_ranks)};
+  free.host_bytes =
+      std::max<int64_t>(free.host_bytes - free.num_local_ranks * own_copy_bytes(question), 0);
+  if (hardware.is_gpu)
+    free.gpu_spare_bytes = gpu_spare_bytes(hardware.gpu_memory, hardware.gpu_memory, weight_bytes);
+  return choose_tier_pages(PageLayout(question.model.config), sizes, free, weight_bytes);
+}
+
+// Empty if the hardware holds the weights and the tiers.
+std::string hardware_obstacle(const SizingQuestion& question, const Estimate& estimate) {
+  const Hardware& hardware = question.hardware;
+  const KvBudget& budget = estimate.budget;
+  const int64_t weights = question.model.weight_bytes();
+  const int64_t memory = hardware.is_gpu ? hardware.gpu_memory : hardware.host_memory;
+  if (weights >= memory || (budget.pages.device == 0 && !question.kv.device)) {
+    return fmt::format(
+        "every rank holds all {} of weights, which leaves no room for KV in {}: take a smaller "
+        "model, or more memory",
+        format_bytes(weights), format_bytes(memory));
+  }
+  const int64_t local = hardware.num_local_ranks(estimate.num_ranks);
+  const int64_t device = budget.bytes.device + budget.stream_bytes.device;
+  const int64_t host =
+      local * (budget.bytes.host + budget.stream_bytes.host + own_copy_bytes(question));
+  const int64_t mapped = weights - own_copy_bytes(question);
+  const auto excess = [](const char* place, int64_t needed, int64_t held, const char* flags) {
+    return needed <= held ? ""
+                          : fmt::format("{} would hold {}, and has {}: lower {}", place,
+                                        format_bytes(needed), format_bytes(held), flags);
+  };
+  for (const std::string& text :
+       {hardware.is_gpu ? excess("a GPU", weights + device, memory, "--kv-device") : "",
+        hardware.is_gpu ? excess("a host's memory", host, hardware.host_memory, "--kv-host")
+                        : excess("a host's memory", mapped + local * device + host, memory,
+                                 "--kv-device or --kv-host"),
+        excess("a host's disk", local * budget.bytes.disk, hardware.disk_space, "--kv-disk")}) {
+    if (!text.empty()) return text;
+  }
+  return {};
+}
+
+// Pages on the fullest rank, when the sequences are spread evenly.
+struct PagesWanted {
+  int64_t all, in_device;
+
+  PagesWanted(const Workload& work, Mode mode, const PoolSize& pool) {
+    SfiOptions options = work.options;
+    options.mode = mode;
+    const int64_t working =
+        ceil_div(work.batch, pool.num_ranks) * PoolSize::working_pages(options, work.context);
+    all = working + pool.context_pages(work.batch * round_up(work.context, kPageTokens));
+    in_device = working + work.batch * pool.written_pages(options, work.context);
+  }
+};
+
+// Empty if the tiers hold the workload.
+std::string workload_obstacle(const SizingQuestion& question, Mode mode, const PoolSize& pool) {
+  const PagesWanted wanted(question.work, mode, pool);
+  const int64_t page_bytes = PageLayout(question.model.config).page_bytes();
+  const auto size = [&](int64_t pages) {
+    return format_bytes(checked_product(pages, page_bytes).value_or(INT64_MAX));
+  };
+  if (wanted.all > pool.pages) {
+    return fmt::format(
+        "a rank needs {} of KV, and has room for {}: add ranks, or raise --kv-host or --kv-disk",
+        size(wanted.all), size(pool.pages));
+  }
+  if (wanted.in_device > pool.device_pages()) {
+    return fmt::format(
+        "a rank needs {} of device memory for working sets and new pages, and has {}: lower "
+        "--batch or --budget, or raise --kv-device",
+        size(wanted.in_device), size(pool.device_pages()));
+  }
+  return {};
+}
+
+// It keeps all of its KV in device memory, beside its share of the weights.
+bool tensor_parallel_fits(const SizingQuestion& question, const Bounds& bounds, int num_ranks) {
+  const int64_t weights = question.model.weight_bytes() / bounds.weight_parts();
+  const int64_t pages = tier_pages_for(question, {.host = 0, .disk = 0}, num_ranks, weights).device;
+  return question.work.batch * question.work.context <= pages * kPageTokens * bounds.kv_parts();
+}
+
+std::optional<int> fewest_useful_ranks(const std::vector<Estimate>& all, Bound Speed::* bound) {
+  std::optional<double> best;
+  for (const Estimate& each : all) {
+    if (!each.sfi) continue;
+    const double seconds = (*each.sfi.*bound).seconds;
+    best = std::min(best.value_or(seconds), seconds);
+  }
+  for (const Estimate& each : all) {
+    if (each.sfi && (*each.sfi.*bound).seconds <= *best * Sizing::kLeastGain) return each.num_ranks;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Estimate estimate(const SizingQuestion& question, int num_ranks) {
+  const ByTier pages =
+      tier_pages_for(question, question.kv, num_ranks, question.model.weight_bytes());
+  const PoolSize pool = PoolSize::of(num_ranks, pages);
+  const Bounds bounds(question.model, question.hardware, question.work, num_ranks);
+  Estimate result{.num_ranks = num_ranks,
+                  .budget = {question.model.config, num_ranks, pages, question.work.options},
+                  .spills = PagesWanted(question.work, Mode::sfi, pool).all > pages.device,
+                  .sfi_ring_bytes = bounds.ring_bytes(Mode::sfi),
+                  .dense_ring_bytes = bounds.ring_bytes(Mode::dense)};
+  if (tensor_parallel_fits(question, bounds, num_ranks))
+    result.tensor_parallel = bounds.tensor_parallel();
+  result.obstacle = hardware_obstacle(question, result);
+  if (!result.obstacle.empty()) return result;
+  if (workload_obstacle(question, Mode::dense, pool).empty())
+    result.dense = bounds.engine(Mode::dense, pages);
+  result.obstacle = workload_obstacle(question, Mode::sfi, pool);
+  if (result.obstacle.empty()) result.sfi = bounds.engine(Mode::sfi, pages);
+  return result;
+}
+
+Sizing Sizing::of(const SizingQuestion& question) {
+  check_question(question);
+  Sizing sizing{question, estimate(question, question.num_ranks)};
+  std::set<int> counts{question.num_ranks};
+  for (int count = 1; count <= kMostRanks; count *= 2) counts.insert(count);
+  for (const int count : counts) sizing.by_ranks.push_back(estimate(question, count));
+  sizing.prefill_ranks = fewest_useful_ranks(sizing.by_ranks, &Speed::prefill);
+  sizing.decode_ranks = fewest_useful_ranks(sizing.by_ranks, &Speed::token);
+  const int last = std::max({question.num_ranks, 2 * sizing.prefill_ranks.value_or(0),
+                             2 * sizing.decode_ranks.value_or(0)});
+  std::erase_if(sizing.by_ranks, [&](const Estimate& each) { return each.num_ranks > last; });
+  return sizing;
+}
+
+}  // namespace sfi

@@ -1,0 +1,49 @@
+// Whether a workload fits on some hardware, and how fast it could run there.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/engine/kv_budget.h"
+#include "kvstore/default_sizes.h"
+#include "measure/plan/bounds.h"
+
+namespace sfi {
+
+struct SizingQuestion {
+  ModelOutline model;
+  Hardware hardware;
+  Workload work;
+  KvSizes kv;
+  int num_ranks = 1;
+};
+
+// For one number of ranks. A speed is empty if the workload does not fit.
+struct Estimate {
+  int num_ranks;
+  KvBudget budget;
+  std::string obstacle;  // why `sfi` is empty, and the remedy
+  bool spills = false;   // out of device memory
+  std::optional<Speed> sfi, dense, tensor_parallel;
+  int64_t sfi_ring_bytes = 0, dense_ring_bytes = 0;  // in one sequence's slow step
+};
+
+Estimate estimate(const SizingQuestion& question, int num_ranks);
+
+struct Sizing {
+  static constexpr int kMostRanks = 1024;
+  static constexpr double kLeastGain = 1.1;  // for more ranks to count as helping
+
+  SizingQuestion question;
+  Estimate asked;
+  // At the ranks asked for, and at powers of two until more no longer help.
+  std::vector<Estimate> by_ranks;
+  // The fewest ranks that no others beat by `kLeastGain`, in `sfi` mode. Empty if none fit.
+  std::optional<int> prefill_ranks, decode_ranks;
+
+  // Throws InputError for a question that makes no sense.
+  static Sizing of(const SizingQuestion& question);
+};
+
+}  // namespace sfi

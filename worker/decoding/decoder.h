@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+
+#include "worker/decoding/trigger.h"
+#include "worker/forward.h"
+#include "worker/plan.h"
+
+namespace sfi {
+
+// What one sequence has generated, and which step it takes next. It lives on the decoding rank.
+class Decoder {
+ public:
+  Decoder(const Admission& admission, const Vocabulary& vocabulary);
+
+  bool takes_fast_step() const { return takes_fast_step_; }
+  // The next fast step's input.
+  Token next_token() const { return next_token_; }
+  int32_t next_position() const { return next_position_; }
+
+  // These ask for the tokens that follow its fast step's row, or a slow step's rows that sample.
+  void add_fast_sample(Forward::Input& input) const;
+  void add_slow_samples(const Span& span, std::span<const Token> drafts,
+                        Forward::Input& input) const;
+
+  // These take the answers. In exact mode a fast step only drafts, and a slow step keeps the drafts
+  // up to the first that it would not have picked, then adds its own token.
+  GeneratedToken take_fast(const Sampled& sampled, bool drops_context);
+  std::vector<GeneratedToken> take_slow(const Span& span, std::span<const Token> drafts,
+                                        std::span<const Sampled> sampled);
+
+ private:
+  bool is_exact() const { return settings_.options.mode == Mode::exact; }
+  bool ends(Token token) const;
+
+  void add_sample(int32_t position, size_t num_ahead, const LogitEdits& edits,
+                  Forward::Input& input) const;
+  GeneratedToken generate(const Sampled& sampled, int32_t position, bool slow);
+  GeneratedToken draft(const Sampled& sampled);
+  void move_on(GeneratedToken& token, bool next_is_slow);
+
+  SequenceId id_;
+  SequenceSettings settings_;
+  std::vector<Token> replayed_;
+  const Vocabulary* vocabulary_;
+
+  LogitEdits edits_;
+  Trigger trigger_;
+  int32_t num_generated_ = 0;
+  Token next_token_ = 0;
+  int32_t next_position_ = 0;
+  bool takes_fast_step_ = false;
+
+  int32_t num_drafted_ = 0, drafts_wanted_ = 0;  // by fast steps, since the last slow step
+  std::optional<LogitEdits> draft_edits_;        // while there are drafts: with them
+};
+
+}  // namespace sfi

@@ -1,0 +1,119 @@
+#include "worker/slow/slow_step.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace sfi {
+
+std::vector<SequenceTraffic> SlowStep::run(const Plan& plan, Sequences& sequences) {
+  const ModelConfig& config = parts_.forward.config();
+  const int num_layers = config.num_layers();
+  // If no row samples or scores, only the KV of the last layer is needed.
+  const bool has_output = std::ranges::any_of(
+      plan.spans, [](const Span& span) { return span.num_tail_rows > 0 || span.scores; });
+  const int num_attending = num_layers - (has_output ? 0 : 1);
+
+  locate_pages(plan, sequences, num_attending);
+  StepLayout layout(plan, sequences, config, parts_.communicator.rank(), parts_.communicator.size(),
+                    parts_.device.can_overlap() && !plan.streams);
+  parts_.forward.prepare(layout.input);
+  attention_.prepare(layout);
+  const int layers_at_once = refresh_.prepare(layout, plan.streams);
+
+  refresh_.store_fast_rows();
+  parts_.forward.embed();
+  for (int first = 0; first < num_layers; first += layers_at_once) {
+    const Range layers{first, std::min(layers_at_once, num_layers - first)};
+    run_layers(layout, layers, num_attending);
+    refresh_.select(layers);
+    if (plan.streams) refresh_.gather(layout.spans, layers);  // while the layer is still staged
+  }
+  send_(parts_.store.take_lost());
+
+  score_prompts(layout);
+  sample(layout);
+  for (SpanLayout& span : layout.spans) {
+    if (!plan.streams) refresh_.gather({&span, 1}, {0, num_layers});
+  }
+  send_histograms(layout);
+  return layout.traffic();
+}
+
+// Sets the sequences' page offsets, and starts to read the pages that are cold.
+void SlowStep::locate_pages(const Plan& plan, Sequences& sequences, int num_layers) {
+  std::unordered_map<PageId, std::vector<int64_t*>> cold;
+  std::vector<PageId> ids;
+  for (const Span& span : plan.spans) {
+    Sequence& sequence = sequences.at(span.sequence);
+    const std::span<const Page> pages = sequence.table.pages();
+    // Rejected drafts may have left a page past the end.
+    for (size_t i = 0; i < pages.size() && pages[i].first_position < span.end_position(); ++i) {
+      if (pages[i].owner != parts_.communicator.rank()) continue;
+      if (const std::optional<int64_t> offset = parts_.store.offset(pages[i].id)) {
+        sequence.page_offsets[i] = *offset;
+        continue;
+      }
+      if (!cold.contains(pages[i].id)) ids.push_back(pages[i].id);
+      cold[pages[i].id].push_back(&sequence.page_offsets[i]);
+    }
+  }
+  expect(plan.streams || ids.empty(), "no cold page in a step that does not stream");
+  ids = stream_.start(ids, num_layers, std::ranges::any_of(plan.spans, &Span::refreshes));
+  for (int64_t index = 0; index < std::ssize(ids); ++index) {
+    for (int64_t* offset : cold.at(ids[index])) *offset = offset_of_streamed(index);
+  }
+}
+
+void SlowStep::run_layers(StepLayout& layout, const Range& layers, int num_attending) {
+  const Blocks partials = layout.rows.times(partial_size(parts_.forward.config().heads));
+  const Traffic before = parts_.communicator.traffic();
+  for (auto layer = static_cast<int>(layers.first); layer < layers.end(); ++layer) {
+    attention_.project(layer);
+    if (layer >= num_attending) {
+      attention_.store_kv(layer);
+      continue;
+    }
+    const AttendedLayer attended =
+        attention_.attend(layer, refresh_.evidence(layer - layers.first));
+    for (const SpanLayout* span : layout.sampling) {
+      if (span->sequence->observer) span->sequence->observer->on_layer(*span, attended);
+    }
+    parts_.forward.finish_layer(layer, partials.of(attended.partials, parts_.communicator.rank()));
+  }
+  layout.attention_bytes += (parts_.communicator.traffic() - before).ring_bytes;
+}
+
+void SlowStep::score_prompts(const StepLayout& layout) {
+  for (const ScoredRun& run : layout.scored) {
+    std::vector<PromptScore> scores;
+    for (const Sampled& scored : parts_.forward.score(run.first_row, run.rows))
+      scores.push_back({run.sequence, run.rows[scores.size()].position + 1, scored});
+    send_(std::move(scores));
+  }
+}
+
+void SlowStep::sample(const StepLayout& layout) {
+  parts_.forward.sample();
+  const std::vector<Sampled> sampled = parts_.forward.read_samples();
+  int64_t first = 0;
+  for (const SpanLayout* each : layout.sampling) {
+    const Span& span = *each->span;
+    Sequence& sequence = *each->sequence;
+    for (int32_t i = 0; sequence.observer && i <= span.num_drafts; ++i) {
+      sequence.observer->on_logits(span.end_position() - span.num_drafts + i,
+                                   [&] { return parts_.forward.read_logits(first + i); });
+    }
+    send_(sequence.decoder->take_slow(span, each->drafts, std::span(sampled).subspan(first)));
+    first += 1 + span.num_drafts;
+  }
+}
+
+void SlowStep::send_histograms(const StepLayout& layout) {
+  for (const SpanLayout* span : layout.sampling) {
+    SupportShares shares{span->span->sequence, span->sequence->decoder->next_position(),
+                         span->sequence->histogram.take()};
+    if (!shares.by_bin.empty()) send_(std::vector{std::move(shares)});
+  }
+}
+
+}  // namespace sfi

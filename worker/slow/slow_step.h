@@ -1,0 +1,31 @@
+#pragma once
+
+#include "worker/slow/support_refresh.h"
+
+namespace sfi {
+
+// A batch of rows attends to whole contexts, on all ranks at once, and the supports are refreshed.
+class SlowStep {
+ public:
+  SlowStep(const StepParts& parts, SendToCoordinator send)
+      : parts_(parts), send_(std::move(send)) {}
+
+  // The pages that the step writes must be open. Sends rank 0 the lost pages, and then any scores,
+  // tokens and support histograms. Returns the bytes that this rank sent to others for each span.
+  std::vector<SequenceTraffic> run(const Plan& plan, Sequences& sequences);
+
+ private:
+  void locate_pages(const Plan& plan, Sequences& sequences, int num_layers);
+  void run_layers(StepLayout& layout, const Range& layers, int num_attending);
+  void score_prompts(const StepLayout& layout);
+  void sample(const StepLayout& layout);
+  void send_histograms(const StepLayout& layout);
+
+  StepParts parts_;
+  SendToCoordinator send_;
+  PageStream stream_{parts_.store};
+  RingAttention attention_{parts_, stream_};
+  SupportRefresh refresh_{parts_, stream_, attention_};
+};
+
+}  // namespace sfi

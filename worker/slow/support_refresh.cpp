@@ -1,0 +1,116 @@
+#include "worker/slow/support_refresh.h"
+
+#include <algorithm>
+
+namespace sfi {
+
+int SupportRefresh::prepare(StepLayout& layout, bool streams) {
+  layout_ = &layout;
+  copies_whole_supports_ =
+      parts_.device.tuning().gathers_whole_supports && parts_.communicator.size() == 1 && !streams;
+  best_by_span_ = {};
+  for (const SpanLayout& span : layout.spans) {
+    const bool picks =
+        span.writes_evidence && span.sequence->decoding_rank() == parts_.communicator.rank();
+    best_by_span_.add(
+        picks ? parts_.store.pool().layout().num_lists() * span.sequence->options().budget : 0);
+  }
+  best_.resize(best_by_span_.total());
+  const int num_layers =
+      layers_per_pass(parts_.device, layout.evidence_size, streams ? 1 : config_.num_layers());
+  evidence_.resize(num_layers * layout.evidence_size);
+  return num_layers;
+}
+
+void SupportRefresh::store_fast_rows() {
+  for (SpanLayout& layout : layout_->spans) {
+    const Span& span = *layout.span;
+    if (span.first_unstored == span.first_position) continue;
+    parts_.timeline.run(Phase::gather, [&] {
+      layout.traffic += gather_.store(*layout.sequence, span.first_unstored, span.first_position);
+    });
+  }
+}
+
+DeviceSpan<RankedCandidate> SupportRefresh::best_of(const SpanLayout& span,
+                                                    const Range& layers) const {
+  const DeviceSpan<RankedCandidate> all =
+      best_by_span_.of(best_.span(), static_cast<int>(&span - layout_->spans.data()));
+  const Range part = layers.times(all.size() / config_.num_layers());
+  return all.subspan(part.first, part.count);
+}
+
+void SupportRefresh::select(const Range& layers) {
+  for (SpanLayout& span : layout_->spans) {
+    if (!span.writes_evidence) continue;
+    const SfiOptions& options = span.sequence->options();
+    const Candidates candidates(options, span.span->support_length());
+    const SelectorArgs args{
+        .options = options.selector,
+        .evidence = evidence_.span().subspan(span.evidence_offset),
+        .layer_stride = layout_->evidence_size,
+        .num_layers = static_cast<int>(layers.count),
+        .num_kv_heads = config_.heads.num_kv_heads,
+        .num_rows = span.span->num_selecting_rows() * config_.heads.group_size(),
+        .pages = attention_.pages_of(span),
+        .first_candidate = candidates.first,
+        .end_candidate = candidates.end,
+        .budget = options.budget};
+    const Traffic before = parts_.communicator.traffic();
+    parts_.timeline.run(Phase::selector, [&] {
+      selection_.run(args, span.sequence->decoding_rank(), best_of(span, layers));
+    });
+    span.traffic += parts_.communicator.traffic() - before;
+  }
+}
+
+// Applies `follow`, `memory` and `recency` to the best candidates. The result is empty on other
+// ranks than the decoding one, and when the budget keeps all candidates or none.
+DeviceSpan<const RankedCandidate> SupportRefresh::finish_selection(const SpanLayout& span,
+                                                                   const Range& layers) {
+  Sequence& sequence = *span.sequence;
+  const SfiOptions& options = sequence.options();
+  const DeviceSpan<const RankedCandidate> best = best_of(span, layers);
+  if (!sequence.selection || (best.empty() && !span.span->keeps_selection)) return {};
+  const int64_t layer_size = int64_t{config_.heads.num_kv_heads} * options.budget;
+  const Range part = layers.times(layer_size);
+  const DeviceSpan<RankedCandidate> selection =
+      sequence.selection->resize(config_.num_layers() * layer_size).subspan(part.first, part.count);
+  if (span.span->keeps_selection) return selection;
+  if (sequence.admission.settings.support_bins.count > 0)
+    sequence.histogram.add(download(parts_.device, best), options.budget);
+  parts_.device.finish_selection(
+      {.follow = options.follow,
+       .follow_decay = options.follow_decay,
+       .memory = sequence.has_selected ? options.memory : 0,
+       .recency = options.recency,
+       .recent = options.recent,
+       .budget = options.budget,
+       .end_candidate = Candidates(options, span.span->support_length()).end,
+       .best = best,
+       .selection = selection});
+  sequence.has_selected |= layers.end() == config_.num_layers();
+  return selection;
+}
+
+void SupportRefresh::gather(std::span<SpanLayout> spans, const Range& layers) {
+  bool has_copies = false;
+  for (SpanLayout& span : spans) {
+    if (!span.span->refreshes) continue;
+    DeviceSpan<const RankedCandidate> selection;
+    parts_.timeline.run(Phase::selector, [&] { selection = finish_selection(span, layers); });
+    parts_.timeline.run(Phase::gather, [&] {
+      if (copies_whole_supports_) {
+        gather_.refresh_whole(*span.sequence, *span.span, attention_.pages_of(span), selection);
+        return;
+      }
+      std::vector<int32_t> positions(selection.size());
+      std::ranges::transform(download(parts_.device, selection), positions.begin(), position_of);
+      span.traffic += gather_.add_refresh(*span.sequence, *span.span, layers, positions);
+      has_copies = true;
+    });
+  }
+  if (has_copies) parts_.timeline.run(Phase::gather, [&] { gather_.carry_out(); });
+}
+
+}  // namespace sfi

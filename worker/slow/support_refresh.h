@@ -1,0 +1,47 @@
+#pragma once
+
+#include "worker/slow/gather.h"
+#include "worker/slow/ring_attention.h"
+#include "worker/slow/selection.h"
+
+namespace sfi {
+
+// Keeps working sets in step with their contexts: it runs the Selector on a slow step's attention
+// logits, and gathers the chosen rows onto each sequence's decoding rank. Each call adds what this
+// rank sends to the spans' traffic.
+class SupportRefresh {
+ public:
+  SupportRefresh(const StepParts& parts, PageStream& stream, const RingAttention& attention)
+      : parts_(parts),
+        attention_(attention),
+        gather_(parts.device, parts.communicator, parts.store.pool(), stream) {}
+
+  // Sizes the buffers. Returns how many layers' logits are kept before `select` must read them.
+  int prepare(StepLayout& layout, bool streams);
+  // Where attention writes the logits of the layer at `index` among those.
+  DeviceSpan<float> evidence(int64_t index) const {
+    return evidence_.span().subspan(index * layout_->evidence_size);
+  }
+  // Copies the KV that fast steps made from the working sets to its pages.
+  void store_fast_rows();
+  void select(const Range& layers);
+  // Brings those layers of the spans' working sets to their new supports.
+  void gather(std::span<SpanLayout> spans, const Range& layers);
+
+ private:
+  DeviceSpan<RankedCandidate> best_of(const SpanLayout& span, const Range& layers) const;
+  DeviceSpan<const RankedCandidate> finish_selection(const SpanLayout& span, const Range& layers);
+
+  StepParts parts_;
+  const RingAttention& attention_;
+  const ModelConfig& config_ = parts_.forward.config();
+  StepLayout* layout_ = nullptr;
+  bool copies_whole_supports_ = false;
+  Selection selection_{parts_.device, parts_.communicator};
+  Gather gather_;
+  DeviceArray<float> evidence_{parts_.device};
+  DeviceArray<RankedCandidate> best_{parts_.device};
+  Blocks best_by_span_;  // a span's block is empty except on its decoding rank
+};
+
+}  // namespace sfi
