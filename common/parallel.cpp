@@ -9,6 +9,9 @@
 namespace sfi {
 namespace {
 
+// About what it costs to fall asleep and be woken.
+constexpr Seconds kSpinTime{100e-6};
+
 // One thread's helpers.
 class Team {
  public:
@@ -92,11 +95,16 @@ void parallel_for(int num_threads, int64_t num_tasks,
   for (int64_t task = 0; task < num_tasks; ++task) run(task, 0);
 }
 
-// It never yields, since that would give a busy neighbour a whole time slice.
+// Yielding matters when the awaited rank shares this core. Without it, two ranks beside a busy
+// process decode several times slower.
 void poll_until(const std::function<bool()>& done, Seconds spin_time) {
-  constexpr Seconds kNap{20e-6};
+  constexpr Seconds kNap{50e-6};
   for (const auto start = Clock::now(); !done();) {
-    if (Clock::now() - start > spin_time) std::this_thread::sleep_for(kNap);
+    if (Clock::now() - start < spin_time) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(kNap);
+    }
   }
 }
 

@@ -16,11 +16,8 @@ namespace sfi {
 // pushed off its core. Here a helper that is late just gets no tasks.
 void parallel_for(int num_threads, int64_t num_tasks, const std::function<void(int64_t, int)>& run);
 
-// About what it costs to fall asleep and be woken.
-inline constexpr Seconds kSpinTime{100e-6};
-
 // For events that cannot wake a thread: calls `done` until it returns true, with naps between the
 // calls once `spin_time` has passed.
-void poll_until(const std::function<bool()>& done, Seconds spin_time = kSpinTime);
+void poll_until(const std::function<bool()>& done, Seconds spin_time = Seconds(2e-3));
 
 }  // namespace sfi
