@@ -145,7 +145,8 @@ class Bench {
     row.tokens = row.disk_bytes = 0;
     for (size_t i = 0; i < watches.size(); ++i) {
       const auto timed = std::span(watches[i]->steps).subspan(first);
-      const int64_t num_slow = std::ranges::count(timed, true, &Stopwatch::Step::slow);
+      const int64_t num_slow =
+          std::ranges::count_if(timed, [](const auto& step) { return step.token.slow; });
       start = std::min(start, watches[i]->steps[first - 1].end);
       end = std::max(end, timed.back().end);
       row.tokens += std::ssize(timed);
@@ -158,8 +159,8 @@ class Bench {
     double& slow_seconds = row.slow_seconds.emplace_back();
     for (size_t i = 2; i < steps.size(); ++i) {
       const double seconds = seconds_between(steps[i - 1].end, steps[i].end);
-      if (steps[i].slow) slow_seconds += seconds;
-      if (!steps[i].slow && !is_exact) row.fast_seconds.push_back(seconds);
+      if (steps[i].token.slow) slow_seconds += seconds;
+      if (!steps[i].token.slow && !is_exact) row.fast_seconds.push_back(seconds);
     }
     row.num_slow_steps = slow_steps / row.batch;
 

@@ -12,14 +12,14 @@ class Stopwatch : public WaitingListener {
  public:
   struct Step {
     Clock::time_point end;
-    bool slow;
+    GeneratedToken token;
   };
 
   void on_progress(const Progress& progress) override {
     prefilled_tokens = progress.prefilled_tokens;
   }
   bool on_token(const GeneratedToken& token) override {
-    steps.push_back({Clock::now(), token.slow});
+    steps.push_back({Clock::now(), token});
     return true;
   }
 

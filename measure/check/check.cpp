@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "coordinator/engine/run_rank.h"
+#include "measure/bench/stopwatch.h"
 #include "measure/instruments.h"
 #include "measure/random_model.h"
 
@@ -10,15 +11,6 @@ namespace sfi {
 namespace {
 
 constexpr int32_t kAnswerTokens = 8;
-
-class Transcript : public WaitingListener {
- public:
-  bool on_token(const GeneratedToken& token) override {
-    tokens.push_back(token.sampled.chosen);
-    return true;
-  }
-  std::vector<TokenLogprob> tokens;
-};
 
 // One for each rank, so that every rank decodes.
 SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int64_t vocabulary) {
@@ -67,16 +59,16 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   });
   std::vector<TokenLogprob> all;
   run_rank(*worker, control, settings, [&](Engine& engine) {
-    std::vector<std::shared_ptr<Transcript>> transcripts(num_ranks);
+    std::vector<std::shared_ptr<Stopwatch>> watches(num_ranks);
     std::vector<Submission> submissions(num_ranks);
     for (int i = 0; i < num_ranks; ++i) {
-      transcripts[i] = std::make_shared<Transcript>();
-      submissions[i] = {request_for(i, num_ranks, size, vocabulary.size()), transcripts[i]};
+      watches[i] = std::make_shared<Stopwatch>();
+      submissions[i] = {request_for(i, num_ranks, size, vocabulary.size()), watches[i]};
     }
     engine.submit(std::move(submissions));
-    for (const auto& transcript : transcripts) {
-      transcript->wait();
-      all.insert(all.end(), transcript->tokens.begin(), transcript->tokens.end());
+    for (const auto& watch : watches) {
+      watch->wait();
+      for (const Stopwatch::Step& step : watch->steps) all.push_back(step.token.sampled.chosen);
     }
   });
   return all;

@@ -1,6 +1,8 @@
 #include "measure/check/checked_device.h"
 
 #include <algorithm>
+#include <any>
+#include <boost/pfr/core.hpp>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -60,47 +62,64 @@ std::vector<float> sorted_scores(std::span<const RankedCandidate> best, int64_t 
 
 }  // namespace
 
-// An operation's arguments, copied to the host as they are before it runs.
+// Copies an operation's arguments to the host, so that the plain loops can run on the same inputs.
+// It owns the copies.
 class CheckedDevice::Mirror {
  public:
   explicit Mirror(CheckedDevice& owner) : owner_(owner) {}
 
+  // Runs the operation on both devices. Returns the copied arguments, with the expected results.
+  template <typename Args>
+  Args run(void (Device::*operation)(const Args&), const Args& args) {
+    const Args plain = copy(args);
+    (owner_.plain_.*operation)(plain);
+    (owner_.inner().*operation)(args);
+    return plain;
+  }
+
+  // A struct is copied field by field. The fields' copies are kept, since some are references.
   template <typename T>
-  DeviceSpan<T> operator()(DeviceSpan<T> span) {
-    std::vector<std::byte>& bytes =
-        copies_.emplace_back(sfi::download(owner_.inner(), span.template as<const std::byte>()));
+  T copy(const T& value) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+      return value;
+    } else {
+      return std::apply([this](const auto&... fields) { return T{keep(copy(fields))...}; },
+                        boost::pfr::structure_tie(value));
+    }
+  }
+  template <typename T>
+  DeviceSpan<T> copy(DeviceSpan<T> span) {
+    auto& bytes = keep(sfi::download(owner_.inner(), span.template as<const std::byte>()));
     return {reinterpret_cast<T*>(bytes.data()), span.size()};
   }
-  Rows operator()(const Rows& rows) { return {(*this)(rows.data), rows.count, rows.stride}; }
-  KvRows operator()(const KvRows& kv) {
-    return {(*this)(kv.data), kv.value_offset, kv.head_stride};
+  template <typename T>
+  std::vector<T> copy(std::vector<T> values) {
+    for (T& value : values) value = copy(value);
+    return values;
   }
-  Weight operator()(const Weight& weight) const {
-    return owner_.plain_weights_.at(weight.data.get());
+  template <typename T, size_t Size>
+  std::span<T, Size> copy(std::span<T, Size> values) {
+    return std::span<T, Size>(keep(copy(std::vector(values.begin(), values.end()))));
   }
-  std::vector<Weight> operator()(std::vector<Weight> stack) const {
-    for (Weight& weight : stack) weight = (*this)(weight);
-    return stack;
+  Weight copy(const Weight& weight) { return owner_.plain_weights_.at(weight.data.get()); }
+  std::optional<Weight> copy(const std::optional<Weight>& bias) {
+    return bias ? std::optional(copy(*bias)) : std::nullopt;
   }
-  Projection operator()(const Projection& projection) const {
-    Projection own{(*this)(projection.matrix)};
-    if (projection.bias) own.bias = (*this)(*projection.bias);
-    return own;
-  }
-  const Norm* operator()(const Norm* norm) {
-    return norm == nullptr ? nullptr
-                           : &norms_.emplace_back(Norm{(*this)(norm->scale), norm->epsilon});
-  }
-  SelectorArgs operator()(SelectorArgs args) {
+  const Norm* copy(const Norm* norm) { return norm == nullptr ? nullptr : &keep(copy(*norm)); }
+  SelectorArgs copy(SelectorArgs args) {
     args.evidence = {owner_.evidence_.data(), std::ssize(owner_.evidence_)};
-    args.pages = (*this)(args.pages);
+    args.pages = copy(args.pages);
     return args;
   }
 
  private:
+  template <typename T>
+  T& keep(T value) {
+    return kept_.emplace_back().emplace<T>(std::move(value));
+  }
+
   CheckedDevice& owner_;
-  std::deque<std::vector<std::byte>> copies_;
-  std::deque<Norm> norms_;
+  std::deque<std::any> kept_;
 };
 
 void CheckedDevice::count(const std::string& kernel, bool agrees) {
@@ -122,6 +141,11 @@ void CheckedDevice::compare(const std::string& kernel, std::span<const float> ac
   }
 }
 
+void CheckedDevice::compare(const std::string& kernel, DeviceSpan<float> actual,
+                            DeviceSpan<float> expected, double tolerance) {
+  compare(kernel, sfi::download(inner(), actual), on_host(expected), tolerance);
+}
+
 Weight CheckedDevice::load(const HostTensor& tensor) {
   Weight weight = inner().load(tensor);
   plain_weights_[weight.data.get()] = plain_.load(tensor);
@@ -137,42 +161,28 @@ std::vector<Weight> CheckedDevice::load_stack(std::span<const HostTensor> tensor
 }
 
 void CheckedDevice::embed(const EmbedArgs& args) {
-  Mirror copy(*this);
-  const Rows expected = copy(args.output);
-  plain_.embed({copy(args.table), copy(args.tokens), expected, args.scale});
-  inner().embed(args);
-  compare("embedding", sfi::download(inner(), args.output.data), on_host(expected.data), 0);
+  Mirror mirror(*this);
+  const EmbedArgs plain = mirror.run(&Device::embed, args);
+  compare("embedding", args.output.data, plain.output.data, 0);
 }
 
 void CheckedDevice::linear(const LinearArgs& args) {
-  Mirror copy(*this);
-  std::vector<Projection> projections;
-  std::ranges::transform(args.projections, std::back_inserter(projections), std::ref(copy));
-  const LinearArgs plain{copy(args.input), copy(args.norm),   projections,
-                         args.combine,     copy(args.output), args.scale};
-  plain_.linear(plain);
-  inner().linear(args);
-  compare("matrix products", sfi::download(inner(), args.output.data), on_host(plain.output.data),
-          kAfterProducts);
+  Mirror mirror(*this);
+  const LinearArgs plain = mirror.run(&Device::linear, args);
+  compare("matrix products", args.output.data, plain.output.data, kAfterProducts);
 }
 
 void CheckedDevice::mlp(const MlpArgs& args) {
-  Mirror copy(*this);
-  const std::array gate_up{copy(args.gate_up[0]), copy(args.gate_up[1])};
-  const Rows expected = copy(args.rows);
-  plain_.mlp({expected, *copy(&args.norm), gate_up, copy(args.down), copy(args.inner), args.scale});
-  inner().mlp(args);
-  compare("matrix products", sfi::download(inner(), args.rows.data), on_host(expected.data),
-          kAfterProducts);
+  Mirror mirror(*this);
+  const MlpArgs plain = mirror.run(&Device::mlp, args);
+  compare("matrix products", args.rows.data, plain.rows.data, kAfterProducts);
 }
 
 void CheckedDevice::mix_experts(const ExpertArgs& args) {
-  Mirror copy(*this);
-  const Experts experts{copy(args.experts.router), copy(args.experts.gates), copy(args.experts.ups),
-                        copy(args.experts.downs)};
-  const ExpertArgs plain{copy(args.rows), *copy(&args.norm), experts, args.routing, args.scale};
-  const Projection router{experts.router};
-  std::vector<float> logits(experts.router.rows);
+  Mirror mirror(*this);
+  const ExpertArgs plain = mirror.copy(args);
+  const Projection router{plain.experts.router};
+  std::vector<float> logits(router.matrix.rows);
   const Rows logit_row{{logits.data(), std::ssize(logits)}, 1, std::ssize(logits)};
   for (int64_t i = 0; i < plain.rows.count; ++i) {
     const Rows row = plain.rows.slice(i, 1);
@@ -182,29 +192,23 @@ void CheckedDevice::mix_experts(const ExpertArgs& args) {
   }
   plain_.mix_experts(plain);
   inner().mix_experts(args);
-  compare("experts", sfi::download(inner(), args.rows.data), on_host(plain.rows.data),
-          kAfterProducts);
+  compare("experts", args.rows.data, plain.rows.data, kAfterProducts);
 }
 
 void CheckedDevice::rotary(const RotaryArgs& args) {
-  Mirror copy(*this);
-  const RotaryArgs plain{copy(args.positions), copy(args.frequencies), args.magnitude,
-                         copy(args.turns)};
-  plain_.rotary(plain);
-  inner().rotary(args);
-  compare("rotary angles", sfi::download(inner(), args.turns), on_host(plain.turns), 1e-6);
+  Mirror mirror(*this);
+  const RotaryArgs plain = mirror.run(&Device::rotary, args);
+  compare("rotary angles", args.turns, plain.turns, 1e-6);
 }
 
 void CheckedDevice::rotate(const RotateArgs& args) {
-  Mirror copy(*this);
-  const RotateArgs plain{args.heads,          copy(args.projected),  copy(args.query_norm),
-                         copy(args.key_norm), copy(args.turns),      copy(args.queries),
-                         copy(args.kv),       copy(args.kv_offsets), copy(args.key_factors)};
+  Mirror mirror(*this);
+  const RotateArgs plain = mirror.copy(args);
   std::ranges::fill(on_host(plain.kv.data), to_bf16(kUndefined));  // it may overlap the queries
   plain_.rotate(plain);
   inner().rotate(args);
   const std::string kernel = name_for_type("rotation and KV write", args.heads.kv_type);
-  compare(kernel, sfi::download(inner(), args.queries), on_host(plain.queries), kInF32);
+  compare(kernel, args.queries, plain.queries, kInF32);
   const std::vector<Bf16> kv = sfi::download(inner(), args.kv.data);
   if (args.heads.kv_type == KvType::bf16) {
     compare(kernel, widened(kv), widened(on_host(plain.kv.data)), kOneBf16Step);
@@ -221,11 +225,8 @@ void CheckedDevice::rotate(const RotateArgs& args) {
 }
 
 void CheckedDevice::sample(const SampleArgs& args) {
-  Mirror copy(*this);
-  const SampleArgs plain{copy(args.logits), args.num_logits,    args.num_tokens,
-                         copy(args.rows),   copy(args.results), copy(args.edits)};
-  plain_.sample(plain);
-  inner().sample(args);
+  Mirror mirror(*this);
+  const SampleArgs plain = mirror.run(&Device::sample, args);
   const std::vector<Sampled> actual = sfi::download(inner(), args.results);
   const auto agree = [](const TokenLogprob& a, const TokenLogprob& b) {
     return a.token == b.token && std::abs(a.logprob - b.logprob) <= kInF32;
@@ -239,119 +240,84 @@ void CheckedDevice::sample(const SampleArgs& args) {
 }
 
 void CheckedDevice::attend(const AttentionArgs& args) {
-  Mirror copy(*this);
-  const AttentionArgs plain{args.heads,          copy(args.queries),  copy(args.kv),
-                            copy(args.groups),   copy(args.rows),     copy(args.pages),
-                            args.bounds,         copy(args.partials), args.merge,
-                            copy(args.evidence), args.scale};
+  Mirror mirror(*this);
+  const AttentionArgs plain = mirror.copy(args);
   std::ranges::fill(on_host(plain.evidence), kUndefined);
   plain_.attend(plain);
   inner().attend(args);
   const std::string kernel = name_for_type(
       args.bounds.group_rows > 2 ? "prefill attention" : "decode attention", args.heads.kv_type);
-  compare(kernel, sfi::download(inner(), args.partials), on_host(plain.partials), kAfterProducts);
-  compare("logits for the Selector", sfi::download(inner(), args.evidence), on_host(plain.evidence),
-          kAfterProducts);
+  compare(kernel, args.partials, plain.partials, kAfterProducts);
+  compare("logits for the Selector", args.evidence, plain.evidence, kAfterProducts);
 }
 
-void CheckedDevice::merge(const MergeArgs& call) {
-  const auto& [heads, from, into] = call;
-  Mirror copy(*this);
-  const DeviceSpan<float> expected = copy(into);
-  plain_.merge({heads, copy(from), expected});
-  inner().merge({heads, from, into});
-  compare("merge", sfi::download(inner(), into), on_host(expected), kInF32);
+void CheckedDevice::merge(const MergeArgs& args) {
+  Mirror mirror(*this);
+  const MergeArgs plain = mirror.run(&Device::merge, args);
+  compare("merge", args.into, plain.into, kInF32);
 }
 
 void CheckedDevice::copy_kv(const CopyKvArgs& args) {
-  Mirror copy(*this);
-  const CopyKvArgs plain{args.row_size, copy(args.from), copy(args.to), copy(args.moves)};
-  plain_.copy_kv(plain);
-  inner().copy_kv(args);
+  Mirror mirror(*this);
+  const CopyKvArgs plain = mirror.run(&Device::copy_kv, args);
   count("gather", std::memcmp(sfi::download(inner(), args.to.data).data(), plain.to.data.address(),
                               plain.to.data.size_bytes()) == 0);
 }
 
 void CheckedDevice::pack(const PackArgs& args) {
-  Mirror copy(*this);
-  const PackArgs plain{copy(args.rows), args.num_narrow, copy(args.packed)};
-  plain_.pack(plain);
-  inner().pack(args);
+  Mirror mirror(*this);
+  const PackArgs plain = mirror.run(&Device::pack, args);
   count("packing for the ring",
         std::ranges::equal(sfi::download(inner(), args.packed), on_host(plain.packed)));
 }
 
 void CheckedDevice::unpack(const PackArgs& args) {
-  Mirror copy(*this);
-  const PackArgs plain{copy(args.rows), args.num_narrow, copy(args.packed)};
-  plain_.unpack(plain);
-  inner().unpack(args);
-  compare("packing for the ring", sfi::download(inner(), args.rows.data), on_host(plain.rows.data),
-          0);
+  Mirror mirror(*this);
+  const PackArgs plain = mirror.run(&Device::unpack, args);
+  compare("packing for the ring", args.rows.data, plain.rows.data, 0);
 }
 
-void CheckedDevice::sum_logits(const SumLogitsArgs& call) {
-  const auto& [args, lse] = call;
-  evidence_ = sfi::download(inner(), args.evidence);
-  Mirror copy(*this);
-  const DeviceSpan<float> expected = copy(lse);
-  plain_.sum_logits({copy(args), expected});
-  inner().sum_logits({args, lse});
-  compare("Selector", sfi::download(inner(), lse), on_host(expected), kInF32);
+void CheckedDevice::sum_logits(const SumLogitsArgs& args) {
+  evidence_ = sfi::download(inner(), args.selector.evidence);
+  Mirror mirror(*this);
+  const SumLogitsArgs plain = mirror.run(&Device::sum_logits, args);
+  compare("Selector", args.lse, plain.lse, kInF32);
 }
 
-void CheckedDevice::weigh_candidates(const WeighArgs& call) {
-  const auto& [args, all_lse, sums] = call;
-  Mirror copy(*this);
-  const DeviceSpan<SelectorSums> expected = copy(sums);
-  plain_.weigh_candidates({copy(args), copy(all_lse), expected});
-  inner().weigh_candidates({args, all_lse, sums});
-  const std::vector<double> actual = sfi::download(inner(), sums.as<double>());
+void CheckedDevice::weigh_candidates(const WeighArgs& args) {
+  Mirror mirror(*this);
+  const WeighArgs plain = mirror.run(&Device::weigh_candidates, args);
+  const std::vector<double> actual = sfi::download(inner(), args.sums.as<double>());
   for (size_t i = 0; i < actual.size(); ++i) {
-    const double wanted = on_host(expected.as<double>())[i];
+    const double wanted = on_host(plain.sums.as<double>())[i];
     count("Selector", std::abs(actual[i] - wanted) <= kInF32 * wanted);
   }
 }
 
-void CheckedDevice::score_candidates(const ScoreArgs& call) {
-  const auto& [args, all_sums, best] = call;
-  Mirror copy(*this);
-  const DeviceSpan<RankedCandidate> expected = copy(best);
-  plain_.score_candidates({copy(args), copy(all_sums), expected});
-  inner().score_candidates({args, all_sums, best});
-  compare("Selector", sorted_scores(sfi::download(inner(), best), args.budget),
-          sorted_scores(on_host(expected), args.budget), kInF32);
+void CheckedDevice::score_candidates(const ScoreArgs& args) {
+  Mirror mirror(*this);
+  const ScoreArgs plain = mirror.run(&Device::score_candidates, args);
+  compare("Selector", sorted_scores(sfi::download(inner(), args.best), args.selector.budget),
+          sorted_scores(on_host(plain.best), args.selector.budget), kInF32);
 }
 
 void CheckedDevice::pick_candidates(const PickArgs& args) {
-  Mirror copy(*this);
-  const PickArgs plain{copy(args.best), args.num_lists, args.budget, copy(args.selected)};
-  plain_.pick_candidates(plain);
-  inner().pick_candidates(args);
+  Mirror mirror(*this);
+  const PickArgs plain = mirror.run(&Device::pick_candidates, args);
   count("top-k",
         std::ranges::equal(sfi::download(inner(), args.selected), on_host(plain.selected)));
 }
 
 void CheckedDevice::finish_selection(const FinishArgs& args) {
-  Mirror copy(*this);
-  FinishArgs plain = args;
-  plain.best = copy(args.best);
-  plain.selection = copy(args.selection);
-  plain_.finish_selection(plain);
-  inner().finish_selection(args);
+  Mirror mirror(*this);
+  const FinishArgs plain = mirror.run(&Device::finish_selection, args);
   compare("Selector", sorted_scores(sfi::download(inner(), args.selection), args.budget),
           sorted_scores(on_host(plain.selection), args.budget), kInF32);
 }
 
 void CheckedDevice::list_support_moves(const SupportMovesArgs& args) {
-  Mirror copy(*this);
-  SupportMovesArgs plain = args;
-  plain.selection = copy(args.selection);
-  plain.pages = copy(args.pages);
-  plain.working_pages = copy(args.working_pages);
-  plain.moves = copy(args.moves);
-  plain_.list_support_moves(plain);
-  inner().list_support_moves(args);
+  Mirror mirror(*this);
+  const SupportMovesArgs plain = mirror.run(&Device::list_support_moves, args);
   count("gather", std::ranges::equal(sfi::download(inner(), args.moves.as<int64_t>()),
                                      on_host(plain.moves.as<int64_t>())));
 }

@@ -39,6 +39,8 @@ class CheckedDevice : public ForwardingDevice {
   // Entries of `expected` that are NaN are not compared: the operation leaves them undefined.
   void compare(const std::string& kernel, std::span<const float> actual,
                std::span<const float> expected, double tolerance);
+  void compare(const std::string& kernel, DeviceSpan<float> actual, DeviceSpan<float> expected,
+               double tolerance);
   void count(const std::string& kernel, bool agrees);
 
   cpu::PlainDevice plain_;

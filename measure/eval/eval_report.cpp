@@ -8,8 +8,8 @@
 namespace sfi {
 namespace {
 
-double ratio(double sum, int64_t count) {
-  return sum / static_cast<double>(std::max<int64_t>(count, 1));
+double ratio(auto sum, int64_t count) {
+  return static_cast<double>(sum) / static_cast<double>(std::max<int64_t>(count, 1));
 }
 
 struct FidelitySummary {
@@ -22,7 +22,7 @@ struct FidelitySummary {
       std::vector<double> means;
       means.reserve(fidelity.passages.size());
       for (const Distance& passage : fidelity.passages)
-        means.push_back(ratio(static_cast<double>(passage.*field), passage.num_tokens));
+        means.push_back(ratio(passage.*field, passage.num_tokens));
       return mean_of(means);
     };
     for (const Distance& passage : fidelity.passages) num_tokens += passage.num_tokens;
@@ -32,7 +32,7 @@ struct FidelitySummary {
     agreement = {agreement.mean, std::max(agreement.low, 0.0), std::min(agreement.high, 1.0)};
     const Interval surprise = over_passages(&Distance::surprise);
     perplexity = {std::exp(surprise.mean), std::exp(surprise.low), std::exp(surprise.high)};
-    gap = ratio(static_cast<double>(num_tokens), fidelity.by_age[0].num_tokens);
+    gap = ratio(num_tokens, fidelity.by_age[0].num_tokens);
   }
 };
 
@@ -93,12 +93,11 @@ std::string fidelity_table(const EvalReport& report) {
       const std::string kept =
           mass.count == 0 ? "-" : fmt::format("{:.1f}%", 100 * ratio(mass.sum, mass.count));
       text += fmt::format(
-          "{:>21}", distance.num_tokens == 0
-                        ? "-"
-                        : fmt::format("{:.4f} {:.1f}% {}", ratio(distance.kl, distance.num_tokens),
-                                      100 * ratio(static_cast<double>(distance.num_agreeing),
-                                                  distance.num_tokens),
-                                      kept));
+          "{:>21}",
+          distance.num_tokens == 0
+              ? "-"
+              : fmt::format("{:.4f} {:.1f}% {}", ratio(distance.kl, distance.num_tokens),
+                            100 * ratio(distance.num_agreeing, distance.num_tokens), kept));
     }
     text += "  " + report.variants[i].name;
   }
@@ -123,8 +122,7 @@ std::string tasks_table(const EvalReport& report) {
     const std::string kept = fmt::format("{}/{} = {}", num_kept, num_right,
                                          with_interval(share_of(num_kept, num_right), 100, 0));
     text += fmt::format("{:>28}{:>6.1f}  {}\n", num_right == 0 ? "-" : kept,
-                        ratio(static_cast<double>(scores.num_tokens), scores.num_slow_steps),
-                        report.variants[i].name);
+                        ratio(scores.num_tokens, scores.num_slow_steps), report.variants[i].name);
   }
   return text;
 }
@@ -136,13 +134,12 @@ Json fidelity_json(const Fidelity& fidelity) {
     const Distance& distance = fidelity.by_age[group];
     const Mean& mass = fidelity.kept_mass[group];
     if (distance.num_tokens == 0) continue;
-    ages.push_back(
-        {{"steps", age_name(group)},
-         {"tokens", distance.num_tokens},
-         {"kl", ratio(distance.kl, distance.num_tokens)},
-         {"agreement", ratio(static_cast<double>(distance.num_agreeing), distance.num_tokens)},
-         {"kept_mass_tokens", mass.count},
-         {"kept_mass", mass.count == 0 ? Json() : Json(ratio(mass.sum, mass.count))}});
+    ages.push_back({{"steps", age_name(group)},
+                    {"tokens", distance.num_tokens},
+                    {"kl", ratio(distance.kl, distance.num_tokens)},
+                    {"agreement", ratio(distance.num_agreeing, distance.num_tokens)},
+                    {"kept_mass_tokens", mass.count},
+                    {"kept_mass", mass.count == 0 ? Json() : Json(ratio(mass.sum, mass.count))}});
   }
   return {{"tokens", summary.num_tokens},
           {"passages", fidelity.passages.size()},
@@ -160,7 +157,6 @@ Json tasks_json(const TaskScores& scores, const TaskScores& dense) {
     tasks.push_back({{"task", kTaskNames[task]},
                      {"asked", score.num_asked},
                      {"right", score.num_right},
-
                      {"score", to_json(share_of(score.num_right, score.num_asked))},
                      {"counts", counts(dense.by_task[task])}});
   }
@@ -169,7 +165,7 @@ Json tasks_json(const TaskScores& scores, const TaskScores& dense) {
           {"kept", num_kept},
           {"dense_right", num_right},
           {"kept_share", to_json(share_of(num_kept, num_right))},
-          {"gap", ratio(static_cast<double>(scores.num_tokens), scores.num_slow_steps)}};
+          {"gap", ratio(scores.num_tokens, scores.num_slow_steps)}};
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "common/log.h"
 #include "common/progress.h"
+#include "measure/bench/stopwatch.h"
 #include "model/parameter_counts.h"
 
 namespace sfi {
@@ -24,21 +25,6 @@ class PrefillWatcher : public WaitingListener {
 
  private:
   std::optional<ProgressBar> bar_;
-};
-
-// Read its fields once it has ended.
-struct TimedReply : WaitingListener {
-  bool on_token(const GeneratedToken& token) override {
-    last_at = Clock::now();
-    if (tokens.empty()) first_at = last_at;
-    tokens.push_back(token.sampled.chosen.token);
-    last = token;
-    return true;
-  }
-
-  std::vector<Token> tokens;
-  GeneratedToken last;
-  Clock::time_point first_at, last_at;
 };
 
 class TextBench {
@@ -119,29 +105,31 @@ class TextBench {
 
   // Returns the seconds from the batch's first token to its last.
   double answer(const std::vector<TextRequest>& batch, TextRow& row) {
-    std::vector<std::shared_ptr<TimedReply>> replies;
+    std::vector<std::shared_ptr<Stopwatch>> replies;
     std::vector<Submission> submissions;
     submissions.reserve(batch.size());
     for (int64_t member = 0; member < row.batch; ++member) {
       submissions.push_back({request_for(batch[member].prompt, row.mode, member),
-                             replies.emplace_back(std::make_shared<TimedReply>())});
+                             replies.emplace_back(std::make_shared<Stopwatch>())});
     }
     engine_.submit(std::move(submissions));
     Clock::time_point start = Clock::time_point::max(), end;
     for (int64_t member = 0; member < row.batch; ++member) {
-      TimedReply& reply = *replies[member];
+      Stopwatch& reply = *replies[member];
       const Outcome outcome = reply.wait();
-      start = std::min(start, reply.first_at);
-      end = std::max(end, reply.last_at);
+      start = std::min(start, reply.steps.at(0).end);
+      end = std::max(end, reply.steps.back().end);
       row.num_tokens += outcome.num_generated - 1;
       row.num_slow_steps += outcome.slow_steps - 1;
       row.num_drafted += outcome.drafted;
       if (row.mode == Mode::exact) row.num_accepted += outcome.fast_steps;
       row.disk_bytes += outcome.disk_bytes;
-      const size_t num_shown = reply.tokens.size() - size_t{reply.last.finish == Finish::end_token};
-      const std::string text = model_.tokenizer().decode(std::span(reply.tokens).first(num_shown));
-      row.answers.push_back(
-          {text, reply.tokens, batch[member].is_done_by(text, outcome.ending == Ending::length)});
+      TextAnswer& own = row.answers.emplace_back();
+      for (const auto& step : reply.steps) own.tokens.push_back(step.token.sampled.chosen.token);
+      const bool has_end_token = reply.steps.back().token.finish == Finish::end_token;
+      own.text = model_.tokenizer().decode(
+          std::span(own.tokens).first(own.tokens.size() - size_t{has_end_token}));
+      own.is_done = batch[member].is_done_by(own.text, outcome.ending == Ending::length);
     }
     return seconds_between(start, end);
   }
@@ -159,13 +147,14 @@ class TextBench {
   // How much likelier dense attention finds `first` than `second` after `prompt`. A token outside
   // the likeliest few counts as the last of those.
   double logprob_gap(std::vector<Token> prompt, Token first, Token second, int64_t member) {
-    const auto reply = std::make_shared<TimedReply>();
+    const auto reply = std::make_shared<Stopwatch>();
     Submission submission{request_for(std::move(prompt), Mode::dense, member), reply};
     submission.request.settings.max_tokens = 1;
     submission.request.settings.sampling = {.logprobs = true, .num_top_logprobs = kMaxTopLogprobs};
     engine_.submit({submission});
     reply->wait();
-    const std::span top(reply->last.sampled.top, reply->last.sampled.num_top);
+    const Sampled& sampled = reply->steps.at(0).token.sampled;
+    const std::span top(sampled.top, sampled.num_top);
     const auto logprob = [&](Token token) {
       const auto found = std::ranges::find(top, token, &TokenLogprob::token);
       return found == top.end() ? top.back().logprob : found->logprob;

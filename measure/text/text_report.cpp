@@ -128,7 +128,6 @@ std::string TextReport::as_json() const {
   return dump_json({{"model", model},
                     {"device", device},
                     {"ranks", num_ranks},
-
                     {"peak_flops", peak_flops},
                     {"separate_documents", settings.separate_documents},
                     {"peak_memory_bytes", peak_memory_bytes},
