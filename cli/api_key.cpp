@@ -1,5 +1,6 @@
 #include "cli/api_key.h"
 
+#include <boost/algorithm/string/trim.hpp>
 #include <cstdlib>
 #include <sstream>
 
@@ -24,11 +25,9 @@ std::vector<std::string> ApiKey::read_for_server() const {
   std::vector<std::string> keys;
   std::istringstream lines(*text);
   for (std::string line; std::getline(lines, line);) {
-    const size_t begin = line.find_first_not_of(" \t\r");
-    if (begin == std::string::npos) continue;
-    keys.push_back(line.substr(begin, line.find_last_not_of(" \t\r") + 1 - begin));
-    if (file && keys.back().starts_with("# "))
-      keys.pop_back();  // a comment must not open the server
+    boost::trim_if(line, boost::is_any_of(" \t\r"));
+    const bool is_comment = file && line.starts_with("# ");  // it must never count as a key
+    if (!line.empty() && !is_comment) keys.push_back(line);
   }
   if (keys.empty() && file) refuse("--api-key-file {} is empty: write the key in it", *file);
   if (keys.empty()) {

@@ -1,6 +1,5 @@
 #include "cli/batch_input.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>

@@ -1,11 +1,7 @@
 #include "cli/node.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <iterator>
 #include <nlohmann/json.hpp>
-#include <sstream>
 
 #include "cli/default_folders.h"
 #include "cli/sameness.h"
@@ -25,23 +21,12 @@
 #include "model/outline.h"
 
 namespace sfi {
-namespace {
-
-std::vector<Placement> gather_placements(ControlChannel& control) {
-  std::vector<Placement> placements;
-  for (const std::string& text : control.all_gather(Placement::of_this_process().to_text())) {
-    placements.push_back(Placement::from_text(text));
-  }
-  return placements;
-}
-
-}  // namespace
 
 Node::Node(Job& job, NodeSettings settings)
     : job_(job),
       settings_(std::move(settings)),
       control_(job, Seconds(settings_.peer_timeout)),
-      share_(gather_placements(control_), job.rank()) {
+      share_(wire::all_gather(control_, Placement{host_name(), allowed_cpus()}), job.rank()) {
   require_same_flags(control_.assembly(), settings_);
   control_.agree([&] { check_options(settings_.options); });
   on_first_rank([&] {
@@ -81,14 +66,11 @@ void Node::open_device() {
 
 // A scheduler may show each rank different GPUs under the same numbers, so ranks compare UUIDs.
 void Node::open_gpu(const std::vector<std::string>& uuids) {
-  const std::vector<std::string> lists =
-      control_.all_gather(fmt::format("{}", fmt::join(uuids, " ")));
+  const std::vector<std::vector<std::string>> by_rank = wire::all_gather(control_, uuids);
   std::vector<std::vector<std::string>> visible;
   for (int rank = 0; rank < control_.size(); ++rank) {
-    if (control_.hosts()[rank] != control_.hosts()[control_.rank()]) continue;
-    std::istringstream list(lists[rank]);
-    visible.emplace_back(std::istream_iterator<std::string>(list),
-                         std::istream_iterator<std::string>());
+    if (control_.hosts()[rank] == control_.hosts()[control_.rank()])
+      visible.push_back(by_rank[rank]);
   }
   control_.agree([&] {
     const std::optional<int> index = choose_gpu(visible, share_.local_rank);
@@ -273,7 +255,7 @@ void Node::run(int64_t max_context, const std::function<void(Engine&)>& client) 
 // Rank 0 names each run's storage to the others, and then nothing.
 void Node::run_many(int64_t max_context, const std::function<void(const RunEngine&)>& driver) {
   const auto share = [&](std::optional<Storage> next) {
-    return wire::decode<decltype(next)>(control_.all_gather(wire::encode(next)).front());
+    return wire::all_gather(control_, next).front();
   };
   if (!is_first()) {
     while (const std::optional<Storage> storage = share(std::nullopt))

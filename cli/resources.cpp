@@ -4,27 +4,10 @@
 
 #include <algorithm>
 #include <set>
-#include <sstream>
 
 #include "common/machine.h"
 
 namespace sfi {
-
-Placement Placement::of_this_process() { return {host_name(), allowed_cpus()}; }
-
-std::string Placement::to_text() const {
-  std::string text = host + "\n";
-  for (const int cpu : cpus) text += std::to_string(cpu) + " ";
-  return text;
-}
-
-Placement Placement::from_text(const std::string& text) {
-  std::istringstream in(text);
-  Placement placement;
-  std::getline(in, placement.host);
-  for (int cpu = 0; in >> cpu;) placement.cpus.push_back(cpu);
-  return placement;
-}
 
 HostShare::HostShare(const std::vector<Placement>& placements, int rank) {
   const Placement& own = placements[rank];

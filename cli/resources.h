@@ -1,7 +1,6 @@
 // A rank's fair share of its host.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,10 +10,6 @@ namespace sfi {
 struct Placement {
   std::string host;
   std::vector<int> cpus;
-
-  static Placement of_this_process();
-  std::string to_text() const;
-  static Placement from_text(const std::string& text);
 };
 
 struct HostShare {

@@ -1,16 +1,11 @@
 #include "cli/tiers.h"
 
+#include "comm/wire.h"
 #include "common/log.h"
 #include "common/machine.h"
 
 namespace sfi {
 namespace {
-
-int64_t least_of(ControlChannel& control, int64_t value) {
-  for (const std::string& other : control.all_gather(std::to_string(value)))
-    value = std::min<int64_t>(value, std::stoll(other));
-  return value;
-}
 
 // The defaults if `room` bytes of address space were all the memory there is. Each rank has its own
 // address space. A CPU's weights are in it already, and a GPU's allocations take from it too.
@@ -93,7 +88,7 @@ RankTiers choose_tiers(const TierParts& parts, const KvSizes& sizes, int64_t mos
   ByTier& pages = tiers.own.pages;
   parts.control.agree([&] { pages = own_pages(parts, sizes, most_useful); });
   for (const Tier& tier : kTiers)
-    tiers.least.*tier.count = least_of(parts.control, pages.*tier.count);
+    tiers.least.*tier.count = std::ranges::min(wire::all_gather(parts.control, pages.*tier.count));
   pages.device = tiers.least.device;
   if (pages.device < 2) {
     refuse(

@@ -7,6 +7,7 @@
 #include <ranges>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "common/bug.h"
 
@@ -61,6 +62,14 @@ T decode(std::string_view bytes) {
   T message{};
   read(message, bytes);
   return message;
+}
+
+// Every rank calls it, and gets every rank's value. `control` is a ControlChannel.
+template <typename T>
+std::vector<T> all_gather(auto& control, const T& own) {
+  std::vector<T> all;
+  for (const std::string& bytes : control.all_gather(encode(own))) all.push_back(decode<T>(bytes));
+  return all;
 }
 
 }  // namespace sfi::wire

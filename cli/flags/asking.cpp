@@ -6,14 +6,10 @@ namespace {
 
 void add_question_flags(CLI::App& app, Question& question) {
   app.add_option("prompt", question.prompt, "The question; it follows the files");
-  app.add_option("-f,--file", question.files.paths,
-                 "A text file, a folder, or - for standard input")
-      ->allow_extra_args(false)
-      ->default_str("");
-  app.add_option("--exclude", question.files.excluded,
-                 "Files to leave out of folders, as a line of .gitignore")
-      ->allow_extra_args(false)
-      ->default_str("");
+  add_repeatable(app, "-f,--file", question.files.paths,
+                 "A text file, a folder, or - for standard input");
+  add_repeatable(app, "--exclude", question.files.excluded,
+                 "Files to leave out of folders, as a line of .gitignore");
   add_encoding_flag(app, question.files.encoding);
   app.add_option("--system", question.system, "A system message");
   app.add_flag("--raw,--no-chat-template", question.raw,
@@ -32,9 +28,7 @@ void add_question_flags(CLI::App& app, Question& question) {
   add_field(app, "repetition_penalty", fields,
             "Divides the logit of a token in the prompt or answer", 0.01, 100);
   app.add_option("--seed", question.seed, "Makes sampling repeatable");
-  app.add_option("--stop", question.stops, "Text that ends the answer")
-      ->allow_extra_args(false)
-      ->default_str("");
+  add_repeatable(app, "--stop", question.stops, "Text that ends the answer");
   app.add_flag("--ignore-eos", question.ignore_eos, "Go on past the end-of-text token");
 }
 

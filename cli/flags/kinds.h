@@ -39,6 +39,12 @@ void add_size(CLI::App& app, const std::string& name, T& bytes, const std::strin
   if constexpr (std::is_integral_v<T>) option->default_str(format_bytes(bytes));
 }
 
+// A flag that takes one value, and may be given several times.
+inline CLI::Option* add_repeatable(CLI::App& app, const std::string& name,
+                                   std::vector<std::string>& values, const std::string& help) {
+  return app.add_option(name, values, help)->allow_extra_args(false)->default_str("");
+}
+
 inline std::string flag_of(std::string field) {
   std::ranges::replace(field, '_', '-');
   return "--" + field;

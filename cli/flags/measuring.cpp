@@ -96,10 +96,9 @@ void add_bench_flags(CLI::App& app, BenchCommandSettings& command) {
 
 void add_eval_flags(CLI::App& app, EvalCommandSettings& command) {
   EvalSettings& eval = command.eval;
-  app.add_option("-f,--file", command.files, "A text file of your own, longer than the context")
-      ->required()
-      ->allow_extra_args(false)
-      ->default_str("");
+  add_repeatable(app, "-f,--file", command.files,
+                 "A text file of your own, longer than the context")
+      ->required();
   add_encoding_flag(app, command.encoding);
   add_number(app, "--context", eval.context, "Tokens in each document, with its answers",
              4 * kPageTokens, kMaxPositions);
@@ -109,13 +108,11 @@ void add_eval_flags(CLI::App& app, EvalCommandSettings& command) {
   add_number(app, "--questions", eval.num_questions, "Of each task about each document; 0 for none",
              0, kMaxQuestions);
   app.add_option("--seed", eval.seed, "Chooses the stretches of text and the questions");
-  app.add_option("--compare", eval.other_options,
+  add_repeatable(app, "--compare", eval.other_options,
                  "Options to try as well, such as {\"budget\":512}")
-      ->allow_extra_args(false)
       ->expected(1)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
-      ->type_name("JSON")
-      ->default_str("");
+      ->type_name("JSON");
   app.add_flag_callback(
       "--no-controls", [&eval] { eval.has_controls = false; }, "Leave out the simpler methods");
   app.add_flag("--json", command.json, "Print JSON instead of a table");
