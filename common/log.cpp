@@ -3,6 +3,7 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 
+#include <array>
 #include <memory>
 
 #include "common/utf8.h"
@@ -19,24 +20,11 @@ spdlog::logger& logger() {
   return instance;
 }
 
-spdlog::level::level_enum to_spdlog(LogLevel level) {
-  switch (level) {
-    case LogLevel::info:
-      return spdlog::level::info;
-    case LogLevel::warning:
-      return spdlog::level::warn;
-    case LogLevel::error:
-      break;
-  }
-  return spdlog::level::err;
-}
-
 }  // namespace
 
-void set_log_level(LogLevel level) { logger().set_level(to_spdlog(level)); }
-
 void log_line(LogLevel level, std::string_view message) {
-  logger().log(to_spdlog(level), printable(message));
+  constexpr std::array kLevels{spdlog::level::info, spdlog::level::warn, spdlog::level::err};
+  logger().log(kLevels.at(static_cast<size_t>(level)), printable(message));
 }
 
 }  // namespace sfi

@@ -11,8 +11,6 @@ namespace sfi {
 
 enum class LogLevel : uint8_t { info, warning, error };
 
-void set_log_level(LogLevel level);
-
 // Control characters in `message` are escaped, so that users' text cannot forge a line.
 void log_line(LogLevel level, std::string_view message);
 

@@ -1,6 +1,6 @@
 #include "common/sha256.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <openssl/sha.h>
 
 namespace sfi {
@@ -12,9 +12,7 @@ Digest sha256(std::string_view bytes) {
 }
 
 std::string sha256_hex(std::string_view bytes) {
-  std::string hex;
-  for (const unsigned char byte : sha256(bytes)) hex += fmt::format("{:02x}", byte);
-  return hex;
+  return fmt::format("{:02x}", fmt::join(sha256(bytes), ""));
 }
 
 }  // namespace sfi

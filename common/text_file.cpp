@@ -62,15 +62,6 @@ Converted convert(std::string_view bytes, const std::string& encoding) {
   return {std::move(text), bytes.size() - in_left};
 }
 
-// Of bytes that are not all valid UTF-8.
-size_t first_bad_byte(std::string_view bytes) {
-  for (size_t offset = 0;;) {
-    const Utf8Char c = first_char(bytes.substr(offset));
-    if (c.state != Utf8Char::State::valid) return offset;
-    offset += c.size;
-  }
-}
-
 // Text in any encoding has no run of four zeros, and few control characters but those of layout and
 // colour.
 bool looks_binary(std::string_view bytes) {
@@ -113,7 +104,7 @@ DecodedText decode_text(std::string_view bytes, const std::string& name, const E
   Converted converted = convert(bytes, used);
   // iconv lets code points past Unicode's last through.
   const bool is_unicode = is_utf8(converted.text);
-  if (!is_unicode && used == "UTF-8") converted.num_read = first_bad_byte(bytes);
+  if (!is_unicode && used == "UTF-8") converted.num_read = valid_utf8_bytes(bytes);
   const bool has_zero = converted.text.find('\0') != std::string::npos;
   if (converted.num_read == bytes.size() && !has_zero && is_unicode &&
       !looks_binary(converted.text))

@@ -57,13 +57,14 @@ void append_char(std::string& text, char32_t code) {
     text += static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3FU));
 }
 
-bool is_utf8(std::string_view text) {
-  while (!text.empty()) {
-    const Utf8Char c = first_char(text);
-    if (c.state != Utf8Char::State::valid) return false;
-    text.remove_prefix(c.size);
+size_t valid_utf8_bytes(std::string_view text) {
+  size_t size = 0;
+  while (size < text.size()) {
+    const Utf8Char c = first_char(text.substr(size));
+    if (c.state != Utf8Char::State::valid) break;
+    size += c.size;
   }
-  return true;
+  return size;
 }
 
 std::string repair_utf8(std::string_view bytes) {

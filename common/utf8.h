@@ -45,7 +45,9 @@ size_t suffix_bytes(std::string_view text, Test test) {
 
 void append_char(std::string& text, char32_t code);
 
-bool is_utf8(std::string_view text);
+// The size of the longest prefix that is valid UTF-8.
+size_t valid_utf8_bytes(std::string_view text);
+inline bool is_utf8(std::string_view text) { return valid_utf8_bytes(text) == text.size(); }
 
 // `bytes` with each bad sequence replaced by U+FFFD, as Python and Rust do.
 std::string repair_utf8(std::string_view bytes);

@@ -6,15 +6,8 @@ namespace sfi {
 
 IoThreads::IoThreads(int count) {
   threads_.reserve(count);
-  for (int i = 0; i < count; ++i) threads_.emplace_back([this] { work(); });
-}
-
-IoThreads::~IoThreads() {
-  std::unique_lock lock(mutex_);
-  is_closing_ = true;
-  lock.unlock();
-  changed_.notify_all();
-  for (std::thread& thread : threads_) thread.join();
+  for (int i = 0; i < count; ++i)
+    threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
 }
 
 void IoThreads::add(std::packaged_task<void()> task) {
@@ -24,11 +17,10 @@ void IoThreads::add(std::packaged_task<void()> task) {
   changed_.notify_one();
 }
 
-void IoThreads::work() {
+// After a request to stop, it goes on until no task is left.
+void IoThreads::work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [&] { return is_closing_ || !tasks_.empty(); });
-    if (tasks_.empty()) return;
+  while (changed_.wait(lock, stop, [&] { return !tasks_.empty(); })) {
     std::packaged_task<void()> task = std::move(tasks_.front());
     tasks_.pop_front();
     change_num_busy(1);

@@ -15,9 +15,6 @@ namespace sfi {
 class IoThreads {
  public:
   explicit IoThreads(int count);
-  IoThreads(const IoThreads&) = delete;
-  IoThreads& operator=(const IoThreads&) = delete;
-  ~IoThreads();
 
   template <typename Task>
   auto run(Task task) {
@@ -32,17 +29,16 @@ class IoThreads {
 
  private:
   void add(std::packaged_task<void()> task);
-  void work();
+  void work(const std::stop_token& stop);
   void change_num_busy(int change);
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::deque<std::packaged_task<void()>> tasks_;
-  bool is_closing_ = false;
   int num_busy_ = 0;
   Clock::time_point changed_at_;
   double busy_seconds_ = 0;
-  std::vector<std::thread> threads_;
+  std::vector<std::jthread> threads_;  // last, so that they end before the rest is destroyed
 };
 
 template <typename T>

@@ -90,11 +90,6 @@ uint64_t PageFile::seed_for(int64_t slot) const {
   return XXH3_64bits_withSeed(model_.data(), model_.size(), slot);
 }
 
-int64_t PageFile::num_slots() const {
-  const int64_t bytes = std::max<int64_t>(file_->size() - FileGeometry::kHeaderBytes, 0);
-  return ceil_div(bytes, geometry_.segment_bytes()) * geometry_.segment_slots;
-}
-
 std::optional<PageRecord> PageFile::parse_record(int64_t slot,
                                                  std::span<const std::byte> bytes) const {
   if (!has_checksum(bytes, seed_for(slot))) return std::nullopt;
@@ -114,10 +109,12 @@ std::optional<PageRecord> PageFile::parse_record(int64_t slot,
 
 std::vector<PageRecord> PageFile::read_records() const {
   const int64_t size = geometry_.record_bytes();
-  const int64_t last_block = file_->size() - geometry_.block_bytes;
+  const int64_t file_bytes = file_->size();
+  const int64_t last_block = file_bytes - geometry_.block_bytes;
   const AlignedMemory memory(geometry_.segment_slots * size);
   std::vector<PageRecord> records;
-  for (int64_t first = 0, end = num_slots(); first < end; first += geometry_.segment_slots) {
+  for (int64_t first = 0; geometry_.segment_offset(first) < file_bytes;
+       first += geometry_.segment_slots) {
     if (!file_->read(geometry_.record_offset(first), memory.bytes())) continue;
     for (int64_t i = 0; i < geometry_.segment_slots; ++i) {
       if (geometry_.block_offset(first + i, geometry_.num_layers - 1) > last_block) break;

@@ -65,8 +65,6 @@ class PageFile {
 
   const DirectFile& file() const { return *file_; }
   const FileGeometry& geometry() const { return geometry_; }
-  // That the file reaches into.
-  int64_t num_slots() const;
 
   // Those that are valid, and whose blocks lie inside the file.
   std::vector<PageRecord> read_records() const;

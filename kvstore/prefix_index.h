@@ -1,7 +1,7 @@
 // Which pages hold which prompts. Rank 0 keeps it, for all ranks' pools.
 #pragma once
 
-#include <cstring>
+#include <boost/container_hash/hash.hpp>
 #include <functional>
 #include <list>
 #include <optional>
@@ -88,19 +88,11 @@ class PrefixIndex {
     std::optional<std::list<Digest>::iterator> place_in_idle;
   };
 
-  struct FirstBytes {
-    size_t operator()(const Digest& name) const {
-      size_t bits = 0;
-      std::memcpy(&bits, name.data(), sizeof bits);
-      return bits;
-    }
-  };
-
   Entry& insert(const Digest& name, const Entry& entry);
   Page erase(Digest name);
   void set_idle(const Digest& name, Entry& entry, bool is_idle);
 
-  std::unordered_map<Digest, Entry, FirstBytes> entries_;
+  std::unordered_map<Digest, Entry, boost::hash<Digest>> entries_;
   std::unordered_map<PageId, Digest> names_;
   std::vector<HoldChange> changes_;
   std::unordered_map<int, int64_t> num_idle_;  // by rank

@@ -78,16 +78,13 @@ void wait_to_retry(const Unreachable& error, int num_failures) {
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
 }
 
-HubClient::HubClient(const HubSettings& settings, std::string repository)
-    : endpoint_(settings.endpoint),
-      token_(settings.token),
-      withholds_token_(settings.withholds_token),
-      repository_(std::move(repository)) {
-  while (endpoint_.ends_with('/')) endpoint_.pop_back();
+HubClient::HubClient(HubSettings settings, std::string repository)
+    : settings_(std::move(settings)), repository_(std::move(repository)) {
+  while (settings_.endpoint.ends_with('/')) settings_.endpoint.pop_back();
 }
 
 std::string HubClient::url_of(const std::string& revision, const std::string& file) const {
-  return fmt::format("{}/{}/resolve/{}/{}", endpoint_, repository_, revision,
+  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repository_, revision,
                      percent_encoded(file));
 }
 
@@ -99,12 +96,12 @@ void HubClient::check_status(const WebRequest& reply, const std::string& file) c
       fmt::format("{} answered {} for {} of {}", origin, status, file, repository_);
   if (status >= 500 || status == 408 || status == 429) throw HubBusy(what, asked_wait(reply));
   std::string hint;
-  if (withholds_token_) {
+  if (settings_.withholds_token) {
     hint = ", and none is sent until you unset HF_HUB_DISABLE_IMPLICIT_TOKEN";
-  } else if (token_ && origin != origin_of(endpoint_)) {
+  } else if (settings_.token && origin != origin_of(settings_.endpoint)) {
     hint = fmt::format(
         ". {} redirected there, and the token is sent only to the host that HF_ENDPOINT names",
-        endpoint_);
+        settings_.endpoint);
   }
   refuse(
       "{}: check the model's name, or pass a folder; a private or gated model needs an HF_TOKEN "
@@ -116,7 +113,8 @@ std::optional<HubFileInfo> HubClient::find(const std::string& revision,
                                            const std::string& file) const {
   std::string url = url_of(revision, file);
   for (long hop = 0; hop < kMaxRedirects; ++hop) {
-    WebRequest request(url, origin_of(url) == origin_of(endpoint_) ? token_ : std::nullopt);
+    WebRequest request(
+        url, origin_of(url) == origin_of(settings_.endpoint) ? settings_.token : std::nullopt);
     request.set(CURLOPT_NOBODY, 1L);
     request.perform();
     if (request.status() == 404) return std::nullopt;
@@ -134,7 +132,7 @@ std::optional<HubFileInfo> HubClient::find(const std::string& revision,
 
 void HubClient::download(const std::string& revision, const std::string& file, int64_t offset,
                          const std::function<void(std::string_view)>& on_bytes) const {
-  WebRequest request(url_of(revision, file), token_);
+  WebRequest request(url_of(revision, file), settings_.token);
   request.set(CURLOPT_FOLLOWLOCATION, 1L);
   request.set(CURLOPT_MAXREDIRS, kMaxRedirects);
   if (offset > 0) request.set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());

@@ -40,7 +40,7 @@ void wait_to_retry(const Unreachable& error, int num_failures);
 // elsewhere.
 class HubClient {
  public:
-  HubClient(const HubSettings& settings, std::string repository);
+  HubClient(HubSettings settings, std::string repository);
 
   // Empty if the repository has no such file.
   std::optional<HubFileInfo> find(const std::string& revision, const std::string& file) const;
@@ -53,9 +53,7 @@ class HubClient {
   std::string url_of(const std::string& revision, const std::string& file) const;
   void check_status(const WebRequest& reply, const std::string& file) const;
 
-  std::string endpoint_;
-  std::optional<std::string> token_;
-  bool withholds_token_;
+  HubSettings settings_;
   std::string repository_;
 };
 

@@ -1,6 +1,5 @@
 #include "coordinator/jobs/job_store.h"
 
-#include "common/log.h"
 #include "coordinator/api/dialects/dialect.h"
 #include "tests/support/checks.h"
 #include "tests/support/tiny_checkpoint.h"
@@ -12,9 +11,6 @@ using testing::HasSubstr;
 
 class Store : public testing::Test {
  protected:
-  Store() { set_log_level(LogLevel::warning); }
-  ~Store() override { set_log_level(LogLevel::info); }
-
   JobStore open(const std::string& model = "m") const { return {state_, {model, "sampled"}, kMiB}; }
 
   static void add(JobStore& store, const std::string& id, int64_t num_tokens = 10) {
