@@ -15,8 +15,7 @@ constexpr int kMaxNesting = 100;
 
 Cursor::Level::Level(Cursor& cursor) : cursor_(cursor) {
   if (cursor.depth_ == kMaxNesting) {
-    refuse_at(cursor.line(),
-              fmt::format("it nests past the depth limit of {} levels", kMaxNesting));
+    refuse_at(cursor.line(), "it nests past the depth limit of {} levels", kMaxNesting);
   }
   ++cursor.depth_;
 }
@@ -56,7 +55,7 @@ void Cursor::reject_as_not(std::string_view wanted) const {
   const std::string found = peek().kind == Lexeme::Kind::end
                                 ? "the end of the template"
                                 : "'" + printable(excerpt(peek().text)) + "'";
-  refuse_at(line(), fmt::format("expected {}, not {}", wanted, found));
+  refuse_at(line(), "expected {}, not {}", wanted, found);
 }
 
 }  // namespace sfi::jinja

@@ -1,7 +1,5 @@
 #include "text/jinja/expression_parser.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <charconv>
 
@@ -31,8 +29,7 @@ Expression ExpressionParser::named(Kind kind, std::string name) const {
 
 void ExpressionParser::add_operand(Expression& parent, Expression operand) const {
   if (operand.height == kMaxHeight) {
-    refuse_at(cursor_.line(),
-              fmt::format("an expression passes the depth limit of {}", kMaxHeight));
+    refuse_at(cursor_.line(), "an expression passes the depth limit of {}", kMaxHeight);
   }
   parent.height = std::max(parent.height, operand.height + 1);
   parent.operands.push_back(std::move(operand));
@@ -232,7 +229,7 @@ Expression ExpressionParser::filter(Expression input) {
   const std::string& name = cursor_.require_name();
   result.builtin = find_filter(name);
   if (result.builtin == nullptr) {
-    refuse_at(result.line, fmt::format("the filter '{}' is not supported", name));
+    refuse_at(result.line, "the filter '{}' is not supported", name);
   }
   if (cursor_.sees("(")) read_arguments(result);
   return result;
@@ -244,7 +241,7 @@ Expression ExpressionParser::test(Expression input) {
   const std::string& name = cursor_.require_name();
   result.builtin = find_test(name);
   if (result.builtin == nullptr) {
-    refuse_at(result.line, fmt::format("the test '{}' is not supported", name));
+    refuse_at(result.line, "the test '{}' is not supported", name);
   }
   const bool has_operand =
       cursor_.peek().kind != Lexeme::Kind::symbol || cursor_.sees("[") || cursor_.sees("{");

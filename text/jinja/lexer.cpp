@@ -4,7 +4,6 @@
 #include <charconv>
 #include <optional>
 
-#include "common/error.h"
 #include "text/jinja/unicode.h"
 
 namespace sfi::jinja {
@@ -129,7 +128,7 @@ class Lexer {
     const int first_line = line_;
     for (int num_open = 0;;) {
       move_to(after_space(at_));
-      if (at_ == source_.size()) refuse_at(first_line, fmt::format("'{}' has no end", opening));
+      if (at_ == source_.size()) refuse_at(first_line, "'{}' has no end", opening);
       if (const int line = line_; num_open <= 0 && read_closing(at_, closing)) {
         lexemes_.push_back({Kind::symbol, std::string(closing), line});
         return;
@@ -213,7 +212,7 @@ class Lexer {
     const std::string_view rest = source_.substr(at_);
     size_t size = prefix_bytes(rest, [](char32_t c) { return c == '_' || is_alphanumeric(c); });
     if (size > kMaxNameBytes) {
-      refuse_at(line_, fmt::format("a name is over the size limit of {} bytes", kMaxNameBytes));
+      refuse_at(line_, "a name is over the size limit of {} bytes", kMaxNameBytes);
     }
     const Kind kind = size > 0 ? Kind::name : Kind::symbol;
     for (const std::string_view pair : {"//", "**", "==", "!=", "<=", ">="}) {
@@ -221,8 +220,7 @@ class Lexer {
     }
     if (size == 0 && has_any(at_, "+-*/%~[](){}<>=.:|,")) size = 1;
     if (size == 0) {
-      refuse_at(line_,
-                fmt::format("unexpected '{}'", printable(rest.substr(0, first_char(rest).size))));
+      refuse_at(line_, "unexpected '{}'", printable(rest.substr(0, first_char(rest).size)));
     }
     add(kind, rest.substr(0, size));
     move_to(at_ + size);
@@ -237,7 +235,5 @@ class Lexer {
 }  // namespace
 
 std::vector<Lexeme> lex(std::string_view source) { return Lexer(normalise_lines(source)).run(); }
-
-void refuse_at(int line, std::string_view problem) { refuse("line {}: {}", line, problem); }
 
 }  // namespace sfi::jinja

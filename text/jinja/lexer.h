@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "common/error.h"
+
 namespace sfi::jinja {
 
 struct Lexeme {
@@ -20,6 +22,9 @@ struct Lexeme {
 std::vector<Lexeme> lex(std::string_view source);
 
 // Throws "line LINE: PROBLEM".
-[[noreturn]] void refuse_at(int line, std::string_view problem);
+template <typename... Args>
+[[noreturn]] void refuse_at(int line, fmt::format_string<Args...> problem, Args&&... args) {
+  refuse("line {}: {}", line, fmt::format(problem, std::forward<Args>(args)...));
+}
 
 }  // namespace sfi::jinja

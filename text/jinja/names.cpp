@@ -1,7 +1,5 @@
 #include "text/jinja/names.h"
 
-#include <fmt/format.h>
-
 #include <set>
 
 #include "common/utf8.h"
@@ -67,8 +65,7 @@ Names own_members(const Block& program) {
 
 void require(bool supported, std::string_view what, const Expression& name) {
   if (supported) return;
-  refuse_at(name.line,
-            fmt::format("the {} '{}' is not supported", what, printable(excerpt(name.name()))));
+  refuse_at(name.line, "the {} '{}' is not supported", what, printable(excerpt(name.name())));
 }
 
 void check_passed_name(const Expression& filter) {

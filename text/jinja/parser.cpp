@@ -65,12 +65,12 @@ class Parser {
     } else if (tag == "print") {
       statement.expressions.push_back(expressions_.expression());
     } else if (tag == "break" || tag == "continue") {
-      if (!in_loop_) refuse_at(statement.line, fmt::format("'{}' is outside a loop", tag));
+      if (!in_loop_) refuse_at(statement.line, "'{}' is outside a loop", tag);
       statement.kind = tag == "break" ? Kind::loop_break : Kind::loop_continue;
     } else {
       const bool is_stray = tag.starts_with("end") || tag == "else" || tag == "elif";
-      refuse_at(statement.line, fmt::format("the tag '{}' is {}", tag,
-                                            is_stray ? "out of place" : "not supported"));
+      refuse_at(statement.line, "the tag '{}' is {}", tag,
+                is_stray ? "out of place" : "not supported");
     }
   }
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/jinja/value.h"
+#include "text/jinja/builtin.h"
 
 namespace sfi::jinja {
 
@@ -50,5 +50,21 @@ Text change_case(const Text& text, Casing casing, Budget& budget);
 
 // Whether it has a character of that case, and none of the other.
 bool is_all_in_case(const Text& text, bool upper, Budget& budget);
+
+// Builtins that serve both as a method and as a filter or test.
+template <Side At>
+Value strip_side(const Call& call) {
+  return Value(strip(call.text(), call.or_none("chars"), At, call.budget()));
+}
+
+template <Casing Wanted>
+Value in_case(const Call& call) {
+  return Value(change_case(call.text(), Wanted, call.budget()));
+}
+
+template <bool Upper>
+Value is_in_case(const Call& call) {
+  return Value::boolean(is_all_in_case(call.text(), Upper, call.budget()));
+}
 
 }  // namespace sfi::jinja

@@ -89,13 +89,6 @@ void Text::append_to(QuotedText& target, Budget& budget) const {
   }
 }
 
-void TextBuilder::append(std::string_view bytes, bool quoted) {
-  budget_.allocate(bytes.size());
-  const size_t begin = content_.text.size();
-  content_.text += bytes;
-  if (quoted) add_range(content_.quoted, {begin, content_.text.size()}, budget_);
-}
-
 void TextBuilder::repeat(std::string_view bytes, size_t count, bool quoted) {
   if (bytes.empty()) return;
   budget_.allocate(count, bytes.size());

@@ -46,7 +46,7 @@ class TextBuilder {
 
   Budget& budget() const { return budget_; }
   void append(const Text& text) { text.append_to(content_, budget_); }
-  void append(std::string_view bytes, bool quoted = false);
+  void append(std::string_view bytes, bool quoted = false) { repeat(bytes, 1, quoted); }
   void repeat(std::string_view bytes, size_t count, bool quoted = false);
 
   // Makes all of the result quoted, if `quoted`.

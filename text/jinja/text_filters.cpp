@@ -32,15 +32,6 @@ Value force_escape(const Call& call) {
   return Value(escape_html(copy_as<false>(call).as_text(), call.budget()));
 }
 
-template <Casing Wanted>
-Value in_case(const Call& call) {
-  return Value(change_case(call.text(), Wanted, call.budget()));
-}
-
-Value trim(const Call& call) {
-  return Value(strip(call.text(), call.or_none("chars"), Side::both, call.budget()));
-}
-
 Value center(const Call& call) {
   return Value(
       pad(call.text(), call.integer_or("width", 80), Text(" ", false), Side::both, call.budget()));
@@ -142,7 +133,7 @@ constexpr Builtin kFilters[] = {
     {"string", "", string},
     {"title", "", in_case<Casing::jinja_title>},
     {"tojson", "ensure_ascii indent separators sort_keys", to_json},
-    {"trim", "chars", trim},
+    {"trim", "chars", strip_side<Side::both>},
     {"truncate", "length killwords end leeway", truncate},
     {"upper", "", in_case<Casing::upper>},
     {"wordcount", "", word_count},

@@ -85,11 +85,6 @@ Value remove_affix(const Call& call) {
   return Value(text.substr(At == Side::left ? size : 0, text.size() - size));
 }
 
-template <Side At>
-Value strip_side(const Call& call) {
-  return Value(strip(call.text(), call.or_none("chars"), At, call.budget()));
-}
-
 template <Side From>
 Value split_from(const Call& call) {
   return Value::list(split(call.text(), call.or_none("sep"), call.integer_or("maxsplit", -1), From,
@@ -140,16 +135,6 @@ Value zfill(const Call& call) {
   const int64_t width = std::max<int64_t>(call.at("width").as_integer(), 0) - sign;
   const Text digits = pad(text.substr(sign), width, Text("0", false), Side::left, call.budget());
   return Value(Text::concatenate(text.substr(0, sign), digits, call.budget()));
-}
-
-template <Casing Wanted>
-Value in_case(const Call& call) {
-  return Value(change_case(call.text(), Wanted, call.budget()));
-}
-
-template <bool Upper>
-Value is_in_case(const Call& call) {
-  return Value::boolean(is_all_in_case(call.text(), Upper, call.budget()));
 }
 
 bool is_ascii(char32_t code) { return code < 0x80; }

@@ -50,11 +50,6 @@ Value has_parity(const Call& call) {
 
 Value is_divisible(const Call& call) { return leaves(call, call.at("num"), 0); }
 
-template <bool Upper>
-Value is_in_case(const Call& call) {
-  return Value::boolean(is_all_in_case(call.text(), Upper, call.budget()));
-}
-
 template <Operator Op>
 Value compares(const Call& call) {
   return Value::boolean(compare(Op, call.self(), call.at("other"), call.budget()));
