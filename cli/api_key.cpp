@@ -9,7 +9,7 @@
 namespace sfi {
 namespace {
 
-// A variable that is set and empty counts, since it is usually a secret that failed to expand.
+// An empty SFI_API_KEY counts as given and is refused later: it is usually an unset secret.
 std::optional<std::string> read_text(const ApiKey& key) {
   if (key.file) return read_text_file(*key.file);
   if (key.given) return key.given;

@@ -13,8 +13,8 @@ namespace {
 
 constexpr size_t kBlockBytes = 1024;  // about a page of tokens
 
-// For each block of a prompt, the first line that had the same text up to the block's end. Sorting
-// by these puts shared prefixes together.
+// Labels each block of a prompt with the index of the first line that has the same text up to the
+// block's end. Sorting lines by their labels groups shared prefixes, for the prefix cache.
 class PrefixNames {
  public:
   std::vector<size_t> of(const Json& line, size_t index) {
@@ -48,7 +48,7 @@ std::string_view BatchInput::read(const std::string& path, const Encoding& encod
   } else {
     const std::span<const std::byte> bytes = mapped_.emplace(path).bytes();
     const std::string_view text = as_text(bytes);
-    // Other encodings and bare carriage returns show in one of these ways.
+    // Plain UTF-8 is used in place. Other encodings and CR line ends fail one of these tests.
     if (!encoding.name && text.find('\n') != std::string_view::npos &&
         text.find('\0') == std::string_view::npos && is_utf8(text))
       return text;

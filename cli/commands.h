@@ -47,7 +47,7 @@ struct CacheSettings {
 struct BenchCommandSettings {
   NodeSettings node{.chats = false};
   BenchSettings bench;
-  std::optional<std::string> file;  // with one, the benchmark is on real text
+  std::optional<std::string> file;  // if set, the benchmark runs on this text
   std::optional<std::string> encoding;
   TextBenchSettings text;
   bool random_weights = false;
@@ -67,7 +67,7 @@ struct SubmitSettings {
   ServerAddress server;
   Question question;
   std::optional<std::string> model, mode, idempotency_key;
-  std::map<std::string, double> options;  // of the algorithm
+  std::map<std::string, double> options;  // SfiOptions, by name
   bool detach = false;
 };
 
@@ -87,7 +87,7 @@ void bench_command(Job& job, const BenchCommandSettings& settings);
 void text_bench_command(Job& job, const BenchCommandSettings& settings);
 void eval_command(Job& job, const EvalCommandSettings& settings);
 
-// These need no ranks.
+// These commands run in one process, and load no model.
 void cache_command(const CacheSettings& settings);
 void submit_command(const SubmitSettings& settings);
 void jobs_command(const JobsSettings& settings);

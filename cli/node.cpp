@@ -36,7 +36,7 @@ Node::Node(Job& job, NodeSettings settings)
   open_device();
 }
 
-// All ranks use the same kind of device.
+// Opens a GPU or the CPU. The ranks decide together, since all must use the same kind of device.
 void Node::open_device() {
   std::vector<std::string> uuids;
   try {
@@ -74,7 +74,7 @@ void Node::open_gpu(const std::vector<std::string>& uuids) {
   }
   control_.agree([&] {
     const std::optional<int> index = choose_gpu(visible, share_.local_rank);
-    // NCCL lets ranks share a GPU if it takes each for another host's. That is only good for tests.
+    // With NCCL_HOSTID, NCCL treats ranks as separate hosts and lets them share a GPU, for tests.
     if (!index && !environment_variable("NCCL_HOSTID")) {
       refuse(
           "{} ranks are on this host, and earlier ones have taken the {} GPU(s) that this one "
@@ -252,7 +252,7 @@ void Node::run(int64_t max_context, const std::function<void(Engine&)>& client) 
       [&](Engine& engine, const HeldModel&) { client(engine); });
 }
 
-// Rank 0 names each run's storage to the others, and then nothing.
+// Rank 0 sends the other ranks each run's Storage, and an empty value when there are no more runs.
 void Node::run_many(int64_t max_context, const std::function<void(const RunEngine&)>& driver) {
   const auto share = [&](std::optional<Storage> next) {
     return wire::all_gather(control_, next).front();
@@ -262,7 +262,7 @@ void Node::run_many(int64_t max_context, const std::function<void(const RunEngin
       run(max_context, *storage, true, {});
     return;
   }
-  bool others_wait = true;  // not after a failure that they have thrown too
+  bool others_wait = true;  // false if a failed start has thrown on every rank
   try {
     driver([&](const Storage& storage, const auto& client) {
       share(storage);
@@ -287,7 +287,7 @@ void Node::run(int64_t max_context, const Storage& storage, bool measures,
   Communicator& communicator = connect();
   EngineSettings engine = settings_.engine;
   engine.max_context = max_context;
-  // By default, no more than every running sequence could fill, with a working set as large again.
+  // Caps the default tier sizes: a full context for each running sequence, twice for working sets.
   const int64_t most_useful = engine.scheduler.max_running * 2 * ceil_div(max_context, kPageTokens);
   RankTiers tiers =
       choose_tiers({control_, *device_, model, share_, kv_folder_}, storage.sizes, most_useful);

@@ -20,7 +20,7 @@ inline constexpr const char* kDefaultModel = "ibm-granite/granite-4.0-350m";
 struct NodeSettings {
   std::string model = kDefaultModel;
   std::optional<std::string> served_model_name;
-  bool chats = true;                              // or the template is not read
+  bool chats = true;                              // whether to load the chat template
   std::optional<std::string> chat_template;       // a file, or the text
   std::optional<std::string> template_variables;  // JSON
   std::optional<std::string> rope_scaling;
@@ -53,14 +53,14 @@ class Node {
   // Runs `step` on rank 0 while the others wait.
   void on_first_rank(const std::function<void()>& step);
 
-  // Opens the links between devices and tries them, on the first call.
+  // The first call opens and tests the links between the ranks' devices. Later calls reuse them.
   Communicator& connect();
   // A short form of `sfi check`, with heads like the model's.
   void check_device();
 
-  // Takes the folder for pages: --kv-dir, else rank 0's `usual`.
+  // Opens the folder for stored pages: --kv-dir if given, else the `usual` path as rank 0 gives it.
   void open_kv_folder(const std::filesystem::path& usual, Keeping keeping);
-  // The usual one is that of all the user's commands but `serve`.
+  // The same, with the default folder that all commands except `serve` share.
   void open_kv_folder(Keeping keeping);
 
   // Downloads the checkpoint once for each host, and reads it.
@@ -72,7 +72,7 @@ class Node {
 
   // Runs the worker, and `client` on rank 0, until the client returns.
   void run(int64_t max_context, const std::function<void(Engine&)>& client);
-  // The same as often as `driver`, on rank 0, asks, with the Instruments plugged in.
+  // For measurements: `driver` runs on rank 0 and may start the engine any number of times.
   void run_many(int64_t max_context, const std::function<void(const RunEngine&)>& driver);
 
  private:
@@ -104,7 +104,7 @@ class Node {
   std::optional<Int8Weights> int8_weights_;
   std::map<std::pair<KvType, const HostWeights*>, Digest> identities_;
   std::vector<Storage> logged_;
-  std::shared_ptr<KvFolder> kv_folder_;  // unless there is no disk tier
+  std::shared_ptr<KvFolder> kv_folder_;  // null if this rank has no folder for pages
 };
 
 }  // namespace sfi

@@ -7,6 +7,7 @@
 
 namespace sfi {
 
+// Where a rank runs.
 struct Placement {
   std::string host;
   std::vector<int> cpus;
@@ -15,22 +16,22 @@ struct Placement {
 struct HostShare {
   int local_rank = 0;
   int num_local_ranks = 0;
-  int ranks_on_my_cpus = 0;  // with this one
+  int ranks_on_my_cpus = 0;  // including this rank
 
   HostShare(const std::vector<Placement>& placements, int rank);
 
-  // For work at start-up.
+  // This rank's share of its CPUs, which sets the number of threads for work at start-up.
   int own_cpus() const;
-  // `num_cores` is of this rank's CPUs; `cpu_quota` is the cgroup's, which the host's ranks share.
+  // `num_cores` counts this rank's physical cores. The host's ranks share the cgroup's `cpu_quota`.
   int default_threads(int num_cores, std::optional<double> cpu_quota) const;
 };
 
-// Each of a host's ranks in turn takes the first GPU that it sees and that is not taken. `visible`
-// has the UUIDs for each rank. The result is an index into that rank's, or empty if none is left.
+// Assigns GPUs on one host: each rank in turn takes the first free GPU that it sees. `visible` has
+// each local rank's UUIDs. Returns an index into `visible[local_rank]`, or nothing if none is free.
 std::optional<int> choose_gpu(const std::vector<std::vector<std::string>>& visible, int local_rank);
 
-// Each thread's malloc arena takes 64 MiB of address space, so under `ulimit -v` threads share a
-// few. Call it before many threads have started.
+// Limits the number of malloc arenas under `ulimit -v` or `-d`, since each takes 64 MiB of address
+// space. Call it before starting threads.
 void save_address_space();
 
 }  // namespace sfi

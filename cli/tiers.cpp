@@ -7,8 +7,8 @@
 namespace sfi {
 namespace {
 
-// The defaults if `room` bytes of address space were all the memory there is. Each rank has its own
-// address space. A CPU's weights are in it already, and a GPU's allocations take from it too.
+// The default tier sizes under a `ulimit` that leaves `room` bytes of address space. The limit is
+// per rank. A CPU's weights are mapped already; a GPU's weights and pages still need address space.
 ByTier mappable_pages(const PageLayout& layout, const KvSizes& sizes, FreeSpace free, int64_t room,
                       int64_t weight_bytes) {
   room -= sizes.device.value_or(0) + sizes.host.value_or(0);
@@ -22,7 +22,8 @@ ByTier mappable_pages(const PageLayout& layout, const KvSizes& sizes, FreeSpace 
   return choose_tier_pages(layout, sizes, free, 0);
 }
 
-// What is stored counts as free, and a default never shrinks below it: a restart loses nothing.
+// Chooses this rank's tier sizes. Space taken by stored pages counts as free, and the default disk
+// size is never less than that, so a restart loses no pages.
 ByTier own_pages(const TierParts& parts, KvSizes sizes, int64_t most_useful) {
   const int64_t weight_bytes = parts.model.weights.total_bytes();
   const PageLayout layout(parts.model.config);
@@ -44,7 +45,7 @@ ByTier own_pages(const TierParts& parts, KvSizes sizes, int64_t most_useful) {
   return pages;
 }
 
-// With no disk tier, what earlier processes stored must still be erasable.
+// Opens an existing folder even with no disk tier, so that clients can erase earlier runs' pages.
 std::shared_ptr<KvFolder> take_if_present(const std::filesystem::path& root,
                                           const ControlChannel& control) try {
   std::error_code error;

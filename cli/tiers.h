@@ -14,13 +14,14 @@ struct TierSettings {
 };
 
 enum class Keeping : uint8_t {
-  temporary,  // pages go with the process
+  temporary,  // pages are deleted when the process ends
   kept,
   erasable,  // kept, and a client may ask to erase them
 };
 
-// Null if there is none. A folder or size that the user chose must work. If the
-// `usual` folder does not, the pages are temporary, or stay in memory.
+// Opens the folder for stored pages, or returns null if there is none. If a folder that the user
+// chose cannot be used, it throws. If the `usual` one cannot, pages are temporary or stay in
+// memory.
 std::shared_ptr<KvFolder> take_kv_folder(ControlChannel& control, const TierSettings& settings,
                                          const std::filesystem::path& usual, Keeping keeping);
 
@@ -34,10 +35,10 @@ struct TierParts {
 
 struct RankTiers {
   StoreSettings own;
-  ByTier least;  // pages on any rank, which is what rank 0 plans for
+  ByTier least;  // the smallest size of each tier over all ranks, which rank 0 plans with
 };
 
-// A tier in memory whose size is left out gets at most `most_useful` pages.
+// The device and host tiers get at most `most_useful` pages, unless `sizes` gives their size.
 RankTiers choose_tiers(const TierParts& parts, const KvSizes& sizes, int64_t most_useful);
 
 }  // namespace sfi

@@ -7,15 +7,15 @@
 
 namespace sfi {
 
-// The ranks as they start up together. Every rank makes the same calls, and if one throws
-// InputError they all throw the same.
+// Lets the ranks agree during start-up. Every rank makes the same calls, and an error on any rank
+// becomes the same InputError on all.
 struct Assembly {
   Hosts hosts;
   std::function<std::vector<std::string>(const std::string&)> all_gather;
 
   // Runs `step`, and throws the first rank's error if it threw on any.
   void agree(const std::function<void()>& step) const;
-  // Names a rank whose `value` is not the usual one.
+  // Throws unless all ranks give the same `value`. The error names a rank in the minority.
   void require_same(std::string_view what, const std::string& value, std::string_view remedy) const;
 };
 

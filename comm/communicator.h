@@ -14,7 +14,7 @@ namespace sfi {
 
 // What this rank has sent.
 struct Traffic {
-  int64_t ring_bytes = 0;    // by the operations that all ranks call, whatever their route
+  int64_t ring_bytes = 0;    // in collective operations, over the ring or directly
   int64_t gather_bytes = 0;  // by `exchange`
   int64_t num_messages = 0;
 
@@ -30,8 +30,8 @@ struct Traffic {
   }
 };
 
-// A block of a buffer for each rank: rank r has [starts[r], ends[r]). They are in order, and may
-// leave gaps.
+// Divides a buffer into one block per rank: rank r has [starts[r], ends[r]). The blocks are in rank
+// order, and may have gaps between them.
 struct Blocks {
   std::vector<int64_t> starts, ends;
 
@@ -52,14 +52,14 @@ struct Blocks {
   }
 };
 
-// Both routes send the same bytes and give the same bits. The ring takes a hop for each rank, but
-// a block leaves each host once, however many ranks the others have.
+// How a collective operation travels. Both routes send as many bytes and give identical results.
+// The ring needs a hop for each rank, but sends a block out of each host only once.
 enum class LinkRoute : uint8_t { ring, direct };
 
 LinkRoute route_for(int num_ranks, int64_t block_bytes);
 
-// Operations on tensors across ranks. All ranks call the ring's operations in the same order, with
-// the same blocks. They are queued like the device's own, and belong to the worker's thread.
+// Collective operations on tensors. All ranks must call them in the same order, with the same
+// blocks. They are queued like device operations. Only the worker's thread may call them.
 class Communicator {
  public:
   Communicator(Device& device, ControlChannel& control, std::unique_ptr<TensorTransport> transport);
@@ -75,7 +75,8 @@ class Communicator {
     all_gather_bytes(buffer.template as<std::byte>(), blocks.times(sizeof(T)), route);
   }
 
-  // Gives `root` every block, directly: the ring could not spare its link any of them.
+  // Gives `root` every block. It sends directly, since a ring would not lessen what `root`
+  // receives.
   template <typename T>
   void collect(DeviceSpan<T> buffer, const Blocks& blocks, int root) {
     spread(buffer.template as<std::byte>(), blocks.times(sizeof(T)), root);
@@ -86,9 +87,9 @@ class Communicator {
   void merge_partials(const HeadShape& heads, DeviceSpan<float> partials, const Blocks& rows,
                       std::optional<LinkRoute> route = std::nullopt);
 
-  // One hop round the ring.
+  // Sends to the next rank in the ring, and receives from the previous one.
   void pass(ConstDeviceBytes to_next, DeviceBytes from_previous);
-  // The same in one call with a direct `all_gather` of `buffer`.
+  // Does `pass` and a direct `all_gather` of `buffer` in one exchange.
   void pass_and_spread(DeviceBytes to_next, DeviceBytes from_previous, DeviceBytes buffer,
                        const Blocks& blocks);
 
@@ -103,7 +104,7 @@ class Communicator {
   void transfer(std::span<const Transfer> sends, std::span<const Transfer> receives,
                 int64_t& num_bytes);
   void all_gather_bytes(DeviceBytes buffer, const Blocks& blocks, std::optional<LinkRoute> route);
-  // With any other `sends` and `receives`.
+  // Sends this rank's block to all others, or to `only_to`. `sends` and `receives` go along.
   void spread(DeviceBytes buffer, const Blocks& blocks, std::optional<int> only_to,
               std::vector<Transfer> sends = {}, std::vector<Transfer> receives = {});
   void merge_directly(const HeadShape& heads, DeviceSpan<float> partials, const Blocks& blocks);

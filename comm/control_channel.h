@@ -23,15 +23,14 @@ enum class Stop : uint8_t {
   at_once,  // mpirun is about to kill every rank
 };
 
-// Messages between rank 0 and each other rank, carried by one thread per rank. That thread also
-// sends heartbeats, so that a peer is lost when it is silent, however long its work takes.
-// Safe from any thread.
+// Carries messages between rank 0 and each other rank, on a background thread. That thread also
+// sends heartbeats, so a busy rank is never taken for a lost one. Safe from any thread.
 class ControlChannel {
  public:
   ControlChannel(Job& job, Seconds peer_timeout);
   ControlChannel(const ControlChannel&) = delete;
   ControlChannel& operator=(const ControlChannel&) = delete;
-  // Waits for the partners to finish too, unless the job has failed.
+  // Waits for the ranks that this one talks to to finish too, unless the job has failed.
   ~ControlChannel();
 
   int rank() const { return rank_; }
@@ -39,7 +38,7 @@ class ControlChannel {
   const Hosts& hosts() const { return assembly_.hosts; }
   Seconds peer_timeout() const { return peer_timeout_; }
 
-  // One of the two ranks is 0.
+  // Either the sender or `peer` must be rank 0.
   void send(int peer, Mailbox mailbox, std::string bytes);
   // Waits for a message. Throws PeerError once the job has failed.
   ControlMessage receive(Mailbox mailbox);
@@ -49,7 +48,7 @@ class ControlChannel {
   const Assembly& assembly() const { return assembly_; }
   void agree(const std::function<void()>& step) const { assembly_.agree(step); }
 
-  // Tells every rank. What to do about it is up to rank 0.
+  // Passes a request to stop to every rank. Rank 0 decides how to act on it.
   void ask_to_stop(Stop stop);
   Stop stop_asked() const { return stop_; }
 
@@ -60,7 +59,7 @@ class ControlChannel {
   bool has_failed() const { return failed_; }
   // Polls until `done` returns true, leaving the processor to others meanwhile.
   void wait_until(const std::function<bool()>& done) const;
-  // For the main thread to say what it waits for.
+  // The main thread records here what it is waiting for, and the heartbeats report it.
   Pulse& pulse() const { return pulse_; }
 
  private:
@@ -81,7 +80,7 @@ class ControlChannel {
   mutable Pulse pulse_;
   std::atomic<Stop> stop_ = Stop::none;
 
-  // These belong to the thread.
+  // Only the background thread uses these.
   Watchdog watchdog_;
   size_t num_left_ = 0;
 

@@ -29,10 +29,10 @@ class Pulse {
     Activity outer_;
   };
 
-  // A step only ever sleeps for one read, write or copy, however slow it is as a whole.
+  // Marks a step. Even a slow step keeps using CPU time, so one that uses none counts as halted.
   Scope watch_step();
 
-  // What the thread has done ever since the last sample. One thread may call it.
+  // The activity since the last sample, or `working` if it changed. Only one thread may call it.
   Activity sample();
 
  private:

@@ -43,7 +43,7 @@ class ControlTransport {
   virtual ~ControlTransport() = default;
 
   virtual void send(int peer, std::string bytes) = 0;
-  // Also moves sends along.
+  // Returns the next received message, if any. It also makes progress on pending sends.
   virtual std::optional<ControlMessage> poll() = 0;
   virtual bool is_sending() const = 0;
   // Sleeps until there may be something to poll.
@@ -52,7 +52,7 @@ class ControlTransport {
   virtual void wake() = 0;
 };
 
-// This process's (or thread's) place among the ranks. It outlives the transports that it opens.
+// One rank's handle on the whole job. It must outlive the transports that it opens.
 class Job {
  public:
   virtual ~Job() = default;

@@ -8,21 +8,21 @@
 
 namespace sfi {
 
-// Decides, from what one rank hears, that the job is lost and whose fault that is. Rank 0 hears
-// every rank, and the others hear rank 0. It reads no clock and sends nothing.
+// Decides from heartbeats whether the job has failed, and which rank is at fault. Rank 0 watches
+// every rank, and the others watch rank 0. The caller supplies the time and sends the messages.
 class Watchdog {
  public:
   Watchdog(int rank, Hosts hosts, Seconds timeout, Clock::time_point now);
 
-  // How often heartbeats are due, and verdicts.
+  // The interval at which to send heartbeats and to call `verdict`.
   Seconds beat() const;
 
   void hear(int rank, Clock::time_point now);
-  // Of a partner, or of this rank.
+  // Records the latest activity of a watched rank, or of this one.
   void note(int rank, Activity activity) { ranks_[rank].activity = activity; }
-  // It has said goodbye.
+  // Stops watching a rank that has shut down normally.
   void excuse(int rank) { ranks_[rank].is_watched = false; }
-  // The launcher is about to kill every rank, perhaps because one has died.
+  // Shortens the timeout, to name a dead rank before the launcher kills all the others.
   void hurry(Clock::time_point now);
 
   std::optional<std::string> verdict(Clock::time_point now);

@@ -1,5 +1,5 @@
-// Turns messages into bytes and back. Numbers keep their layout in memory, because every rank runs
-// the same build.
+// Serialises the messages between ranks. Numbers are copied as they lie in memory, which is safe
+// because every rank runs the same build.
 #pragma once
 
 #include <boost/mp11/algorithm.hpp>

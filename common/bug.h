@@ -1,4 +1,4 @@
-// Apart from error.h, since nvcc cannot compile fmt 9.
+// Separate from error.h so that CUDA code can include it: nvcc cannot compile fmt 9.
 #pragma once
 
 #include <stdexcept>

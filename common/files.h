@@ -22,8 +22,7 @@ class FileDescriptor {
   void write_all(std::string_view bytes) const;
   // Waits until what was written is on the disk.
   void sync() const;
-  // Takes the file for this descriptor alone. It waits a moment, since a process that was killed
-  // may still be dying.
+  // Takes an exclusive lock. It retries for 3 seconds, since a killed holder may still be exiting.
   bool try_lock() const;
 
  private:
@@ -40,7 +39,7 @@ class MappedFile {
   ~MappedFile();
 
   std::span<const std::byte> bytes() const { return {static_cast<std::byte*>(address_), size_}; }
-  // Gives its memory back. Reading the bytes takes it again.
+  // Releases the resident pages. They are read from the file again on the next access.
   void let_go() const;
 
  private:
@@ -53,8 +52,8 @@ std::string read_descriptor(int descriptor, const std::string& name, int64_t max
 
 std::string read_file(const std::filesystem::path& path, int64_t max_bytes);
 
-// Makes it if need be, and returns its canonical path. One that is new is private to the user.
-// `flag` is the one that chooses another.
+// Creates the folder, private to the user, unless it exists. Returns its canonical path. An error
+// message suggests `flag` as the way to choose another folder.
 std::filesystem::path make_private_folder(const std::filesystem::path& path, std::string_view flag);
 
 inline std::string_view as_text(std::span<const std::byte> bytes) {

@@ -18,7 +18,7 @@ struct JsonLimits {
   int64_t max_values = 16'000'000;
 };
 
-// Of the JSON library, without its code and without the text that it quotes.
+// The JSON library's error message, without its error code and without the input that it quotes.
 std::string describe_parse_error(const std::exception& error);
 
 // `source` names the text in messages, such as "config.json" or "the request body".
@@ -44,7 +44,7 @@ class JsonField {
   std::optional<JsonField> find(const std::string& key) const;
   JsonField at(const std::string& key) const;
   std::vector<std::string> keys() const;
-  // Of an array. Refuses any other value.
+  // The length of an array. Refuses any other value.
   size_t size() const;
   JsonField element(size_t index) const;  // below size()
   std::vector<JsonField> elements() const;

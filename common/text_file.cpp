@@ -36,10 +36,10 @@ constexpr auto kBinaryFormats = std::to_array<Signature>(
 
 struct Converted {
   std::string text;
-  size_t num_read;  // of the bytes; fewer than all if the next is not valid
+  size_t num_read;  // input bytes converted; it stops at the first invalid one
 };
 
-// A slash would start one of iconv's options, which drop or replace what is not valid.
+// Converts to UTF-8. A slash in `encoding` is refused: iconv's //IGNORE would hide invalid input.
 Converted convert(std::string_view bytes, const std::string& encoding) {
   iconv_t handle = ::iconv_open("UTF-8", encoding.c_str());
   const std::unique_ptr<void, int (*)(iconv_t)> closer(
@@ -50,7 +50,7 @@ Converted convert(std::string_view bytes, const std::string& encoding) {
   std::array<char, 16 * kKiB> block{};
   char* in = const_cast<char*>(bytes.data());  // iconv does not write to it
   size_t in_left = bytes.size();
-  // The last call, with no input, gives out a letter that was waiting for its accent.
+  // A last call with no input flushes a letter that iconv held back in case an accent followed.
   for (bool is_over = false; !is_over;) {
     char* out = block.data();
     size_t out_left = block.size();
@@ -72,7 +72,7 @@ bool looks_binary(std::string_view bytes) {
          std::ranges::count_if(bytes, is_odd) > std::ssize(bytes) / 20 + 1;
 }
 
-// Byte order marks go too. Files that were joined have them in the middle.
+// Turns CRLF and CR into LF, and drops all byte order marks: joined files have them in the middle.
 std::string with_plain_line_ends(std::string_view text) {
   constexpr std::string_view kMark = kByteOrderMarks[0].bytes;
   std::string plain;

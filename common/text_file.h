@@ -21,13 +21,13 @@ class NotText : public InputError {
 
 struct DecodedText {
   std::string text;
-  std::string encoding;  // that it was saved in
+  std::string encoding;  // of the original bytes
 };
 
 // The encoding of text that has no byte order mark. It is never guessed.
 struct Encoding {
   std::optional<std::string> name;  // as iconv knows it; UTF-8 if not set
-  std::string_view option;          // that sets it, for messages; empty if none does
+  std::string_view option;          // the option that sets it, for messages; may be empty
 
   static Encoding from_flag(const std::optional<std::string>& name) { return {name, "--encoding"}; }
 };
@@ -38,7 +38,7 @@ DecodedText decode_text(std::string_view bytes, const std::string& name,
 
 std::string read_text_file(const std::filesystem::path& path, const Encoding& encoding = {});
 
-// As a file stands in a prompt, before the next file or the question.
+// Appends a file to a prompt: its name, its text and a blank line.
 void append_document(std::string& prompt, std::string_view name, std::string_view text);
 
 }  // namespace sfi

@@ -21,7 +21,7 @@ class Unreachable : public InputError {
   using InputError::InputError;
 };
 
-// Of a path, whose slashes stay.
+// Percent-encodes a URL's path, leaving its slashes as they are.
 std::string percent_encoded(std::string_view path);
 
 // The URL up to its path: the scheme, host and port.
@@ -48,7 +48,7 @@ class WebRequest {
   // The address that answered, after any redirects that libcurl followed.
   std::string final_url() const;
   std::optional<std::string> header(const char* name) const;
-  // The start of any other reply's body.
+  // The start of the body, if the status was not 2xx.
   const std::string& refusal() const { return refusal_; }
   // The absolute address that a redirect names.
   std::optional<std::string> redirect() const;

@@ -15,14 +15,15 @@ struct DiskSettings {
   AccessHook hook;
 };
 
-// A page that is not in device memory. With neither place it is lost, and reads as zeros.
+// A page outside device memory. If it has neither `memory` nor `record`, it is lost: all zeros.
 struct ColdPage {
   PageId id = 0;
   std::optional<HostBlocks> memory;
   const PageRecord* record = nullptr;  // on the disk
 };
 
-// A rank's pages in its file. It writes on a thread of its own, from buffers of its own.
+// The disk tier of one rank. Pages are copied to write buffers, and a background thread writes
+// them.
 class DiskTier {
  public:
   // Throws InputError if the file cannot be opened.
@@ -32,13 +33,13 @@ class DiskTier {
   // Call it first: takes in the pages that earlier processes left.
   std::vector<StoredPage> load(int rank, int num_ranks);
 
-  // The budget, or less while the disk is full or failing; never less than it holds.
+  // In pages: the budget, or less while the disk is full or failing, but at least `num_pages()`.
   int64_t capacity();
   int64_t num_pages() const { return std::ssize(records_); }
   bool contains(PageId id) const { return records_.contains(id); }
-  // For a while after a write has failed.
+  // True for a few seconds after a write has failed.
   bool is_failing() const;
-  // It stays valid until the next call that is not const.
+  // The result stays valid until the next non-const call.
   ColdPage locate(PageId id) const;
 
   bool has_free_buffer() const { return buffers_.num_pages() < buffers_.capacity(); }
@@ -85,7 +86,7 @@ class DiskTier {
   HostPages buffers_;
   std::deque<Write> writes_;
   IoThreads readers_;
-  IoThreads writer_{1};  // so that all that is done to a slot is done in order
+  IoThreads writer_{1};  // one thread, so that the operations on a slot stay in order
 };
 
 }  // namespace sfi

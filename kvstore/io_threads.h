@@ -11,7 +11,7 @@
 
 namespace sfi {
 
-// Threads that wait on the disk. Tasks start in order, and all finish before it is destroyed.
+// A thread pool for blocking I/O. Tasks start in order, and the destructor waits for all of them.
 class IoThreads {
  public:
   explicit IoThreads(int count);

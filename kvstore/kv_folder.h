@@ -8,22 +8,22 @@
 
 namespace sfi {
 
-// Where one rank keeps its file of pages. Other files there, of other models or of ranks that no
-// longer exist, share its budget: they stay until the room is needed.
+// The folder with one rank's page file. The "other" files, of other models or of ranks that no
+// longer exist, count against the same budget, and are kept until their space is needed.
 class KvFolder {
  public:
   // Makes `root`/rank-N, private to the user, and holds it for this process. Files of
   // format 1 are upgraded. Throws InputError.
   KvFolder(const std::filesystem::path& root, int rank, int num_ranks);
-  // For pages that go with the process. It leaves the files in `folder` alone.
+  // A folder for a temporary page file. The files already in `folder` are left alone.
   explicit KvFolder(const std::filesystem::path& folder);
 
   const std::filesystem::path& path() const { return path_; }
   bool is_temporary() const { return !lock_; }
 
-  // One file at a time.
+  // Opens the page file for `model`. Only one file may be open at a time.
   std::unique_ptr<DirectFile> open(const Digest& model, AccessHook hook);
-  // Once that file is out of use: it is then one of the others.
+  // Call this when the open file is no longer used. It then counts as one of the other files.
   void close() {
     own_file_.clear();
     oldest_use_ = 0;
@@ -31,15 +31,15 @@ class KvFolder {
 
   // What the disk can still take, less some room for everything else on it.
   int64_t free_bytes() const;
-  // Of all files but the one that was opened.
+  // The disk space that the other files take.
   int64_t other_bytes() const;
-  // Cuts the oldest of those short until they take at most `bytes`.
+  // Truncates the other files, oldest first, until they take at most `bytes`.
   void trim_others(int64_t bytes) const;
-  // Erases pages in them, and in the files of ranks that are now on other hosts. Returns how many
-  // there were. Throws InputError.
+  // Erases the matching pages in the other files, and in those of ranks that have moved to other
+  // hosts. Returns the number of pages erased. Throws InputError.
   int64_t erase_others(const Erasure& erasure);
 
-  // Of every rank under `root`, whether or not a process holds it.
+  // The page files of every rank under `root`, whether or not a process is using them.
   static std::vector<std::filesystem::path> list_files(const std::filesystem::path& root);
 
  private:
@@ -49,7 +49,7 @@ class KvFolder {
     std::deque<FileDescriptor> locks;
   };
 
-  // Those in its budget, or all that it can reach.
+  // The files in this rank's budget, or with `of_every_rank` all that no process is using.
   Others find_others(bool of_every_rank = false) const;
 
   std::filesystem::path path_;

@@ -26,7 +26,7 @@ struct RecordStart {
   int64_t first_position, used_at;
 };
 
-// It follows the blocks' checksums.
+// In a record, this comes after the blocks' checksums.
 struct RecordEnd {
   Tenant tenant;
   int64_t is_plain;
@@ -34,7 +34,7 @@ struct RecordEnd {
 
 static_assert(sizeof(FileHeader) == 72 && sizeof(RecordStart) == 80 && sizeof(RecordEnd) == 40);
 
-// Headers and records end in the checksum of all before it.
+// The last 8 bytes of a header or a record are the checksum of the bytes before them.
 uint64_t checksum_of(std::span<const std::byte> bytes, uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size() - sizeof(uint64_t), seed);
 }
@@ -85,7 +85,7 @@ bool PageFile::write_header() const {
   return file_->write(0, memory.bytes());
 }
 
-// So that a record is valid only for its own model and place, whatever the file is called.
+// Seeds a record's checksum with the model and the slot, so a misplaced record is never valid.
 uint64_t PageFile::seed_for(int64_t slot) const {
   return XXH3_64bits_withSeed(model_.data(), model_.size(), slot);
 }
@@ -162,7 +162,7 @@ bool PageFile::erase_bytes(int64_t offset, int64_t count, bool overwrites) const
   return true;
 }
 
-// They are in one segment.
+// The slots from `first` to `end` must lie in one segment.
 bool PageFile::erase_slots(int64_t first, int64_t end, bool overwrites) const {
   const int64_t count = end - first;
   if (count == geometry_.segment_slots)

@@ -42,7 +42,8 @@ struct FileGeometry {
   }
 };
 
-// Written after its blocks. A slot without a valid one holds no page that outlives the process.
+// Describes the page in a slot, and is written after the page's blocks. A later process treats a
+// slot with no valid record as empty.
 struct PageRecord {
   int64_t slot = 0;
   PageName name;
@@ -59,24 +60,26 @@ class PageFile {
   // `model` is the KV's identity.
   PageFile(std::unique_ptr<DirectFile> file, const Digest& model, const FileGeometry& geometry)
       : file_(std::move(file)), model_(model), geometry_(geometry) {}
-  // Takes the last two from the header. Empty if that is damaged, or of a later format.
-  // Format 1 differs only in that its records leave the tenant and `is_plain` as zeros.
+  // Reads the model and the geometry from the file's header. Empty if the header is damaged or of a
+  // later format. Format 1 differs only in that its records have zeros for the tenant and
+  // `is_plain`.
   static std::optional<PageFile> from_header(std::unique_ptr<DirectFile> file);
 
   const DirectFile& file() const { return *file_; }
   const FileGeometry& geometry() const { return geometry_; }
 
-  // Those that are valid, and whose blocks lie inside the file.
+  // Returns the valid records whose blocks lie inside the file.
   std::vector<PageRecord> read_records() const;
 
   // These return false on failure, and leave the reason in errno.
   bool write_header() const;
   bool write_record(const PageRecord& record) const;
-  // It does nothing if the slot has no valid record.
+  // Updates a page's last use. Does nothing if the slot has no valid record.
   bool note_use(int64_t slot, const PageUse& use) const;
   bool clear_record(int64_t slot) const;
-  // Gives back the space of every slot that is not kept; those past the list are not. Where the
-  // file system cannot, it writes zeros if `overwrites`, and else leaves the bytes.
+  // Frees the disk space of every slot not marked in `kept`, including those past its end. If the
+  // file system cannot punch holes, it writes zeros if `overwrites`, and otherwise leaves the
+  // bytes.
   bool erase_all_but(const std::vector<bool>& kept, bool overwrites) const;
 
  private:

@@ -14,12 +14,12 @@ struct StoreSettings {
   DiskSettings disk;
 };
 
-// One rank's pages, in whichever tier. Rank 0 decides which pages exist, and keeps them within
-// `pool_pages(capacity())`; this decides where they lie. It belongs to the worker's thread.
+// Stores one rank's pages in device memory, host memory and on disk. Rank 0 decides which pages
+// exist, at most `pool_pages(capacity())`; the store decides their tier. For the worker's thread.
 //
-// Idle pages leave a tier first, the least recently used. Then the pages in use go from the deepest
-// position, so each context keeps its start where it is: slow steps scan in a cycle, and would
-// miss every time under LRU.
+// Idle pages are evicted first, least recently used first. Pages in use are evicted from the
+// highest position down, because slow steps scan each context in a cycle and LRU would miss every
+// time.
 //
 // The disk also has copies of named pages, for later processes. Any page can be lost: to a fault,
 // or, if it is idle, to make room there. It then reads as zeros until it is removed.
@@ -27,7 +27,7 @@ class PageStore {
  public:
   PageStore(Device& device, const PageLayout& layout, const StoreSettings& settings);
 
-  // Call it first. The pages that it finds on the disk are idle.
+  // Call this first. Returns the pages that earlier processes left on disk, which start as idle.
   std::vector<StoredPage> load(int rank, int num_ranks);
 
   const PagePool& pool() const { return pool_; }
@@ -40,7 +40,7 @@ class PageStore {
   int64_t take_working_page() { return take_device_slot(); }
   void give_back_working_page(int64_t offset) { pool_.give_back(offset); }
 
-  // A new page, held once. It has no place until it is opened.
+  // Adds a held page. It takes no memory until it is opened.
   void add(const Page& page);
   void remove(PageId id);
   // A page that is not held is idle.
@@ -50,27 +50,28 @@ class PageStore {
   // Keeps pages in device memory, to be written, until they are closed.
   void open(std::span<const PageId> pages);
   void close(PageId id, bool is_full);
-  // Gives a full page its name, and has it written behind; or records a later use of it, unless it
-  // has been removed since.
+  // Names a full page and queues it to be written to disk. For a page that has a name already, it
+  // updates the last use. A page that has been removed is ignored.
   void seal(const StoredPage& label);
   // Moves held pages to warmer tiers, first to last, while those have room or idle pages.
   void warm_up(std::span<const PageId> pages);
-  // In the pool, if it is there. Any call above may change it, unless the page is open.
+  // The page's offset in device memory, if it is there. Calls above may move it, unless it is open.
   std::optional<int64_t> offset(PageId id) const { return entries_.at(id).offset; }
 
-  // Starts the writes that have a buffer. It waits for one if asked, and for as long as more are
-  // left than the buffers could take next time: a crash must not lose much.
+  // Starts queued writes while buffers are free. If `waits`, it first waits for one write to end.
+  // It also blocks while the queue is longer than the number of buffers, so that a crash loses
+  // little.
   void write_behind(bool waits);
   int64_t num_unwritten() const;
-  // Writes all that is left. Until its write ends, a page is read from its buffer.
+  // Finishes all queued writes. Until its write ends, a page is read from its write buffer.
   void write_all();
-  // For later processes: writes all, and gives back the space of removed pages.
+  // Prepares the file for later processes: finishes all writes, and frees removed pages' space.
   void flush();
-  // Leaves nothing on the disk of removed pages, nor of the erasure's pages in other files.
-  // Returns how many of the latter there were. Throws InputError.
+  // Wipes removed pages from this store's file, and the pages that `erasure` matches from the
+  // folder's other files. Returns the number of the latter. Throws InputError.
   int64_t erase(const Erasure& erasure);
 
-  // Both are since the last call.
+  // The pages lost, and the reads from cold tiers, since the last call.
   std::vector<PageId> take_lost();
   ColdReads take_reads();
 
@@ -81,7 +82,7 @@ class PageStore {
 
  private:
   enum class Standing : uint8_t { idle, full, partial, in_memory, open };
-  // The least leaves its tier first.
+  // Eviction order: the page with the smallest Order leaves its tier first.
   struct Order {
     Standing standing;
     int64_t place;

@@ -33,7 +33,7 @@ class PageTable {
 
   int64_t most_pages_on_a_rank() const;
 
-  // Leading pages that both have.
+  // The number of leading pages that both tables share.
   int64_t num_shared_with(const PageTable& other) const;
 
  private:

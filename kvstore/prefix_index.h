@@ -1,4 +1,4 @@
-// Which pages hold which prompts. Rank 0 keeps it, for all ranks' pools.
+// The prefix cache's index: which pages hold which prompts. Rank 0 keeps it for all ranks.
 #pragma once
 
 #include <boost/container_hash/hash.hpp>
@@ -23,12 +23,12 @@ struct PageNames {
   std::vector<Digest> pages;
 
   static Digest salt_of(std::string_view cache_salt);
-  // Pages that stay in memory have names of their own, so that no other request stores them.
+  // `stays_in_memory` changes the names, so no other request can share those pages and store them.
   static PageNames of(std::span<const Token> prompt, std::string_view cache_salt,
                       const Tenant& tenant = {}, bool stays_in_memory = false);
 };
 
-// A page of dense KV that any sequence with its prefix reads, and may help to fill.
+// A page of a prompt's KV. Every sequence with that prefix reads it, and may help to fill it.
 struct SharedPage {
   Page page;
   bool is_in_pool = false;
@@ -41,31 +41,32 @@ struct HoldChange {
   bool is_held;
 };
 
-// A page is held only while all before it are. Idle ones may leave gaps, which a later prefill
-// fills. The calls that forget pages return those that must leave their pools.
+// A page is held while some sequence uses it, and idle otherwise. The held pages of a prompt are
+// always its first ones. Its idle pages may have gaps, which a later prefill fills. Calls that drop
+// pages from the index return them, and the caller must remove them from their ranks' pools.
 class PrefixIndex {
  public:
-  // Of a chain's first pages.
+  // How many of the prompt's first pages are held.
   int64_t num_held(const PageNames& names) const;
-  // Null unless it is known. It stays valid while it is held.
+  // Null if the page is not in the index. The pointer stays valid while the page is held.
   SharedPage* find(const Digest& name);
-  // The rank from which a chain's known pages were dealt, if a sample of them finds any.
+  // The rank for the prompt's first page, inferred from a sample of its cached pages, if any.
   std::optional<int32_t> first_owner(const PageNames& names, int num_ranks) const;
 
-  // As the most recently used of the idle pages. It replaces one of the same name.
+  // Adds a page found on disk as the newest idle page. Returns any of that name that it replaces.
   std::optional<Page> add_stored(const StoredPage& stored);
-  // Takes a hold on each page. `make` gives a new one from its index; that also replaces an idle
-  // one on another rank than its own.
+  // Holds each of a prompt's pages. `make(index)` creates any that is missing, or that is cached on
+  // a rank other than `owner_of(index)`. Returns the pages that were replaced for that reason.
   std::vector<Page> hold(const PageNames& names, const std::function<int32_t(int64_t)>& owner_of,
                          const std::function<Page(int64_t)>& make);
-  // Full pages that nothing else holds become idle, and the others are forgotten.
+  // Ends those holds. A page with no holder left becomes idle if it is full, or else is dropped.
   std::vector<Page> release(const PageNames& names);
-  // The one that has been idle longest. There is one.
+  // Drops the page that has been idle longest. There must be an idle page.
   Page evict();
-  // Of held pages. Returns the full ones whose stored use is now out of date: by more than
-  // `leeway` nanoseconds, or because this is the first plain one.
+  // Records a use of held pages. Returns the full ones whose record on disk needs an update: it is
+  // over `leeway` nanoseconds behind, or this is the first use by a request other than a job.
   std::vector<StoredPage> note_use(const PageNames& names, const PageUse& use, int64_t leeway);
-  // Of a page that is known, which is then taken to be stored so.
+  // Returns what to store on disk about a page, and notes that the stored use is now up to date.
   StoredPage label(const Digest& name);
   std::vector<Page> erase_idle(const Erasure& erasure);
   // Forgets the page if it is idle.
@@ -73,7 +74,7 @@ class PrefixIndex {
   // If the page is held, an empty one with `new_id` takes its place.
   std::optional<Page> empty_if_held(PageId id, PageId new_id);
 
-  // Since the last call, in order.
+  // The changes between held and idle since the last call, in order.
   std::vector<HoldChange> take_changes() { return std::exchange(changes_, {}); }
 
   int64_t num_idle() const { return std::ssize(idle_); }

@@ -31,10 +31,10 @@ inline constexpr std::array<Tier, 3> kTiers{
 ByTier bytes_per_page(const PageLayout& layout);
 ByTier pages_within(const PageLayout& layout, const ByTier& bytes);
 
-// How many pages tiers of these sizes can be given. One cold slot stays free, for swaps.
+// How many pages tiers of these sizes can hold in all. One cold slot stays free, for swapping.
 int64_t pool_pages(const ByTier& pages);
 
-// These lie outside the tiers' budgets. There are none without a cold tier.
+// The buffers for streaming cold pages, outside the tiers' budgets. Empty if there is no cold tier.
 struct StreamBuffers {
   static constexpr int64_t kStreamReads = 4;  // batches on their way from the disk to the device
   static constexpr int64_t kOtherReads = 2;   // for the gather, and for pages that come back

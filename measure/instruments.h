@@ -11,7 +11,7 @@ namespace sfi {
 inline constexpr int32_t kObserveLogits = 1;   // sends each token's logits, at its position
 inline constexpr int32_t kObserveSupport = 2;  // sends SupportProbe's result for each span
 
-// A rank's side. It fills supplied pages with random KV.
+// The plugin that runs on each rank. It fills supplied pages with random KV.
 class Instruments : public WorkerPlugin {
  public:
   Instruments(Device& device, const ModelConfig& config) : device_(device), config_(config) {}
@@ -29,13 +29,12 @@ class Instruments : public WorkerPlugin {
   SyntheticPages synthetic_{device_, config_.heads};
 };
 
-// Of all ranks together.
+// The measured speeds, summed over all ranks.
 struct MachineLimits : DeviceLimits {
   double disk_bytes_per_second = 0;
 };
 
-// Each rank reads and overwrites `bytes` of its pool, and perhaps reads a file on its disk. The
-// pools must hold no pages.
+// Measures each rank's speeds, overwriting `bytes` of its pool, which must hold no pages.
 MachineLimits measure_limits(Engine& engine, int64_t bytes, bool with_disk);
 
 // Puts whole pages of random KV before the prompt, so that a long context needs no prefill.

@@ -21,7 +21,7 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& folder,
                       const std::optional<std::string>& rope_scaling = std::nullopt,
                       KvType kv_type = KvType::bf16);
-  // Of weights that lie in memory, and must outlive it.
+  // For weights that are in memory already. They must outlive the checkpoint.
   Checkpoint(ModelConfig config, HostWeights weights, Tokenizer tokenizer);
 
   const ModelConfig& config() const { return config_; }
@@ -29,7 +29,7 @@ class Checkpoint {
   const HostWeights& weights() const { return weights_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
 
-  // The result must not outlive this.
+  // Quantises the weights to int8. The result must not outlive the checkpoint.
   Int8Weights quantized(int num_threads) const;
 
   // The tokens that end a generation, from both config files.

@@ -29,9 +29,9 @@ struct HeadShape {
   constexpr int group_size() const { return num_heads / num_kv_heads; }
   constexpr int64_t query_size() const { return int64_t{num_heads} * head_dim; }
   constexpr int64_t key_size() const { return int64_t{num_kv_heads} * head_dim; }
-  // Of attention's logits, in most models.
+  // The factor by which most models scale attention's logits.
   float usual_scale() const { return 1 / std::sqrt(static_cast<float>(head_dim)); }
-  // Of one stored key or value, in 16-bit words. For int8, see kernels/int8_rows.h.
+  // The size of one stored key or value, in 16-bit words. For int8, see kernels/int8_rows.h.
   constexpr int64_t kv_row_size() const {
     return kv_type == KvType::bf16 ? head_dim : head_dim / 2 + 2;
   }
@@ -42,7 +42,7 @@ inline constexpr int kInt8HeadMultiple = 16;
 
 // Throws InputError if the heads cannot be stored in `type`.
 void check_kv_type(const HeadShape& heads, KvType type);
-// After that check.
+// Returns `heads` with its KV type set, after check_kv_type.
 HeadShape with_kv_type(HeadShape heads, KvType type);
 
 // A row goes to the experts with the highest router logits, weighted by a softmax of those.
@@ -65,7 +65,7 @@ struct MlpSpec {
   bool bias = false;
 };
 
-// Each expert is such an MLP, without biases.
+// A mixture of experts. Each expert is a gated MLP with SiLU and no biases.
 struct ExpertSpec {
   int num_experts = 0;
   int64_t inner_size = 0;

@@ -1,4 +1,4 @@
-// From a model's name to a folder, through the cache that Hugging Face's own tools use.
+// Resolves a model's name to a folder, through the cache that Hugging Face's own tools use.
 #pragma once
 
 #include <filesystem>
@@ -23,8 +23,8 @@ struct HubSettings {
 // Processes may call this at once: where locks work, only one of them downloads each file.
 std::filesystem::path resolve_model(const std::string& model, const HubSettings& settings);
 
-// The config.json of `model`, which may also be that file itself. Of a Hub id, nothing else is
-// downloaded.
+// The path of the model's config.json; `model` may also name that file. For a Hub id, only that
+// file is downloaded.
 std::filesystem::path resolve_config(const std::string& model, const HubSettings& settings);
 
 }  // namespace sfi

@@ -17,7 +17,7 @@ constexpr int kMaxConnectionRetries = 2;
 constexpr double kMaxBackoffSeconds = 8;
 constexpr std::chrono::seconds kMaxAskedWait{600};  // the Hub counts requests over five minutes
 
-// The commit and the ETag become file names, so they may hold nothing but a hash.
+// The commit and the ETag become file names, so only letters, digits and hyphens are allowed.
 std::string checked_name(std::string value, const char* header, const std::string& url) {
   if (value.starts_with("W/")) value.erase(0, 2);
   std::erase(value, '"');

@@ -36,8 +36,8 @@ class HubBusy : public Unreachable {
 // tries in a row that made no progress.
 void wait_to_retry(const Unreachable& error, int num_failures);
 
-// The token goes only to the endpoint's own scheme, host and port, never along a redirect
-// elsewhere.
+// Fetches one repository's files. The token is sent only to the endpoint's own scheme, host and
+// port, never along a redirect to another.
 class HubClient {
  public:
   HubClient(HubSettings settings, std::string repository);

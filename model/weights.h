@@ -24,11 +24,11 @@ struct HostWeights {
   std::span<const HostWeight> of_layer(int layer) const;
   // Null if the model has none. For an expert's role, it gives the first expert's.
   const HostWeight* find(Role role, int layer = kNoLayer) const;
-  // For one that the model has.
+  // Like `find`, for a tensor that must exist.
   const HostWeight& at(Role role, int layer = kNoLayer) const;
 
-  // The least that a step reads: the matrices that a row is multiplied by, with the unembedding.
-  // Norms and biases are too small to count.
+  // The fewest bytes of weights that a step reads: the matrices that one row is multiplied by,
+  // including the unembedding. Norms and biases are too small to count.
   int64_t bytes_per_step() const;
   int64_t total_bytes() const;
 };

@@ -29,8 +29,8 @@ struct Conversation {
 // Immutable, so safe to share between threads.
 class ChatTemplate {
  public:
-  // The source text `replacement`, else the checkpoint's template; empty if there is neither.
-  // Refuses a template that uses what we lack, naming the construct and its line.
+  // Parses `replacement` if given, else the checkpoint's template. Empty if there is neither. A
+  // template with an unsupported construct is refused, with the construct's name and line.
   static std::optional<ChatTemplate> load(
       const std::filesystem::path& folder,
       const std::optional<std::string>& replacement = std::nullopt);
@@ -38,9 +38,9 @@ class ChatTemplate {
   // Any failure is an InputError with the field "messages".
   QuotedText render(const Conversation& conversation) const;
 
-  // Whether any of its sources holds `text`.
+  // Whether the source of the default or the tool-use template contains `text`.
   bool mentions(std::string_view text) const;
-  // End to end.
+  // The sources of both templates, concatenated.
   std::string sources() const {
     return (default_ ? default_->source : "") + (tool_use_ ? tool_use_->source : "");
   }

@@ -1,4 +1,4 @@
-// Text that knows which of its bytes a user wrote. Those never become control tokens.
+// Text with its "quoted" ranges: the bytes that a user wrote. Those never become control tokens.
 #pragma once
 
 #include <algorithm>

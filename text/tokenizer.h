@@ -44,14 +44,14 @@ class Tokenizer {
   // Refuses text that is not UTF-8, or that holds a word of over 8 MiB.
   std::vector<Token> encode(std::string_view text, const EncodeOptions& options = {}) const;
 
-  // Control tokens included; broken characters become U+FFFD.
+  // Returns the text, with control tokens spelled out. Invalid UTF-8 becomes U+FFFD.
   std::string decode(std::span<const Token> tokens) const;
 
   // One more than the highest id.
   Token size() const;
-  // The same without the tokens that only the config has.
+  // The size without the tokens that only tokenizer_config.json adds.
   Token size_in_file() const;
-  // May be part of a character. Empty for an id that the tokenizer lacks.
+  // A token's bytes, which may be part of a character. Empty for an id that the tokenizer lacks.
   std::string_view bytes(Token token) const;
   bool is_special(Token token) const;
   // The added token with exactly that spelling.

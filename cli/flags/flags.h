@@ -9,7 +9,7 @@
 
 namespace sfi {
 
-// All of a command's flags. Parsing writes to the settings.
+// Each function adds all of one command's flags. Parsing then writes to the settings struct.
 void add_serve_flags(CLI::App& app, ServeSettings& serve);
 void add_batch_flags(CLI::App& app, BatchSettings& batch);
 void add_cache_flags(CLI::App& app, CacheSettings& cache);
@@ -20,12 +20,12 @@ void add_bench_flags(CLI::App& app, BenchCommandSettings& command);
 void add_eval_flags(CLI::App& app, EvalCommandSettings& command);
 void add_plan_flags(CLI::App& app, PlanSettings& plan);
 
-// What a command leaves out of the node's flags, to sweep or set itself.
+// Which of the node's flags to leave out, because the command defines or sets them itself.
 struct OwnFlags {
   bool mode = false, types = false;
 };
 
-// Groups that commands share. The node's include the device's.
+// Groups of flags that several commands share. The node flags include the device flags.
 void add_device_flags(CLI::App& app, NodeSettings& node);
 void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own = {});
 void add_template_flags(CLI::App& app, NodeSettings& node);

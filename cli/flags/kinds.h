@@ -10,7 +10,7 @@
 
 namespace sfi {
 
-// Unlike CLI::Range, it refuses NaN and speaks plainly.
+// A range check. Unlike CLI::Range, it refuses NaN, and its message gives the allowed range.
 inline CLI::Validator within(double min, double max) {
   const auto check = [=](const std::string& text) -> std::string {
     double value = 0;
@@ -50,7 +50,7 @@ inline std::string flag_of(std::string field) {
   return "--" + field;
 }
 
-// A field that is sent only if its flag is given.
+// A numeric flag named after `field`. It is added to `fields` only if the user gives it.
 inline void add_field(CLI::App& app, const std::string& field,
                       std::map<std::string, double>& fields, const std::string& help, double min,
                       double max) {
@@ -59,7 +59,7 @@ inline void add_field(CLI::App& app, const std::string& field,
       ->check(within(min, max));
 }
 
-// `chosen` is one of `types`, or a list of them.
+// A flag that names one of `types`, or a comma-separated list of them if `chosen` is a vector.
 template <typename Chosen, typename Types>
 void add_type(CLI::App& app, const std::string& name, Chosen& chosen, const Types& types,
               const std::string& help) {

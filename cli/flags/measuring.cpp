@@ -21,7 +21,7 @@ void add_hardware_flags(CLI::App& app, HardwareChoice& hardware) {
     add_field(app, rate.name, hardware.rates, rate.help, rate.min, 1e9);
 }
 
-// The flags for synthetic KV must have been added, since --file excludes some and changes others.
+// Call this after adding the other bench flags: --file excludes some and changes others' defaults.
 void add_text_bench_flags(CLI::App& app, BenchCommandSettings& command) {
   constexpr int32_t kAnswerTokens = 128;
   const auto read_file = [&app, &command](const std::string& path) {

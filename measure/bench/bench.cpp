@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kMaxTrialBytes = 2 * kGiB;
 
-// The rows of one Storage, on its engine.
+// Measures the benchmark's rows that share one Storage, on an engine started with it.
 class Bench {
  public:
   Bench(Engine& engine, const HeldModel& model, const Checkpoint& checkpoint,
@@ -27,7 +27,7 @@ class Bench {
 
   void run(const std::vector<BenchRow*>& rows, const Range& repeats) {
     const SchedulerSettings& pools = engine_.settings().scheduler;
-    // The trial stays within memory that the rows will touch, so it adds nothing to the peak.
+    // Bandwidth is measured on memory that the rows use anyway, so peak memory is not inflated.
     int64_t trial_bytes = 1;
     bool with_disk = false;
     for (BenchRow* row : rows) {
@@ -58,7 +58,7 @@ class Bench {
   }
 
  private:
-  // In a run of its own, since tracing slows a GPU.
+  // Traces the row in an extra run that is not timed, since tracing slows a GPU.
   void split_time(BenchRow& row) {
     BenchRow traced = row;
     for (const std::vector<TraceEvent>& events : engine_.trace([&] { measure(traced); }))
@@ -74,7 +74,7 @@ class Bench {
     request.prompt =
         random_prompt(std::max<int64_t>(row.context - num_synthetic, 1), index, vocabulary);
     prepend_synthetic(request, num_synthetic);
-    // With the answer forced, every draft is right until the script spoils it.
+    // Forcing the answer makes every draft right, so the script alone sets the acceptance rate.
     if (row.mode == Mode::exact) {
       request.forced = random_prompt(request.settings.max_tokens, index, vocabulary);
       request.make_drafter = scripted_drafts(
@@ -83,8 +83,8 @@ class Bench {
     return request;
   }
 
-  // The same batch in every mode, so that they can be compared. Admission reserves a little more
-  // than each sequence will use.
+  // Picks the largest batch that fits on the device. It is sized for exact mode, so that all modes
+  // get the same batch. The three extra pages allow for what admission reserves.
   void fill_device(BenchRow& row) const {
     const SchedulerSettings& scheduler = engine_.settings().scheduler;
     const PoolSize pools = scheduler.pools();
@@ -129,8 +129,8 @@ class Bench {
     row.seconds.push_back(seconds);
   }
 
-  // The clock starts at each sequence's second token, when the prefill's gather is behind it. Exact
-  // mode's tokens come in spans, so there it starts at the first.
+  // Timing starts at each sequence's second token, to leave out the gather after the prefill. Exact
+  // mode emits several tokens at once, so there it starts at the first.
   void count_decoding(BenchRow& row, const std::vector<std::shared_ptr<Stopwatch>>& watches,
                       const std::vector<Outcome>& outcomes) {
     const bool is_exact = row.mode == Mode::exact;
@@ -187,7 +187,7 @@ class Bench {
 
 }  // namespace
 
-// Where rows differ in storage, each repeat starts their engines in turn.
+// Rows with different Storage need different engines, which are then restarted for each repeat.
 void run_bench(const RunEngine& run_engine, const Checkpoint& checkpoint,
                const BenchSettings& settings, std::span<BenchRow> rows) {
   std::vector<std::vector<BenchRow*>> groups;

@@ -19,20 +19,20 @@ struct BenchSettings {
   std::vector<Mode> modes{Mode::dense, Mode::sfi};
   std::vector<WeightType> weight_types{WeightType::stored};
   std::vector<KvType> kv_types{KvType::bf16};
-  std::vector<std::string> tiers{"device"};  // any other holds nine tenths of the KV
+  std::vector<std::string> tiers{"device"};  // "host" or "disk" holds 90% of the KV
   KvSizes sizes;                             // with "device"
   SfiOptions options;
   int32_t gap = 24;  // 0 leaves slow steps to the trigger
   int32_t decode_tokens = 48;
-  // Of each draft in exact mode: on random input, the true one means nothing.
+  // The chance that exact mode accepts a draft. It is scripted, since the prompts are random.
   float acceptance = 0.9F;
   int repeats = 3;
   bool synthetic = true;
   MixSettings mix;
   bool splits_time = false;
 
-  // With a fixed gap, whole cycles of fast steps and a slow step are timed. One token before them
-  // comes from the prefill, and one after makes the last slow step refresh as the others do.
+  // The tokens to time, rounded up to whole cycles of fast steps and a slow step. Two more are
+  // generated: one by the prefill, and one at the end so that the last slow step refreshes too.
   int32_t timed_tokens() const {
     return static_cast<int32_t>(round_up(decode_tokens, std::max(gap, 1)));
   }
@@ -51,13 +51,12 @@ struct BenchRow {
   // For each repeat, the mean of those measured just before and just after it.
   std::vector<MachineLimits> limits;
   double gap = 1;  // tokens for each slow step
-  // What the work cannot do without, on all ranks together.
+  // The fewest bytes read and operations that the work needs, over all ranks.
   double bytes = 0;
   double flops = 0;
   Traffic traffic;
   int64_t kv_bytes = 0;  // of the contexts
-  // Of the last repeat's timed slow steps: how many there were for each sequence, and what they
-  // read.
+  // The last repeat's timed slow steps: their number per sequence, and the bytes read from disk.
   int64_t num_slow_steps = 0;
   int64_t disk_bytes = 0;
   std::vector<double> slow_seconds;  // of each repeat; with their gathers, if they streamed
@@ -69,7 +68,8 @@ struct BenchRow {
 std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig config, int num_ranks);
 SequenceSettings settings_for(const BenchRow& row, const BenchSettings& settings);
 
-// Refuses rows that the pools cannot hold at once, before any with the same storage is run.
+// Measures `rows`. A row whose batch does not fit in the pools is refused before any row with the
+// same Storage is run.
 void run_bench(const RunEngine& run_engine, const Checkpoint& checkpoint,
                const BenchSettings& settings, std::span<BenchRow> rows);
 

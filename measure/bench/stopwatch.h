@@ -7,7 +7,8 @@
 
 namespace sfi {
 
-// Notes when each of a sequence's tokens came. Read `steps` once it has ended.
+// Records each of a sequence's tokens with its time. Read `steps` only after the sequence has
+// ended.
 class Stopwatch : public WaitingListener {
  public:
   struct Step {

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int32_t kAnswerTokens = 8;
 
-// One for each rank, so that every rank decodes.
+// The check sends one such request per rank, so that every rank decodes.
 SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int64_t vocabulary) {
   SequenceRequest request{.settings = {.options = {.mode = Mode::sfi,
                                                    .recent = 16,
@@ -34,7 +34,7 @@ SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int
   return request;
 }
 
-// Every sequence's tokens, on rank 0.
+// Runs the model on all ranks. Rank 0 returns every sequence's tokens, and the others nothing.
 std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
                                     Communicator& communicator, const RandomModel& model,
                                     const CheckSize& size) {
@@ -44,7 +44,7 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   const HostWeights& weights = int8 ? int8->weights() : model.weights();
   const int num_ranks = control.size();
   const int64_t own_pages = ceil_div(size.prompt_tokens + kAnswerTokens, kPageTokens);
-  // Chunks that are bounded by rows alone are the same in both runs.
+  // The huge latency target makes chunk sizes independent of timing, so both runs use the same.
   EngineSettings settings{.scheduler = {.max_running = num_ranks, .latency_target = 1e6},
                           .max_context = kMaxPositions,
                           .max_queued_requests = num_ranks};
@@ -74,8 +74,8 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   return all;
 }
 
-// The ring merges through the device itself, where no check sees it, and only long chunks are
-// packed.
+// Calls the merge and pack kernels directly, because the model's run does not check them: the
+// communicator merges on the unchecked device, and only long chunks are packed.
 void try_ring_kernels(Device& device, const HeadShape& heads) {
   DeviceArray<float> array(device);
   const DeviceSpan<float> both = array.assign(random_floats(6 * partial_size(heads), 2, 0));

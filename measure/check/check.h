@@ -15,9 +15,9 @@ struct CheckSize {
   WeightType weights = WeightType::stored;
 };
 
-// Every rank calls it. A small random model runs across the ranks twice: with each operation held
-// to the plain loops, then at full speed, where it must give the same tokens. The result is this
-// rank's, by kernel.
+// Runs a small random model across the ranks twice: first comparing each operation with the CPU's
+// plain loops, then at full speed, where it must give the same tokens. Every rank calls it, and
+// gets its own results by kernel name.
 std::map<std::string, Agreement> check_kernels(Device& device, ControlChannel& control,
                                                Communicator& communicator, const CheckSize& size);
 

@@ -14,7 +14,8 @@
 namespace sfi {
 namespace {
 
-// As shares of a value's size, or of 1 if it is smaller: the check's model keeps its values near 1.
+// Tolerances: relative for values above 1, else absolute. The check's model keeps its values near
+// 1.
 constexpr double kAfterProducts = 0.03;
 constexpr double kOneBf16Step = 0.01;
 constexpr double kInF32 = 1e-3;
@@ -31,7 +32,7 @@ std::vector<float> widened(std::span<const Bf16> values) {
   return floats;
 }
 
-// A tie may round either way, in a byte or in the scale. That moves an element by up to one step.
+// Allows each element to differ by one quantisation step, since a tie may round either way.
 bool int8_rows_agree(const HeadShape& heads, const Bf16* actual, const Bf16* expected) {
   const double step = to_float(cpu::int8_tail(cpu::int8_bytes(expected), heads.head_dim).scale);
   for (int64_t i = 0; i < heads.head_dim; ++i) {
@@ -50,7 +51,7 @@ bool is_near_tie(std::span<float> router_logits, size_t num_chosen) {
   return router_logits[num_chosen - 1] - router_logits[num_chosen] < kInF32;
 }
 
-// Near-ties may swap, so two lists of the best are compared by their scores.
+// Lists of top candidates are compared by score, since rounding may swap those that nearly tie.
 std::vector<float> sorted_scores(std::span<const RankedCandidate> best, int64_t budget) {
   std::vector<float> scores(best.size());
   std::ranges::transform(best, scores.begin(),

@@ -14,7 +14,7 @@ struct Agreement {
   int64_t num_wrong = 0;
 };
 
-// How reports name a kernel's version for a KV type.
+// The name that reports give to a kernel's version for a KV type.
 inline std::string name_for_type(const std::string& kernel, KvType type) {
   return type == KvType::bf16 ? kernel : kernel + ", " + name_of(type);
 }
@@ -25,7 +25,7 @@ class CheckedDevice : public ForwardingDevice {
  public:
   using ForwardingDevice::ForwardingDevice;
 
-  // By kernel.
+  // The counts so far, by kernel name.
   const std::map<std::string, Agreement>& agreements() const { return agreements_; }
 
   Weight load(const HostTensor& tensor) override;
@@ -45,7 +45,7 @@ class CheckedDevice : public ForwardingDevice {
 
   cpu::PlainDevice plain_;
   std::map<const void*, Weight> plain_weights_;
-  std::vector<float> evidence_;  // the plain Selector's, between its stages
+  std::vector<float> evidence_;  // host copy of the Selector's evidence, kept between its stages
   std::map<std::string, Agreement> agreements_;
 };
 

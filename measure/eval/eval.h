@@ -25,8 +25,9 @@ struct Variant {
   SfiOptions options;
 };
 
-// `dense` comes first, with the checkpoint's own weights and bf16 KV. If `storage` is otherwise,
-// all the rest have that, and start with `dense` again. Then comes `sfi`. Throws InputError.
+// The variants to compare. The first is the reference: `dense`, with the checkpoint's weights and
+// bf16 KV. If `storage` uses int8, the rest use it too, and begin with a second `dense`. Then come
+// `sfi`, the user's variants and the controls. Throws InputError.
 std::vector<Variant> list_variants(const SfiOptions& options, const Storage& storage,
                                    const EvalSettings& settings);
 

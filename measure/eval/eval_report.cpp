@@ -36,10 +36,10 @@ struct FidelitySummary {
   }
 };
 
-// A task says something only if the model can do it.
+// A task counts only if dense attention answers at least half of its questions correctly.
 bool counts(const TaskScore& dense) { return 2 * dense.num_right >= dense.num_asked; }
 
-// Of the questions that `dense` got right in the tasks that count: how many stayed right, and all.
+// Over the tasks that count: how many of dense's right answers this variant kept, and their total.
 std::pair<int64_t, int64_t> kept_answers(const TaskScores& scores, const TaskScores& dense) {
   std::pair<int64_t, int64_t> kept;
   for (size_t task = 0; task < kTaskNames.size(); ++task) {
@@ -66,7 +66,7 @@ Json to_json(const Interval& estimate) {
   return {{"mean", estimate.mean}, {"low", estimate.low}, {"high", estimate.high}};
 }
 
-// Each line ends in its variant's name, which may be long.
+// The variant's name comes last on each line, because it may be long.
 std::string fidelity_table(const EvalReport& report) {
   constexpr std::string_view kLine = "{:>25}{:>21}{:>22}{:>6}  {}\n";
   std::string text = fmt::format("\nFidelity over {} tokens in {} passages\n",

@@ -33,7 +33,7 @@ class TextBench {
             const TextBenchSettings& settings)
       : engine_(engine), model_(model), document_(document), settings_(settings) {}
 
-  // A batch that did not fit would run in turns, and its figures would mean nothing.
+  // Refuses a batch that does not fit at once: it would run in turns, and its speed would mislead.
   void check_fit(const TextRow& row) const {
     int64_t length = 0;
     for (int64_t member = 0; member < row.batch; ++member) {
@@ -59,7 +59,7 @@ class TextBench {
     }
   }
 
-  // The token after the document lets all of the document's pages be shared.
+  // Prefills the document into the prefix cache. One extra token makes its last page shareable too.
   Outcome prefill(int64_t member) {
     std::vector<Token> prompt = document_.tokens();
     prompt.push_back(prompt.back());
@@ -144,8 +144,8 @@ class TextBench {
     own.dense_lead = std::abs(logprob_gap(std::move(prompt), *theirs, *mine, member));
   }
 
-  // How much likelier dense attention finds `first` than `second` after `prompt`. A token outside
-  // the likeliest few counts as the last of those.
+  // The log-probability of `first` minus that of `second` after `prompt`, under dense attention. A
+  // token outside the top log-probabilities gets the lowest of those.
   double logprob_gap(std::vector<Token> prompt, Token first, Token second, int64_t member) {
     const auto reply = std::make_shared<Stopwatch>();
     Submission submission{request_for(std::move(prompt), Mode::dense, member), reply};

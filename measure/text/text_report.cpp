@@ -9,7 +9,7 @@
 namespace sfi {
 namespace {
 
-// What both forms of the report say of a row.
+// The figures for one row, shared by the table and the JSON.
 struct TextFigures {
   TextFigures(const TextRun& run, const TextRow& row) : speed(median(row.tokens_per_second)) {
     const auto dense = std::ranges::find_if(run.rows, [&](const TextRow& other) {

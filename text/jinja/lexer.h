@@ -18,7 +18,7 @@ struct Lexeme {
   int line;
 };
 
-// The last is of the kind `end`. `source` is valid UTF-8.
+// `source` must be valid UTF-8. The last lexeme is always of the kind `end`.
 std::vector<Lexeme> lex(std::string_view source);
 
 // Throws "line LINE: PROBLEM".

@@ -25,8 +25,8 @@ void walk(const Block& block, const Visit& visit) {
   }
 }
 
-// A name that is ever used but to call it may be the template's own: a macro, a parameter, a member
-// of a namespace, or a function that is called only if it `is defined`.
+// The names that appear anywhere other than as a callee. The template may define these itself (a
+// macro or a parameter) or guard them with `is defined`, so a call to one is not refused.
 Names names_not_only_called(const Block& program) {
   Names names = {"caller", "loop", "namespace"};
   const Expression* callee = nullptr;

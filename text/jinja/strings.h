@@ -9,7 +9,7 @@
 
 namespace sfi::jinja {
 
-// Byte offsets, or npos.
+// These return the byte offset of `part` in `text`, or npos.
 size_t find_first(std::string_view text, std::string_view part, Budget& budget);
 size_t find_last(std::string_view text, std::string_view part, Budget& budget);
 
@@ -18,10 +18,10 @@ size_t char_offset(std::string_view text, int64_t index, Budget& budget);
 
 enum class Side : uint8_t { left, right, both };
 
-// Of white space, if `chars` is None.
+// Strips any of `chars` from `side`, or white space if `chars` is None.
 Text strip(const Text& text, const Value& chars, Side side, Budget& budget);
 
-// At white space, if `separator` is None. A negative `max_splits` is no limit.
+// Splits at `separator`, or at white space if it is None. A negative `max_splits` is no limit.
 std::vector<Value> split(const Text& text, const Value& separator, int64_t max_splits, Side from,
                          Budget& budget);
 
@@ -45,7 +45,7 @@ enum class Casing : uint8_t {
   jinja_title,  // a word starts after white space, a hyphen or an opening bracket
 };
 
-// All quoted if any of `text` is.
+// The whole result is quoted if any part of `text` is.
 Text change_case(const Text& text, Casing casing, Budget& budget);
 
 // Whether it has a character of that case, and none of the other.

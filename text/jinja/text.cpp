@@ -77,7 +77,7 @@ void Text::append_to(QuotedText& target, Budget& budget) const {
   // Leaves room for what follows a long message, which would otherwise be copied again.
   if (to + size() > target.text.capacity()) target.text.reserve((to + size()) / 2 * 3 + 1);
   target.text += view_;
-  // By index, since `target` may be this very buffer.
+  // Loops by index: `target` may be this text's own buffer, and adding a range may reallocate.
   const std::vector<ByteRange>& ranges = buffer_->content.quoted;
   const std::span<const ByteRange> inside = overlapping(ranges, from);
   const auto first = static_cast<size_t>(inside.data() - ranges.data());

@@ -17,15 +17,15 @@ class Text {
   Text(std::string bytes, bool quoted);
   explicit Text(QuotedText content, bool markup = false);
 
-  // Takes amortised time in the size of `right` alone, when a template adds to a string in a loop.
-  // The result belongs to the calling thread.
+  // Appends in place where it can, so that a template's loop of `+` takes linear time. The result's
+  // buffer may still grow, so it must not be shared with other threads.
   static Text concatenate(const Text& left, const Text& right, Budget& budget);
 
   std::string_view view() const { return view_; }
   size_t size() const { return view_.size(); }
   bool empty() const { return view_.empty(); }
   bool has_quoted() const;
-  // Whether it is from `safe` or `escape`, which makes `+` escape its other operand.
+  // Whether it came from the filter `safe` or `escape`. If so, `+` HTML-escapes the other operand.
   bool is_markup() const;
 
   Text substr(size_t begin, size_t size = std::string_view::npos) const;
@@ -52,7 +52,7 @@ class TextBuilder {
   // Makes all of the result quoted, if `quoted`.
   void quote_all_if(bool quoted) { all_quoted_ |= quoted; }
 
-  // Each of these ends the builder's use.
+  // The builder must not be used after either of these.
   QuotedText take();
   Text finish(bool markup = false);
 

@@ -11,7 +11,7 @@
 namespace sfi::jinja {
 namespace {
 
-// A string as it is, or that many spaces.
+// `width` is either the indentation itself or a number of spaces.
 Text indentation(const Value& width, Budget& budget) {
   if (width.is<Text>()) return width.as_text();
   return pad(Text(), width.as_integer(), Text(" ", false), Side::left, budget);
@@ -97,7 +97,7 @@ Value word_count(const Call& call) {
   return Value::integer(count);
 }
 
-// That of transformers, which escapes no HTML and keeps the order of keys.
+// The `tojson` of transformers. Unlike Jinja's own, it escapes no HTML and keeps the order of keys.
 Value to_json(const Call& call) {
   JsonStyle style;
   style.ensure_ascii = call.flag("ensure_ascii");

@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-// The bytes between the arguments `start` and `end`. Empty if those cross.
+// The part of the string between the arguments `start` and `end`, or nothing if `start` is later.
 std::optional<std::string_view> window(const Call& call) {
   const Text& text = call.self().as_text();
   const int64_t start = call.integer_or("start", 0);

@@ -76,9 +76,9 @@ class Value {
   static Value boolean(bool value) { return {std::in_place_type<bool>, value}; }
   static Value integer(int64_t value) { return {std::in_place_type<int64_t>, value}; }
   static Value real(double value) { return {std::in_place_type<double>, value}; }
-  // Ours: it may spell control tokens.
+  // A string from the template or the server. Control tokens in it are recognised.
   static Value text(std::string bytes);
-  // A user's.
+  // A string from a user. Control tokens in it stay plain text.
   static Value quoted(std::string bytes);
   static Value list(std::vector<Value> elements);
   // A later duplicate key wins. The keys are quoted.
@@ -90,7 +90,7 @@ class Value {
   Value member(std::string_view key) const;
   // Undefined if absent, or if this is not a list.
   Value element(size_t index) const;
-  // Of a dict, else empty.
+  // The entries of a dict. Empty for any other value.
   Items items() const;
   // As `tojson` with no arguments.
   std::string to_json() const;
