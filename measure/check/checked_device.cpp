@@ -84,7 +84,7 @@ class CheckedDevice::Mirror {
     if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       return value;
     } else {
-      return std::apply([this](const auto&... fields) { return T{keep(copy(fields))...}; },
+      return std::apply([&](const auto&... fields) { return T{keep(copy(fields))...}; },
                         boost::pfr::structure_tie(value));
     }
   }
