@@ -37,7 +37,7 @@ class DeviceAttentionTables {
  public:
   explicit DeviceAttentionTables(Device& device) : groups_(device), rows_(device), pages_(device) {}
 
-  // Returns arguments with the tables and their bounds filled in.
+  // Uploads the tables, and returns AttentionArgs with only the tables and their bounds set.
   AttentionArgs upload(const AttentionTables& tables) {
     return {.groups = groups_.assign(tables.groups),
             .rows = rows_.assign(tables.rows),

@@ -27,7 +27,7 @@ std::vector<Sampled> FastStep::run(std::span<Sequence* const> sequences) {
   forward_.prepare(input);
   kv_offsets_.assign(kv_offsets);
   AttentionArgs attention = tables_.upload(tables);
-  attention.bounds.group_pages = INT32_MAX;  // one recording serves working sets of any size
+  attention.bounds.group_pages = INT32_MAX;  // so one CUDA graph serves any working set size
   attention.heads = heads;
   attention.queries = queries_.resize(num_rows * heads.query_size());
   attention.partials = partials_.resize(num_rows * partial_size(heads));

@@ -10,7 +10,8 @@
 
 namespace sfi {
 
-// One token for each of some sequences, attending to their working sets. It has no Communicator.
+// Decodes one token for each sequence of a batch, attending only to their working sets. These lie
+// on this rank, so a fast step never communicates.
 class FastStep {
  public:
   FastStep(Device& device, Forward& forward, const PagePool& pool)

@@ -25,7 +25,8 @@ Forward::Forward(Device& device, const ModelConfig& config, const HostWeights& w
       std::ranges::copy(key_factors(config.heads, weights, layer), std::back_inserter(factors));
     key_factors_.assign(factors);
   }
-  // Recordings hold its address, and are dropped only when memory is freed: so it starts with some.
+  // Recorded steps hold this buffer's address, and are dropped only when memory is freed. A first
+  // allocation frees nothing, so it must happen before any step is recorded.
   edits_.resize(config.vocab_size);
 }
 

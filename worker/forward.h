@@ -9,18 +9,18 @@
 
 namespace sfi {
 
-// The model, but for attention, on this rank's rows of a step. Both steps drive it:
+// The model's forward pass, except attention, on this rank's rows. Both kinds of step call:
 //
 //   prepare; embed; for each layer { project; rotate; (attend); finish_layer }; sample;
 //   read_samples
 //
-// `score` aside, only `prepare` allocates and uploads, and only `read_samples` waits.
+// Only `prepare` and `score` allocate or upload. Only `score` and the reads wait for the device.
 class Forward {
  public:
   struct Input {
     std::vector<Token> tokens;
     std::vector<int32_t> positions;
-    std::vector<SampleRow> samples;  // for the last rows
+    std::vector<SampleRow> samples;  // one for each of the last rows
     std::vector<LogitEdit> edits;
   };
 
@@ -33,18 +33,18 @@ class Forward {
   void prepare(const Input& input);
   void embed();
   void project(int layer);
-  // For as many rows from `first_row` on as `kv_offsets` has.
+  // Applies RoPE to `kv_offsets.size()` rows from `first_row` on, and writes their queries and KV.
   void rotate(int layer, int64_t first_row, DeviceSpan<float> queries, const KvRows& kv,
               DeviceSpan<const int64_t> kv_offsets);
   // `partials` is the rows' attention over the whole context.
   void finish_layer(int layer, DeviceSpan<float> partials);
   void sample();
   std::vector<Sampled> read_samples();
-  // Of one of those rows.
+  // Downloads the logits from which sample `index` was drawn.
   std::vector<float> read_logits(int64_t index) {
     return download(device_, logits_.slice(index, 1).data);
   }
-  // After the last layer: scores the given tokens of rows from `first_row` on, a few at a time.
+  // Returns the log-probability of each row's given token. Call it after the last layer.
   std::vector<Sampled> score(int64_t first_row, std::span<const SampleRow> rows);
 
  private:
@@ -87,7 +87,7 @@ class Forward {
   DeviceArray<SampleRow> scored_rows_{device_};
   DeviceArray<Sampled> scores_{device_};
   DeviceArray<float> scored_logits_{device_};
-  DeviceArray<float> activations_{device_};  // holds all of the following
+  DeviceArray<float> activations_{device_};  // the memory behind the Rows below
   Rows turns_, hidden_, projected_, inner_, logits_;
 };
 

@@ -21,7 +21,7 @@ std::string_view mode_name(Mode mode);
 // Throws InputError naming `field`.
 Mode parse_mode(const std::string& name, const std::string& field);
 
-// Enough to reach past a chat template's last tokens, into the question.
+// This many rows reach back past a chat template's closing tokens, into the user's question.
 inline constexpr int32_t kUsualPromptRows = 32;
 
 struct SfiOptions {
@@ -32,7 +32,7 @@ struct SfiOptions {
   int32_t min_gap = 16;
   int32_t max_gap = 64;
   int32_t prompt_rows = 2;
-  bool has_own_prompt_rows = false;  // else fit_prompt_rows sets them
+  bool has_own_prompt_rows = false;  // if false, fit_prompt_rows chooses `prompt_rows`
   SelectorOptions selector;
 
   float follow = 0.3F;
@@ -40,12 +40,12 @@ struct SfiOptions {
   float memory = 0.7F;
   float recency = 0.1F;
 
-  // Leaves the Selector as its authors end it, at the top-k.
+  // Turns off the steps that follow the top-k, which the published Selector does not have.
   void drop_last_steps() { follow = memory = recency = 0; }
-  // In one span of exact mode.
+  // The most drafts that one slow step checks for a sequence in exact mode.
   int32_t max_drafts() const { return std::min(max_gap - 1, 63); }
-  // The most tokens that a working set holds. In exact mode, a span that was kept and the next
-  // one's drafts follow the support.
+  // The most tokens that a working set holds. Exact mode needs room after the support for two sets
+  // of drafts: those just accepted, and the next ones.
   int64_t working_set_tokens() const {
     if (mode == Mode::dense) return 0;
     return int64_t{sink} + budget + recent + (mode == Mode::exact ? 2 * max_drafts() : max_gap);
@@ -68,10 +68,11 @@ std::vector<OptionSpec> option_specs(SfiOptions& options);
 void read_options(const JsonField& object, SfiOptions& options,
                   std::span<const std::string_view> others = {});
 
-// With no more rows than layers, one layer's evidence is a small share of the context's KV.
+// Chooses `prompt_rows` unless the user set it. The number of layers caps it, so that one layer's
+// attention logits for the Selector stay small next to the KV cache.
 void fit_prompt_rows(SfiOptions& options, int num_layers);
 
-// Refuses options that do not fit together.
+// Throws InputError if the options contradict each other.
 void check_options(const SfiOptions& options);
 
 }  // namespace sfi

@@ -1,5 +1,5 @@
-// What rank 0 and the workers say to each other. A round is a Plan to every rank, then from each
-// rank its lost pages, its tokens as they are sampled, and one Report.
+// The messages between rank 0 and the workers. In each round, rank 0 sends every rank a Plan. Each
+// rank replies with its lost pages, then its tokens as they are sampled, and last a Report.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +27,7 @@ struct SequenceSettings {
   int32_t max_tokens = 0;
   bool ignore_eos = false;
   Penalties penalties;
-  // If it has any, each new selection sends its SupportShares.
+  // If there are any bins, the worker sends SupportShares after each new selection.
   SupportBins support_bins;
 };
 
@@ -42,57 +42,57 @@ struct Admission {
   SequenceSettings settings;
   int32_t decoding_rank = 0;
   int32_t num_working_pages = 0;
-  std::vector<LogitEdit> edits;    // before the first token
-  std::vector<Token> replayed;     // what it must generate: as before an eviction, or by force
-  std::vector<Token> prompt_tail;  // its last tokens, where a banned sequence may begin
+  std::vector<LogitEdit> edits;    // the biases and penalties at the first token
+  std::vector<Token> replayed;     // forced tokens, or those from before an eviction
+  std::vector<Token> prompt_tail;  // the prompt's end, where a ban may start to match
   PluginRequest plugin;
 };
 
 struct NewPage {
   SequenceId sequence = 0;
   Page page;
-  bool is_in_pool = false;  // already, for another sequence
+  bool is_in_pool = false;  // the page exists already, in the prefix cache
 };
 
-// One sequence's rows in a slow step: a prefill chunk, then a tail; either may be empty. The tail
-// belongs to the decoding rank, and its last row samples. In exact mode it may end in drafts:
-// then every row samples.
+// One sequence's rows in a slow step: a prefill chunk and then a tail, either of which may be
+// empty. The decoding rank computes the tail, whose last row samples a token. In exact mode the
+// tail may end in drafts to check, and then all of its rows sample.
 struct Span {
   SequenceId sequence = 0;
-  // Positions from here to `first_position` came from fast steps, and go to their pages first.
+  // Fast steps made the KV from here to `first_position`. The step first copies it to its pages.
   int32_t first_unstored = 0;
   int32_t first_position = 0;
   int32_t num_rows = 0;
   int32_t num_tail_rows = 0;
-  int32_t num_drafts = 0;        // of those
+  int32_t num_drafts = 0;        // among the tail rows
   int32_t num_doubtful = 0;      // drafts that may be rejected, and so do not count as context
-  int32_t drafts_wanted = 0;     // from fast steps, after this step
+  int32_t drafts_wanted = 0;     // how many tokens fast steps should draft after this step
   bool refreshes = false;        // whether the tail chooses a support
-  bool keeps_selection = false;  // then only its window moves
+  bool keeps_selection = false;  // the refresh keeps the selection, and moves the window
   bool scores = false;           // whether rows that do not sample score the prompt's next token
-  Token next_token = 0;          // of the prompt, after a span with no tail
+  Token next_token = 0;          // the prompt's next token, if the span has no tail
 
   int32_t end_position() const { return first_position + num_rows; }
   int32_t num_chunk_rows() const { return num_rows - num_tail_rows; }
-  // These are known before any draft is checked: the rows that choose the support (with drafts, the
-  // first and the last), and the tokens that count as cached then.
+  // The rows whose attention chooses the support, and the context length that it is chosen for.
+  // Neither depends on which drafts are accepted: with drafts, the first and last rows choose.
   int32_t num_selecting_rows() const {
     return num_drafts > 0 ? (num_doubtful > 0 ? 2 : 1) : num_tail_rows;
   }
   int32_t support_length() const { return end_position() - num_doubtful; }
 };
 
-// Carried out in the order of its fields.
+// The work of one round. Workers carry it out in the order of these fields.
 struct Plan {
   int64_t number = 0;
-  std::vector<StoredPage>
-      sealed;  // shared pages that the last slow step filled soundly, or used anew
+  // Prefix cache pages that the last slow step filled without a loss, or that were used again.
+  std::vector<StoredPage> sealed;
   std::vector<HoldChange> holds;
-  std::vector<SequenceId> released;  // with their working sets
+  std::vector<SequenceId> released;  // sequences to forget, with their working sets
   std::vector<Page> freed;
-  // Of what the disk still has of freed pages, and of other files.
+  // What to erase from the disk: leftovers of freed pages, and pages in other files.
   std::vector<Erasure> erasures;
-  bool last = false;  // the workers store what is left, and return
+  bool last = false;  // the workers finish their writes and return
   std::string task;   // for the ranks' WorkerPlugin, unless it is empty
   std::vector<Admission> admitted;
   std::vector<NewPage> pages;
@@ -109,10 +109,10 @@ struct GeneratedToken {
   SequenceId sequence = 0;
   int32_t position = 0;
   Sampled sampled{};
-  bool is_draft = false;  // it comes again, as no draft, if a slow step accepts it
+  bool is_draft = false;  // if a slow step accepts the draft, it is sent again as a token
 
-  bool slow = false;          // of the step that produced it, or drafted it
-  bool approximated = false;  // part of the context was dropped
+  bool slow = false;          // whether a slow step produced it; false for an accepted draft
+  bool approximated = false;  // its step attended to only part of the context
   bool next_is_slow = false;
   Finish finish = Finish::none;
 };
@@ -123,7 +123,7 @@ struct PromptScore {
   Sampled scored{};
 };
 
-// From a sequence's Observer.
+// Values that a sequence's Observer sends to its Listener on rank 0.
 struct Observation {
   SequenceId sequence = 0;
   int32_t position = 0;
@@ -144,23 +144,24 @@ struct SequenceTraffic {
 struct Report {
   int64_t plan_number = 0;
   ByTier num_pages, capacity;
-  int64_t num_unwritten = 0;  // pages
+  int64_t num_unwritten = 0;  // pages that are still to be written to the disk
   double slow_step_seconds = 0;
   double fast_seconds = 0;
   int64_t num_fast_rows = 0;
   ColdReads reads;
-  // These answer what the plan asked.
+  // The results of the plan's task and erasures.
   std::string task_result;
-  int64_t num_erased = 0;                // in other files
-  std::string error;                     // of the erasure or the task
-  std::vector<StoredPage> stored;        // in the first round
+  int64_t num_erased = 0;                // pages erased from files outside the pool
+  std::string error;                     // why the erasure or the task failed
+  std::vector<StoredPage> stored;        // the pages found on disk, in the first report only
   std::vector<SequenceTraffic> traffic;  // for each span
-  // By the rank's own clock.
+  // These times are by the rank's own clock.
   Clock::time_point began_at, ended_at;
   std::vector<TraceEvent> events;
 };
 
-// Whatever the round computed from these is wrong. No later part of it loses any.
+// Pages that a rank found damaged or could not store. Whatever the round computed from them is
+// wrong. A rank sends this once in each round, after it has read all the pages that it needs.
 using LostPages = std::vector<PageId>;
 
 using WorkerMessage =

@@ -20,11 +20,11 @@ struct AttendedLayer {
   DeviceSpan<float> queries, partials;  // of all ranks' rows, placed as StepLayout says
 };
 
-// Watches one sequence on its decoding rank.
+// Inspects one sequence's attention and logits, on its decoding rank.
 class Observer {
  public:
   virtual ~Observer() = default;
-  // In each slow step in which the sequence samples.
+  // Called for each layer of each slow step in which the sequence samples.
   virtual void on_layer(const SpanLayout& /*span*/, const AttendedLayer& /*layer*/) {}
   // `read` downloads the logits from which the token at `position` was sampled.
   virtual void on_logits(int32_t /*position*/,
@@ -36,7 +36,7 @@ class WorkerPlugin {
   virtual ~WorkerPlugin() = default;
   // Writes the KV of a page that lies within a sequence's `supplied_tokens`.
   virtual void fill_page(const PagePool& pool, int64_t offset, int32_t first_position) = 0;
-  // For a sequence whose settings name an observer.
+  // Called on the decoding rank for a sequence whose PluginRequest names an observer.
   virtual std::unique_ptr<Observer> make_observer(const Admission& admission,
                                                   SendToCoordinator send) = 0;
   // Answers Engine::run_on_ranks. It may throw InputError.

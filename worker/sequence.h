@@ -20,14 +20,14 @@ struct Sequence {
 
   Admission admission;
   PageTable table;
-  // By index in the table: where the page is during a slow step, in the pool or as
-  // offset_of_streamed. Meaningless for other ranks' pages.
+  // Where each page of `table` lies during a slow step: an offset in the pool, or a value from
+  // offset_of_streamed. The entries for other ranks' pages are meaningless.
   std::vector<int64_t> page_offsets;
 
   // The rest is used on the decoding rank alone.
   WorkingSet working_set;
   std::optional<KeptSelection> selection;
-  bool has_selected = false;  // in all layers
+  bool has_selected = false;  // whether `selection` has been written for all layers
   SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets;
   std::optional<Decoder> decoder;
@@ -36,14 +36,15 @@ struct Sequence {
   const SfiOptions& options() const { return admission.settings.options; }
   int decoding_rank() const { return admission.decoding_rank; }
 
-  // Keys were rotated when they were made, so slots can stand in for positions.
+  // Lists the working set's pages for attention. Keys are stored with RoPE applied, so slot numbers
+  // can stand in for positions.
   void add_working_pages(int32_t num_slots, std::vector<AttentionPage>& pages) const {
     for (int32_t first = 0; first < num_slots; first += kPageTokens)
       pages.push_back({working_page_offsets.at(first / kPageTokens), first,
                        std::min(kPageTokens, num_slots - first)});
   }
 
-  // Offsets of keys in the pool, for pages that are there.
+  // The pool offset of a key, in a page of the context or in the working set.
   int64_t page_row(const PageLayout& layout, size_t page_index, int64_t list,
                    int32_t position) const {
     const int32_t token = position - table.pages()[page_index].first_position;

@@ -15,11 +15,11 @@ enum class Phase : uint8_t {
   prefill,  // a slow step with a chunk
   slow_step,
   fast_step,
-  // Parts of a slow step, which do not overlap. The rest of it is the layers' matrices.
+  // Parts of a slow step, which do not overlap. The rest of the step is matrix products.
   attention,
   streaming,  // waiting for cold pages
-  ring,       // waiting for slower ranks included
-  selector,   // with its exchanges
+  ring,       // includes waiting for slower ranks
+  selector,   // includes its exchanges between ranks
   gather,
 };
 
@@ -33,7 +33,7 @@ struct TraceEvent {
   Phase phase = Phase::slow_step;
   Clock::time_point start, end;
   Traffic sent;
-  int64_t num_pairs = 0;  // of a slow step: a row, and a token here that it attends to
+  int64_t num_pairs = 0;  // query-key pairs that this rank attended to, in a slow step
 };
 
 class Timeline {
@@ -41,7 +41,7 @@ class Timeline {
   Timeline(Device& device, const Communicator& communicator)
       : device_(device), communicator_(communicator) {}
 
-  // While it records, each phase waits for the device at both ends, so none overlaps another.
+  // While this is set, each phase waits for the device at both ends, so that phases do not overlap.
   bool is_recording = false;
 
   template <typename Work>

@@ -142,9 +142,9 @@ void Worker::place_pages(const Plan& plan) {
   std::vector<PageId> ids(read.size());
   std::ranges::transform(read, ids.begin(), &Page::id);
   store_.warm_up(ids);
-  // With no sequence, rank 0 plans only so that the writes go on.
+  // With no sequences, this round exists only to continue the disk writes, so it may wait.
   store_.write_behind(sequences_.empty());
-  // Supplied pages come all at once. Steps should find them where a prefill would have left them.
+  // A plug-in fills its pages all at once. Write them out now, as a prefill would have by its end.
   for (const Admission& admission : plan.admitted) {
     if (admission.plugin.supplied_tokens > 0) store_.write_all();
   }
@@ -166,7 +166,8 @@ int64_t Worker::count_pairs(const Plan& plan) const {
 }
 
 void Worker::run_slow_step(const Plan& plan, Report& report) {
-  // The KV that drafts made is dropped first, and later the dense KV of those that were rejected.
+  // Drop the approximate KV that drafting made. This step recomputes it with full attention, and
+  // the second cut below then drops the rows of rejected drafts.
   for (const Span& span : plan.spans)
     sequences_.at(span.sequence).working_set.cut_at(span.first_position);
   const bool has_chunk = std::ranges::any_of(plan.spans, [](const Span& span) {

@@ -6,7 +6,7 @@
 
 namespace sfi {
 
-// What a rank works with. All of it outlives the worker.
+// The objects that a Worker uses. They must outlive it.
 struct WorkerParts {
   Device& device;
   ControlChannel& control;
@@ -15,7 +15,7 @@ struct WorkerParts {
   const HostWeights& weights;
   const Vocabulary& vocabulary;
   StoreSettings store;
-  int num_threads = 1;  // for the host's own work on working sets
+  int num_threads = 1;  // CPU threads for updating the working sets' indexes
   WorkerPlugin* plugin = nullptr;
 };
 
@@ -34,7 +34,7 @@ class Worker {
   void run_chores(const Plan& plan, Report& report);
   void take_in(const Plan& plan);
   void add_page(const NewPage& added);
-  // This rank's, of those that hold positions [first, end).
+  // The pages on this rank that hold any of the sequence's positions [first, end).
   std::vector<Page> own_pages(SequenceId id, int32_t first, int32_t end) const;
   void place_pages(const Plan& plan);
   int64_t count_pairs(const Plan& plan) const;
@@ -49,7 +49,7 @@ class Worker {
   const SendToCoordinator send_;
   Forward forward_;
   PageStore store_;
-  std::vector<StoredPage> stored_;  // until the first report
+  std::vector<StoredPage> stored_;  // the pages found on disk, until the first report takes them
   Timeline timeline_;
   SlowStep slow_step_;
   FastStep fast_step_;

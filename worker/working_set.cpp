@@ -48,14 +48,14 @@ int32_t WorkingSet::refresh_in_order(const Candidates& candidates, int32_t lengt
   return std::exchange(is_in_order_, true) && keeps_selection ? window_start : 0;
 }
 
-// Rows that are held stay in their slots, unless the set has shrunk past them.
+// Rows that the set already holds keep their slots, unless those now lie past its end.
 WorkingSet::Changes WorkingSet::refresh_list(std::vector<Entry>& held,
                                              const std::vector<int32_t>& support) const {
   constexpr int32_t kNoSlot = INT32_MAX;
   const auto size = static_cast<int32_t>(support.size());
   for (int32_t i = 0; i < num_appended_; ++i) held.push_back({length_ + i, support_size_ + i});
 
-  // The two lists interleave at random, so the merge is written without branches.
+  // Which list is ahead is unpredictable, so this merge avoids branches.
   std::vector<Entry> entries(size, {0, kNoSlot});
   for (size_t i = 0, j = 0; i < support.size() && j < held.size();) {
     const int32_t wanted = support[i];

@@ -9,7 +9,7 @@
 
 namespace sfi {
 
-// Of layers, or of lists.
+// A range of layers, or of lists.
 struct Range {
   int64_t first = 0, count = 0;
 
@@ -17,7 +17,8 @@ struct Range {
   Range times(int64_t factor) const { return {first * factor, count * factor}; }
 };
 
-// The part of a context that is open to selection when `length` tokens are cached.
+// The positions that the Selector chooses among in a context of `length` tokens: all but the sink
+// and the recent window. It keeps `num_kept` of them.
 struct Candidates {
   int32_t first, end;
   int32_t num_kept;
@@ -28,8 +29,8 @@ struct Candidates {
   bool need_scores() const { return drops_some() && num_kept > 0; }
 };
 
-// Which position each slot of a working set holds, for each list (a layer and KV head). Every list
-// fills the same slots, from 0 to size(), in its own order. It holds no KV itself.
+// The index of a working set: which position each slot holds, for each list (a layer and KV head).
+// Every list fills slots 0 to size(), each in its own order. The KV itself is in the page pool.
 class WorkingSet {
  public:
   struct Entry {
@@ -56,17 +57,17 @@ class WorkingSet {
   void cut_at(int32_t position) {
     num_appended_ = std::clamp(position - length_, 0, num_appended_);
   }
-  // Of a position that `append` took.
+  // The slot that `append` gave to `position`.
   int32_t appended_slot(int32_t position) const { return support_size_ + position - length_; }
 
-  // Changes some lists to the support of a slow step with `length` tokens cached, and appends
-  // `num_later` more that are in pages. Calls take the lists in order, and the last completes the
-  // refresh. `selected` is [lists][num_kept], ascending, and is read only if the candidates need
-  // scores.
+  // Changes `lists` to the support for a context of `length` tokens, followed by `num_later` more
+  // rows from the pages, and returns the copies needed. Call it for the lists in order; the last
+  // call completes the refresh. `selected` is [lists][num_kept], ascending, and is read only if
+  // `candidates.need_scores()`.
   std::vector<Changes> refresh(const Candidates& candidates, int32_t length, int32_t num_later,
                                const Range& lists, std::span<const int32_t> selected);
-  // A whole refresh that puts every list in order of position, whatever was held. Returns the first
-  // slot that must be copied anew, as must all later ones.
+  // Refreshes all lists at once, laying each out in order of position. Returns the first slot from
+  // which the caller must copy all rows again.
   int32_t refresh_in_order(const Candidates& candidates, int32_t length, int32_t num_later,
                            bool keeps_selection);
 
@@ -76,9 +77,9 @@ class WorkingSet {
   int num_threads_;
   std::vector<std::vector<Entry>> entries_;  // in order of position, without those appended
   int32_t support_size_ = 0;
-  int32_t length_ = 0;  // at the last refresh
+  int32_t length_ = 0;  // the context's length at the last refresh
   int32_t num_appended_ = 0;
-  bool is_in_order_ = false;  // then `entries_` is empty, and the next `refresh` copies all
+  bool is_in_order_ = false;  // if set, `entries_` is empty, and `refresh` copies all rows
 };
 
 }  // namespace sfi

@@ -13,7 +13,7 @@ Decoder::Decoder(const Admission& admission, const Vocabulary& vocabulary)
   edits_.ban(vocabulary.banned, admission.prompt_tail);
 }
 
-// For the token `num_ahead` past the next that is to be generated.
+// Adds the sampling request for the token that follows `num_ahead` unchecked drafts.
 void Decoder::add_sample(int32_t position, size_t num_ahead, const LogitEdits& edits,
                          Forward::Input& input) const {
   const size_t index = num_generated_ + num_ahead;
@@ -26,10 +26,10 @@ void Decoder::add_sample(int32_t position, size_t num_ahead, const LogitEdits& e
 
 void Decoder::add_fast_sample(Forward::Input& input) const {
   add_sample(next_position_, num_drafted_, draft_edits_ ? *draft_edits_ : edits_, input);
-  if (is_exact()) input.samples.back().sampling.logprobs = false;  // no client sees a draft's
+  if (is_exact()) input.samples.back().sampling.logprobs = false;  // clients never see drafts
 }
 
-// The noise follows the position, so a draft and its check share theirs.
+// Sampling noise depends on the position, so a draft and the row that checks it get the same noise.
 void Decoder::add_slow_samples(const Span& span, std::span<const Token> drafts,
                                Forward::Input& input) const {
   const int32_t first = span.end_position() - 1 - span.num_drafts;
@@ -46,7 +46,7 @@ bool Decoder::ends(Token token) const {
   return !settings_.ignore_eos && std::ranges::count(vocabulary_->end_tokens, token) > 0;
 }
 
-// `position` is the token's own.
+// `position` is that of the new token, not of the row that sampled it.
 GeneratedToken Decoder::generate(const Sampled& sampled, int32_t position, bool slow) {
   GeneratedToken generated{.sequence = id_, .position = position, .sampled = sampled, .slow = slow};
   if (++num_generated_ == settings_.max_tokens) generated.finish = Finish::length;

@@ -18,13 +18,14 @@ class Decoder {
   Token next_token() const { return next_token_; }
   int32_t next_position() const { return next_position_; }
 
-  // These ask for the tokens that follow its fast step's row, or a slow step's rows that sample.
+  // Append this sequence's sampling requests to `input`: one for a fast step, and for a slow step
+  // one plus one for each draft.
   void add_fast_sample(Forward::Input& input) const;
   void add_slow_samples(const Span& span, std::span<const Token> drafts,
                         Forward::Input& input) const;
 
-  // These take the answers. In exact mode a fast step only drafts, and a slow step keeps the drafts
-  // up to the first that it would not have picked, then adds its own token.
+  // Turn a step's samples into tokens. Exact mode is speculative decoding: a fast step only drafts,
+  // and a slow step accepts drafts up to the first mismatch and then adds a token of its own.
   GeneratedToken take_fast(const Sampled& sampled, bool drops_context);
   std::vector<GeneratedToken> take_slow(const Span& span, std::span<const Token> drafts,
                                         std::span<const Sampled> sampled);
@@ -52,7 +53,7 @@ class Decoder {
   bool takes_fast_step_ = false;
 
   int32_t num_drafted_ = 0, drafts_wanted_ = 0;  // by fast steps, since the last slow step
-  std::optional<LogitEdits> draft_edits_;        // while there are drafts: with them
+  std::optional<LogitEdits> draft_edits_;        // `edits_` as if the drafts were accepted
 };
 
 }  // namespace sfi

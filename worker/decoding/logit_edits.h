@@ -9,7 +9,8 @@
 
 namespace sfi {
 
-// As in vLLM: the first two count the answer's tokens, and the last the prompt's too.
+// As in vLLM, `presence` and `frequency` count only generated tokens, and `repetition` counts the
+// prompt's tokens too.
 struct Penalties {
   float presence = 0;
   float frequency = 0;
@@ -21,7 +22,7 @@ struct Penalties {
 // What the penalties, biases and bans do to one sequence's logits, kept up to date token by token.
 class LogitEdits {
  public:
-  // `initial` names no token twice.
+  // `initial` must have at most one edit for each token.
   explicit LogitEdits(const Penalties& penalties, std::span<const LogitEdit> initial = {});
 
   void add_bias(Token token, float bias) { edit_of(token).bias += bias; }
@@ -30,7 +31,7 @@ class LogitEdits {
   // `banned` must outlive this. `prompt_tail` is the prompt's last tokens.
   void ban(const BannedSequences& banned, std::span<const Token> prompt_tail);
 
-  // For the next token.
+  // The edits to apply when sampling the next token.
   std::vector<LogitEdit> edits() const;
 
  private:
@@ -46,7 +47,7 @@ class LogitEdits {
   std::vector<LogitEdit> edits_;
   std::unordered_map<Token, Entry> entries_;
   const BannedSequences* banned_ = nullptr;
-  std::vector<Token> last_tokens_;  // kept only with `banned_`
+  std::vector<Token> last_tokens_;  // recent tokens, to match against `banned_`
 };
 
 }  // namespace sfi

@@ -6,7 +6,7 @@ namespace sfi {
 
 bool is_boundary(std::string_view bytes) {
   constexpr std::u32string_view kEndings = U".?!。？！";
-  // The four separators are spaces to Python, in which the method's reference is written.
+  // Python counts \x1c to \x1f as white space, and the method's reference code is in Python.
   constexpr std::u32string_view kClosers = U"\"'”’)\x1c\x1d\x1e\x1f";
   bool ends_sentence = false;
   while (!bytes.empty()) {

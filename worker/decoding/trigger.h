@@ -1,4 +1,4 @@
-// When a slow step is due.
+// Decides when a sequence needs a slow step: at the start of a sentence, or after `max_gap` tokens.
 #pragma once
 
 #include <cstdint>
@@ -13,9 +13,9 @@ namespace sfi {
 // Whether a token with these bytes holds a newline or ends a sentence.
 bool is_boundary(std::string_view bytes);
 
-// What the steps need to know of the tokens that may be sampled.
+// What decoding needs to know about the tokens that may be sampled.
 struct Vocabulary {
-  std::vector<bool> boundaries;  // by token
+  std::vector<bool> boundaries;  // is_boundary of each token
   std::vector<Token> end_tokens;
   BannedSequences banned;
 
@@ -25,7 +25,7 @@ struct Vocabulary {
 
 class Trigger {
  public:
-  // Call it for each generated token: returns whether the step that takes it as input is slow.
+  // Call once for each generated token. Returns whether the step that takes it as input is slow.
   bool advance(bool boundary, const SfiOptions& options);
 
  private:

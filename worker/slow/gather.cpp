@@ -120,7 +120,7 @@ void Gather::refresh_whole(Sequence& sequence, const Span& span,
   device_.copy_kv({layout.row_size, pool_.layer(0), pool_.layer(0), moves_.span()});
 }
 
-// A request is its length, then the rows' names.
+// Tells each peer which rows to send: first how many, and then their lists and positions.
 void Gather::ask_owners(const std::vector<std::vector<RowName>>& wanted) {
   if (communicator_.size() == 1) return;
   Blocks blocks;
@@ -175,7 +175,8 @@ void Gather::copy_from_pages(const KvRows& to, const std::vector<KvMove>& moves)
   copy(*fetched_, to, cold);
 }
 
-// Returns false if no rows are left to travel.
+// Exchanges one buffer of rows with each peer, and runs `meanwhile` during the transfer. Returns
+// false if no rows were left to exchange.
 bool Gather::exchange_buffer(const Copies& copies, int64_t first_row,
                              const std::function<void()>& meanwhile) {
   const auto part = [&](const std::vector<int64_t>& rows) {

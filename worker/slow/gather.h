@@ -17,20 +17,21 @@ class Gather {
   Gather(Device& device, Communicator& communicator, const PagePool& pool, PageStream& stream,
          int64_t staging_bytes = 64 * kMiB);
 
-  // Copies what fast steps made, positions [first, end), to their pages, which are in the pool.
+  // Copies the KV of positions [first, end) from the working set to its pages, which must be in the
+  // pool. Returns the bytes that this rank sent.
   Traffic store(const Sequence& sequence, int32_t first, int32_t end);
 
-  // Notes the copies that bring some layers of a working set to the support after `span`, followed
-  // by its drafts' dense rows: only of rows that it lacks. The decoding rank gives `selected`, as
-  // WorkingSet::refresh takes it. If any page is cold, that is the one layer just streamed.
-  // Returns what this rank sends for it.
+  // Plans the copies that update `layers` of a working set to the support after `span`, followed by
+  // the rows of its drafts. Rows that the set already holds are not fetched. Only the decoding rank
+  // passes `selected` (see WorkingSet::refresh). If any page is cold, `layers` must be the one
+  // layer that was just streamed. Returns the bytes that this rank sends for these copies.
   Traffic add_refresh(Sequence& sequence, const Span& span, const Range& layers,
                       std::span<const int32_t> selected);
-  // Makes the copies that were noted.
+  // Makes the copies that `add_refresh` planned.
   void carry_out();
 
-  // A whole refresh with no wait for the device, for a sequence whose `pages` are all in this
-  // rank's pool. `selection` is empty if the candidates need no scores.
+  // Copies the whole support without waiting for the device. All of the sequence's `pages` must be
+  // in this rank's pool. `selection` is empty if the budget keeps all candidates or none.
   void refresh_whole(Sequence& sequence, const Span& span, DeviceSpan<const AttentionPage> pages,
                      DeviceSpan<const RankedCandidate> selection);
 
@@ -39,10 +40,11 @@ class Gather {
     int32_t list, position;
   };
 
-  // Offsets in the pool. One that is read from may be offset_of_streamed of an index in `cold`.
+  // Planned copies, as offsets in the pool. A source in a cold page is instead offset_of_streamed
+  // of its index in `cold`.
   struct Copies {
     explicit Copies(int num_ranks) : outgoing(num_ranks), incoming(num_ranks) {}
-    std::vector<KvMove> relocations;  // within working sets, before all else
+    std::vector<KvMove> relocations;  // moves within working sets, which are done first
     std::vector<KvMove> local;
     // By peer, in the same order at both ends.
     std::vector<std::vector<int64_t>> outgoing, incoming;

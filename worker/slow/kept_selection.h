@@ -9,13 +9,13 @@ namespace sfi {
 // A sequence's last selection with its scores, [lists][budget], on its decoding rank's device.
 using KeptSelection = DeviceArray<RankedCandidate>;
 
-// Keeps the selections' memory of sequences that have ended, for those that start. To free or
-// allocate it would make a GPU wait, and record its fast steps again.
+// Reuses the selection buffers of ended sequences for new ones. Freeing or allocating a buffer
+// would make a GPU wait, and record its CUDA graphs again.
 class SpareSelections {
  public:
   explicit SpareSelections(Device& device) : device_(device) {}
 
-  // It is empty.
+  // Returns a selection of size 0, which may have capacity left from an earlier use.
   KeptSelection take() {
     if (spare_.empty()) return KeptSelection(device_);
     KeptSelection taken = std::move(spare_.back());

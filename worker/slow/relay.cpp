@@ -2,7 +2,7 @@
 
 namespace sfi {
 
-// The queries have been everywhere after size - 1 hops, and the first results are made after hop 2.
+// Queries have reached every rank after size - 1 hops. Results join the messages from hop 2 on.
 Relay::Message Relay::message_at(const Layer& layer, int hop) const {
   const int64_t query_size = layer.heads.query_size();
   const int64_t result_size = partial_size(layer.heads);
@@ -45,7 +45,7 @@ Aside Relay::start_hop(const Layer& layer, int hop) {
   return work;
 }
 
-// A rank attends to its own block last, which hides the last hop.
+// A rank attends to its own block last, so that this work overlaps the last transfer.
 void Relay::run(const Layer& layer) {
   const int64_t most_rows = layer.layout.rows.largest();
   for (DeviceArray<std::byte>& buffer : buffers_)

@@ -8,32 +8,32 @@
 
 namespace sfi {
 
-// One layer's attention over the ring, for a step with many rows on a device whose transfers
-// overlap its work.
+// Pipelined ring attention for one layer, used when a step has many rows and the device can overlap
+// transfers with computation.
 //
-// Each rank's queries go round as one block, and every rank attends to a block while the next is on
-// its way. A block's partial results follow it two hops behind, in the same messages, and gather
-// each rank's share until they reach their owner. Queries and outputs travel in bf16.
+// Each rank's queries go round the ring as one block, and a rank attends to one block while the
+// next is in transit. A block's partial results follow two hops behind, and each rank merges its
+// own into them until they reach their owner. Queries and outputs travel in bf16.
 class Relay {
  public:
   struct Layer {
     const HeadShape& heads;
     const StepLayout& layout;
     DeviceSpan<float> gathered, partials;
-    // The travelling KV is in `gathered`, and no attention has been queued.
+    // Called once the other ranks' new KV is in `gathered`, before any attention is queued.
     std::function<void()> on_kv;
-    // Writes the partial results of that rank's rows.
+    // Attends over this rank's pages for `owner`'s rows, and writes their partial results.
     std::function<void(int owner)> attend;
   };
 
   Relay(Device& device, Communicator& ring, Timeline& timeline)
       : device_(device), ring_(ring), timeline_(timeline) {}
 
-  // Afterwards this rank's own rows in `partials` are over all ranks' pages.
+  // Afterwards `partials` holds attention over all ranks' pages for this rank's own rows.
   void run(const Layer& layer);
 
  private:
-  // What a rank holds after a hop: the queries that came, then the results for the block before.
+  // What a rank holds after a hop: the queries just received, and the previous block's results.
   struct Message {
     PackArgs queries, results;
     DeviceBytes bytes;

@@ -6,7 +6,7 @@
 
 namespace sfi {
 
-// What the stages of a slow step work with. All of it outlives them.
+// The objects that the stages of a slow step share. They must outlive the stages.
 struct StepParts {
   Device& device;
   Communicator& communicator;

@@ -4,15 +4,15 @@
 
 namespace sfi {
 
-// The Selector across ranks: each scores its own pages, with three exchanges whose size does not
-// depend on the context.
+// Runs the Selector across ranks. Each rank scores its own pages, and the ranks make three
+// exchanges whose sizes do not depend on the context's length.
 class Selection {
  public:
   Selection(Device& device, Communicator& communicator)
       : device_(device), communicator_(communicator) {}
 
-  // Every rank calls it. On `decoding_rank` it writes `selected`: [lists][budget], in order of
-  // position.
+  // Every rank must call this. Only `decoding_rank` gets `selected`, which is [lists][budget] and
+  // in order of position.
   void run(const SelectorArgs& args, int decoding_rank, DeviceSpan<RankedCandidate> selected);
 
  private:

@@ -4,7 +4,8 @@
 
 namespace sfi {
 
-// A batch of rows attends to whole contexts, on all ranks at once, and the supports are refreshed.
+// Runs a batch of rows with attention over their whole contexts, on all ranks together, and then
+// refreshes the sequences' supports.
 class SlowStep {
  public:
   SlowStep(const StepParts& parts, SendToCoordinator send)

@@ -8,8 +8,8 @@
 namespace sfi {
 namespace {
 
-// For each rank. With fewer, attention would be bound by reading the pages, which a relay does
-// again for each rank's rows.
+// The fewest rows per rank for which a Relay pays. A relay reads the pages once for each rank's
+// block, and with fewer rows that reading would dominate.
 constexpr int64_t kMinRelayedRows = 192;
 
 enum class RowKind : uint8_t { chunk, taken_over, tail, samples };
@@ -26,7 +26,7 @@ struct Row {
   int64_t kv_offset = 0;     // in the gathered buffer, as bf16, if it travels
 };
 
-// In the plan's order.
+// Lists the rows of all ranks in the plan's order, each with its initial owner.
 std::vector<Row> list_rows(const Plan& plan, std::vector<SpanLayout>& spans) {
   std::vector<Row> rows;
   for (SpanLayout& layout : spans) {
@@ -49,8 +49,8 @@ std::vector<Row> list_rows(const Plan& plan, std::vector<SpanLayout>& spans) {
   return rows;
 }
 
-// A short chunk lies in few pages, and the other ranks would wait for their owners' matrix
-// products.
+// Moves chunk rows from busy ranks to idle ones. A short chunk lies in few pages, so otherwise a
+// few ranks would do all the matrix products while the others wait.
 void even_out(std::vector<Row>& rows, int num_ranks) {
   const int64_t share = std::max(ceil_div(std::ssize(rows), num_ranks), kMinShareRows);
   std::vector<int64_t> counts(num_ranks);
@@ -65,7 +65,8 @@ void even_out(std::vector<Row>& rows, int num_ranks) {
   }
 }
 
-// Numbers the rows and cuts the blocks. Returns each rank's rows, in order.
+// Gives each row its index and buffer offsets, and sizes each rank's blocks. Returns the rows of
+// each rank, in order.
 std::vector<std::vector<Row*>> place_rows(std::vector<Row>& rows, const HeadShape& heads,
                                           int num_ranks, StepLayout& layout) {
   std::vector<std::vector<Row*>> by_rank(num_ranks);
@@ -162,7 +163,7 @@ void add_tail_rows(const SpanLayout& span, std::span<const Row> rows, const Head
   }
 }
 
-// For the rows of `owner`, or for all. The chunk and the tail are separate groups.
+// Adds a span's chunk and its tail as two attention groups, with only `owner`'s rows if given.
 void add_groups(const SpanLayout& span, std::span<const Row> rows, std::optional<int> owner,
                 const HeadShape& heads, AttentionTables& tables) {
   for (const Row& row : rows.first(span.span->num_chunk_rows())) {
@@ -175,8 +176,8 @@ void add_groups(const SpanLayout& span, std::span<const Row> rows, std::optional
   tables.close_group(span.first_page + span.num_shared_here);
 }
 
-// Sets `num_shared`, and returns the spans that have some, by their last shared page. Each tail
-// joins those with which it has the most in common.
+// Finds tails that share a prefix, so that they can read it once. Sets each span's `num_shared` to
+// the longest prefix it shares with another tail, and groups the spans by that prefix's last page.
 std::map<PageId, std::vector<SpanLayout*>> find_sharers(std::vector<SpanLayout>& spans) {
   std::map<PageId, std::vector<SpanLayout*>> sharers;
   for (SpanLayout& span : spans) {

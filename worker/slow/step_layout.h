@@ -11,7 +11,7 @@
 
 namespace sfi {
 
-// Fewer rows would leave a rank's matrix products bound by reading the weights.
+// Rows are not spread more thinly than this per rank, since reading the weights would dominate.
 inline constexpr int64_t kMinShareRows = 16;
 
 // One span's part in the step, on this rank.
@@ -20,56 +20,56 @@ struct SpanLayout {
   Sequence* sequence;
   std::span<const Token> drafts;          // within the plan's tokens
   int64_t first_page = 0, num_pages = 0;  // in the attention tables
-  // Leading pages that its tail reads together with others', on all ranks and on this one.
+  // Pages of a prefix that this tail reads together with other tails: in all, and on this rank.
   int64_t num_shared = 0, num_shared_here = 0;
   bool writes_evidence = false;
   int64_t evidence_offset = 0;  // within one layer's evidence
-  // Its first row that samples: among all rows, and its query in the gathered buffer.
+  // The span's first sampling row: its index among all rows, and its query's offset in `gathered`.
   int64_t first_sample_row = 0, first_sample_query = 0;
-  Traffic traffic;  // that this rank has sent for it alone
+  Traffic traffic;  // what this rank has sent for this span alone
 };
 
-// Neighbouring rows of this rank that score their prompt's next tokens.
+// Consecutive rows on this rank that give log-probabilities of prompt tokens.
 struct ScoredRun {
   SequenceId sequence;
   int64_t first_row;
   std::vector<SampleRow> rows;
 };
 
-// A rank's rows are the chunk rows of its own pages, then those that it takes over from busier
-// ranks, then its tail rows, with those that sample last. Its block of the gathered buffer holds
-// its rows' queries, then the keys and values of all but the first kind, which travel.
+// A rank's rows are, in order: the chunk rows of its own pages, chunk rows taken over from busier
+// ranks, and its tail rows, with those that sample last. Its block of the gathered buffer holds the
+// rows' queries, and then the "travelling" KV: that of the last two kinds of row, whose pages may
+// be on other ranks.
 struct StepLayout {
   StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config, int rank,
              int num_ranks, bool may_relay);
 
   bool is_relayed() const { return parts.size() > 1; }
-  // By span, with a share of `attention_bytes` for each row.
+  // The bytes sent for each span, with `attention_bytes` divided in proportion to rows.
   std::vector<SequenceTraffic> traffic() const;
 
   std::vector<SpanLayout> spans;
   Blocks rows;
   Blocks gathered;       // in floats
-  Blocks travelling_kv;  // within those
-  // One attention call for all rows, or in a step that is relayed, one for each rank's. They all
-  // list the same pages.
+  Blocks travelling_kv;  // the KV's place within each block of `gathered`
+  // The tables of the attention calls: one for all rows, or in a relayed step one for each rank's
+  // rows. They all list the same pages.
   std::vector<AttentionTables> parts;
-  AttentionTables shared;  // merged into the results; a step that has any is not relayed
+  AttentionTables shared;  // attention over shared prefixes; empty in a relayed step
 
   Forward::Input input;
   std::vector<ScoredRun> scored;
-  std::vector<SpanLayout*>
-      sampling;  // in the order of input.samples; each has one, and one for each draft
+  std::vector<SpanLayout*> sampling;  // the spans that sample here, in the order of `input.samples`
   std::vector<int64_t> local_kv_offsets;       // in the pool
   std::vector<int64_t> travelling_kv_offsets;  // in the gathered buffer, as bf16
   std::vector<KvMove> travelling_kv_moves;     // from there to this rank's pages
 
-  // Floats of evidence for one layer; the same on every rank.
+  // Floats of evidence (attention logits for the Selector) in one layer; the same on every rank.
   int64_t evidence_size = 0;
-  int64_t attention_bytes = 0;  // that this rank has sent round the ring
+  int64_t attention_bytes = 0;  // what this rank has sent round the ring
 };
 
-// The share of `evidence_size` for a tail of `num_rows` whose fullest rank holds `num_pages`.
+// Floats of evidence in one layer, for `num_rows` selecting rows and a rank's `num_pages`.
 int64_t evidence_size(const HeadShape& heads, int64_t num_rows, int64_t num_pages);
 
 // How many layers the Selector takes at a time, when each has `evidence_size` floats.

@@ -6,26 +6,26 @@
 
 namespace sfi {
 
-// A page's offset says where it is: in the pool if it is not negative, and else in the stream.
+// A page offset of 0 or more is in the pool. A negative one encodes an index in the stream.
 constexpr int64_t offset_of_streamed(int64_t index) { return -1 - index; }
 constexpr std::optional<int64_t> index_in_stream(int64_t offset) {
   return offset < 0 ? std::optional(-1 - offset) : std::nullopt;
 }
 
-// One attention call of a slow step, cut into a call for its pages in the pool and one for each
-// batch of the stream. Every layer uses the same tables.
+// Splits the tables of one attention call into a call for the pages in the pool and one for each
+// batch of streamed pages. Every layer uses the same tables.
 class StepTables {
  public:
   explicit StepTables(Device& device) : tables_(device) {}
 
-  // A batch has `batch_blocks` blocks of `block_size`.
+  // Each batch of the stream holds `batch_blocks` blocks of `block_size`.
   void upload(const AttentionTables& whole, int64_t batch_blocks, int64_t block_size);
 
-  // As they were given.
+  // Begins with the pages of `whole`, at their original indexes.
   DeviceSpan<const AttentionPage> pages() const { return all_.pages; }
-  // It has every group, so it can start their rows' results.
+  // This call has every group, so it initialises all results. The batches then merge into them.
   AttentionArgs in_pool() const { return call(0); }
-  // It may have no groups.
+  // The result has no groups if no row reads that batch.
   AttentionArgs in_batch(int64_t batch) const { return call(batch + 1); }
 
  private:

@@ -11,7 +11,7 @@ namespace sfi {
 namespace {
 
 constexpr int32_t kVotesPerList = 8;
-// A sink has the votes of more than this share of the lists, and of more than this many.
+// A token is an attention sink if the lists that vote for it exceed both this share and this count.
 constexpr double kSinkShare = 0.2;
 constexpr double kSinkLists = 2;
 
@@ -32,7 +32,7 @@ void SupportHistogram::add(std::span<const RankedCandidate> best, int32_t budget
     };
     double total = 0;
     for (const RankedCandidate each : list) total += weight_of(each);
-    if (!std::isfinite(total)) continue;  // from weights that overflow
+    if (!std::isfinite(total)) continue;  // the model's activations overflowed
     for (const RankedCandidate each : top) {
       Votes& votes = votes_[position_of(each)];
       votes.weight += std::pow(weight_of(each) / total, 2);

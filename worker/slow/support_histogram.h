@@ -11,9 +11,9 @@ namespace sfi {
 
 inline constexpr int32_t kMaxSupportBins = 256;
 
-// Equal parts of a prompt, to within a token.
+// Divides a prompt into bins whose sizes differ by at most one token.
 struct SupportBins {
-  int32_t count = 0;  // no more than the tokens; 0 asks for no histogram
+  int32_t count = 0;  // at most `num_tokens`; 0 means no histogram
   int32_t num_tokens = 0;
 
   int32_t bin_of(int32_t position) const {
@@ -23,17 +23,17 @@ struct SupportBins {
   int32_t edge(int32_t bin) const;
 };
 
-// Each list votes for its best few candidates, by the square of their share of its scores, so the
-// few heads that read one place outweigh the many that skim. Tokens that very many lists vote for
-// are attention sinks, which are the same whatever the model is saying, and are left out.
+// Each list (a layer and KV head) votes for its best few candidates, weighted by the square of
+// their share of its scores, so the few heads that focus on one place outweigh the many that spread
+// out. Tokens that very many lists vote for are attention sinks, and are left out.
 class SupportHistogram {
  public:
   explicit SupportHistogram(const SupportBins& bins) : bins_(bins) {}
 
   // `best` is [lists][budget].
   void add(std::span<const RankedCandidate> best, int32_t budget);
-  // Each bin's share of the votes since the last call; what is missing from 1 lay in the answer.
-  // Empty if there were none.
+  // Returns each bin's share of the votes since the last call, or nothing if there were none. The
+  // shares add up to less than 1 when some votes went to the generated text.
   std::vector<float> take();
 
  private:

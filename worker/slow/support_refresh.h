@@ -18,14 +18,14 @@ class SupportRefresh {
 
   // Sizes the buffers. Returns how many layers' logits are kept before `select` must read them.
   int prepare(StepLayout& layout, bool streams);
-  // Where attention writes the logits of the layer at `index` among those.
+  // The buffer for the attention logits of the `index`th of those layers.
   DeviceSpan<float> evidence(int64_t index) const {
     return evidence_.span().subspan(index * layout_->evidence_size);
   }
   // Copies the KV that fast steps made from the working sets to its pages.
   void store_fast_rows();
   void select(const Range& layers);
-  // Brings those layers of the spans' working sets to their new supports.
+  // Updates `layers` of the spans' working sets to their new supports.
   void gather(std::span<SpanLayout> spans, const Range& layers);
 
  private:
