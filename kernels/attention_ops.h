@@ -30,7 +30,7 @@ struct KvRows {
   }
 };
 
-// Normalises and rotates queries and keys, each if asked, and stores keys and values.
+// Applies the optional QK norms and RoPE to queries and keys, and stores keys and values.
 struct RotateArgs {
   HeadShape heads;
   Rows projected;  // each row is its queries, keys and values
@@ -61,8 +61,8 @@ struct CopyKvArgs {
   DeviceSpan<const KvMove> moves;
 };
 
-// Attention over some of the context, for one row, is the output of each head, [heads][head_dim],
-// then each head's log-sum-exp. Over no tokens, those are 0 and minus infinity.
+// The floats in one row's partial attention result: each head's output, [heads][head_dim], and then
+// each head's log-sum-exp. Over no tokens, these are 0 and minus infinity.
 constexpr int64_t partial_size(const HeadShape& heads) {
   return round_up(heads.query_size() + heads.num_heads, 4);
 }
@@ -71,17 +71,17 @@ struct AttentionPage {
   int64_t offset;  // of the page in AttentionArgs::kv
   int32_t first_position;
   int32_t num_tokens;
-  int32_t evidence_index;  // its place among the pages of its rows' evidence
+  int32_t evidence_index;  // the page's index within its rows' evidence
 };
 
-// What the Selector reads, for one sequence and layer, is [page][KV head][lines][kPageTokens]:
-// a line of logits for each query head of each row that selects, then one of squared key norms.
-// Entries for tokens that a row cannot see are undefined.
+// Where attention writes a row's evidence, the logits that the Selector reads. For one sequence and
+// layer, evidence is [page][KV head][lines][kPageTokens]: a line of logits for each query head of
+// each selecting row, then a line of squared key norms. Masked tokens' entries are undefined.
 struct EvidencePlace {
   int64_t offset = -1;      // in AttentionArgs::evidence; negative if the row does not select
   int32_t first_line = 0;   // the row whose first line is 0 also writes the norms
-  int32_t num_lines = 0;    // with the norms
-  bool needs_norms = true;  // else their line may be left undefined
+  int32_t num_lines = 0;    // including the line of norms
+  bool needs_norms = true;  // if false, the line of norms may be left undefined
 };
 
 struct AttentionRow {
@@ -98,21 +98,21 @@ struct AttentionGroup {
   int32_t first_row, num_rows;
   int32_t first_page, num_pages;
 
-  // A group with more rows than any tail is a prefill's, and a back end may take it in runs of
-  // kPageTokens rows.
+  // A group with more rows than any tail belongs to a prefill, and a back end may process it in
+  // runs of kPageTokens rows. Returns the number of runs, or 0 for a smaller group.
   constexpr int32_t num_runs() const {
     return num_rows > kMaxTailRows ? (num_rows + kPageTokens - 1) / kPageTokens : 0;
   }
 };
 
-// Upper bounds on what the tables hold, for a back end that must size its launch without them.
+// Upper bounds on the tables' contents, so that a GPU launch can be sized without reading them.
 struct AttentionBounds {
   int32_t group_rows = 0;
   int32_t group_pages = 0;
   int32_t num_runs = 0;  // of all groups together
 };
 
-// A row is in at most one group of a call.
+// Causal attention of groups of rows over paged KV. A row may be in at most one group of a call.
 struct AttentionArgs {
   HeadShape heads;
   DeviceSpan<const float> queries;

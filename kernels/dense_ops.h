@@ -73,24 +73,24 @@ struct MlpArgs {
   const Norm& norm;
   std::span<const Projection, 2> gate_up;
   const Projection& down;
-  Rows inner;  // room for the gated rows; undefined afterwards
+  Rows inner;  // scratch for the gated activations
   float scale = 1;
 
   LinearArgs first_half() const { return {rows, &norm, gate_up, Combine::gate, inner}; }
   LinearArgs second_half() const { return {inner, nullptr, {&down, 1}, Combine::add, rows, scale}; }
 };
 
-// One layer's. Each list has a matrix for each expert and comes from one `load_stack`, and all
-// three have one type. The matrices of a list have one shape.
+// The weights of one mixture-of-experts layer. Each vector comes from one `load_stack`, and has one
+// matrix of the same shape for each expert. All three vectors have the same type.
 struct Experts {
   Weight router;                   // [experts, hidden]
   std::vector<Weight> gates, ups;  // [inner, hidden]
   std::vector<Weight> downs;       // [hidden, inner]
 };
 
-// rows += the weighted sum of the MLPs of the experts that each row chooses. The router's operands
-// are not rounded, and of equal logits the lower expert's wins. A row that is not finite chooses
-// any experts, and does not affect the others.
+// rows += the weighted sum of the MLPs of the experts that each row is routed to. The router's
+// operands are not rounded, and a tie goes to the expert with the lower index. A row that is not
+// finite may go to any experts, and does not affect other rows.
 struct ExpertArgs {
   Rows rows;
   const Norm& norm;  // applied to the input of the router and of the experts
@@ -99,8 +99,8 @@ struct ExpertArgs {
   float scale = 1;  // multiplies the sum
 };
 
-// Rows as they travel between GPUs: each has its first `num_narrow` values in bf16, and the rest of
-// its stride in f32. Both counts are multiples of 4.
+// Packs rows for transfer between GPUs: the first `num_narrow` values of each become bf16, and the
+// rest of its stride stays f32. Both counts are multiples of 4.
 struct PackArgs {
   Rows rows;
   int64_t num_narrow = 0;

@@ -1,4 +1,4 @@
-// Handles to device memory. Only back ends and transports look behind them.
+// Handles to device memory. Only back ends and transports may dereference them.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace sfi {
 
-// A range of device memory that something else owns.
+// A non-owning range of device memory.
 template <typename T>
 class DeviceSpan {
  public:

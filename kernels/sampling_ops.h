@@ -34,11 +34,11 @@ struct LogitEdit {
   }
 };
 
-// The noise of Gumbel-max is a pure function of the seed, the position and the token.
+// Sampling uses the Gumbel-max trick, with noise that depends only on the seed, position and token.
 struct SampleRow {
   Sampling sampling;
   int32_t position;
-  Token given = -1;  // if it is a token, it is scored in place of a choice
+  Token given = -1;  // if not negative, this token is scored and nothing is sampled
   int32_t first_edit = 0, num_edits = 0;
 };
 
@@ -56,7 +56,7 @@ struct Sampled {
 struct SampleArgs {
   Rows logits;
   int64_t num_logits = 0;
-  int64_t num_tokens = 0;  // later logits count in log-probabilities, but are never chosen
+  int64_t num_tokens = 0;  // higher ids count in log-probabilities, but are never sampled
   DeviceSpan<const SampleRow> rows;
   DeviceSpan<Sampled> results;
   DeviceSpan<const LogitEdit> edits;

@@ -17,13 +17,13 @@ struct SelectorOptions {
   float exclusivity = 0;
   float exclusivity_temperature = 2.0F;
 
-  // Without one, the keys' norms count for nothing, and the prior's sums are undefined.
+  // Without a prior, key norms are unused, and the prior's fields in SelectorSums are undefined.
   constexpr bool has_prior() const { return prior_max > 0; }
-  // Then a score is the logarithm of the evidence, which only the best need.
+  // If true, a score is just log(evidence), so only the best candidates need the logarithm taken.
   constexpr bool ranks_by_evidence() const { return !has_prior() && nms == 0 && exclusivity == 0; }
 };
 
-// The method's authors', which turn every stage on.
+// The settings of the method's authors, which turn every stage on.
 inline constexpr SelectorOptions kAuthorsSelector{
     .alpha = 0.5F, .prior_max = 0.25F, .nms = 1, .exclusivity = 0.85F};
 
@@ -36,8 +36,8 @@ inline constexpr double kSelectorEpsilon = 1e-12;
 inline constexpr double kLeastMixture = 1e-30;
 inline constexpr int kExclusivityMinHeads = 3;
 
-// One sequence's evidence on one rank, over some layers. The stages overwrite it as they go.
-// A "list" is one layer and KV head.
+// One sequence's evidence (attention logits) on one rank, over some layers. The stages overwrite it
+// as they go. A "list" is one layer and KV head, and gets a selection of its own.
 struct SelectorArgs {
   SelectorOptions options;
   DeviceSpan<float> evidence;  // see EvidencePlace; every line starts at a multiple of 16 bytes
@@ -46,7 +46,7 @@ struct SelectorArgs {
   int32_t num_kv_heads = 0;
   int32_t num_rows = 0;                   // lines of logits in each list
   DeviceSpan<const AttentionPage> pages;  // in order of position
-  int32_t first_candidate = 0;            // on all ranks together
+  int32_t first_candidate = 0;            // positions in the whole context
   int32_t end_candidate = 0;
   int32_t budget = 0;
 
@@ -97,7 +97,7 @@ struct Mixture {
   double evidence, prior;
 };
 
-// Of one list, from the sums of [ranks][lists].
+// The weights of evidence and prior for one list. `all_sums` is [ranks][lists].
 constexpr Mixture mixture_of(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
                              int64_t list) {
   SelectorSums sums;
@@ -113,8 +113,8 @@ constexpr Mixture mixture_of(const SelectorArgs& args, DeviceSpan<const Selector
   return {(1 - weight) / sums.f, weight / sums.r};
 }
 
-// A candidate as an integer that is larger for a higher score, and for a lower position among
-// equals. Zero is no candidate.
+// A score and a position packed so that integer order ranks candidates: higher scores win, and ties
+// go to the lower position. Zero means no candidate.
 using RankedCandidate = uint64_t;
 
 constexpr RankedCandidate rank_candidate(float score, int32_t position) {
@@ -152,7 +152,7 @@ struct ScoreArgs {
   DeviceSpan<RankedCandidate> best;  // [lists][budget]
 };
 
-// Each list has at least `budget` candidates.
+// Picks each list's top `budget` from all ranks' best. Each list must have that many candidates.
 struct PickArgs {
   // [ranks][lists][budget], each run in order of position and padded with zeros.
   DeviceSpan<const RankedCandidate> best;
@@ -161,15 +161,15 @@ struct PickArgs {
   DeviceSpan<RankedCandidate> selected;  // written: [lists][budget], in order of position
 };
 
-// The Selector's last steps for one sequence: followers, memory and recency. A candidate outside a
-// list's `budget` best cannot lift any token into the support, so they start from those alone.
+// Applies `follow`, `memory` and `recency` to one sequence's selection. A candidate outside a
+// list's top `budget` cannot lift any token into the support, so only those are needed as input.
 struct FinishArgs {
   float follow = 0, follow_decay = 0, memory = 0, recency = 0;  // as in SfiOptions
   int32_t recent = 0;
   int32_t budget = 0;
-  int32_t end_candidate = 0;               // it never falls from one call to the next
+  int32_t end_candidate = 0;               // must not decrease from one call to the next
   DeviceSpan<const RankedCandidate> best;  // [lists][budget], in order of position
-  // The same shape and order. It holds the last selection, unless `memory` is 0, and gets the new.
+  // Shaped like `best`. Holds the last selection, unless `memory` is 0, and receives the new one.
   DeviceSpan<RankedCandidate> selection;
 
   constexpr int64_t num_lists() const { return best.size() / budget; }
@@ -185,8 +185,8 @@ struct SupportMovesArgs {
   int32_t window_position = 0;
   // [lists][num_kept]. If it is empty, the tokens that follow the sink are kept.
   DeviceSpan<const RankedCandidate> selection;
-  DeviceSpan<const AttentionPage> pages;    // all of the sequence's
-  DeviceSpan<const int64_t> working_pages;  // their offsets
+  DeviceSpan<const AttentionPage> pages;    // all of the sequence's pages
+  DeviceSpan<const int64_t> working_pages;  // pool offsets of the working set's pages
   DeviceSpan<KvMove> moves;                 // written: [lists][num_slots]
 
   constexpr KvMove move(int64_t index) const {

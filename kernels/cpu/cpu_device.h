@@ -8,7 +8,7 @@
 
 namespace sfi::cpu {
 
-// The CPU, with tuned kernels for the operations that take the time.
+// The CPU back end. It replaces PlainDevice's costly operations with tuned kernels.
 class CpuDevice : public PlainDevice {
  public:
   CpuDevice(const KernelSet& kernels, int num_threads)
@@ -33,7 +33,7 @@ class CpuDevice : public PlainDevice {
   ExpertMixer experts_;
 };
 
-// With the fastest kernels that this processor runs.
+// Makes a CpuDevice with the fastest kernels that this processor supports.
 std::unique_ptr<Device> make_cpu_device(int num_threads);
 
 }  // namespace sfi::cpu

@@ -9,17 +9,17 @@
 
 namespace sfi::cuda {
 
-// One GPU, with one stream for its operations and one for work aside. The thread that opens it must
-// be the one that uses it, since CUDA's current device belongs to a thread.
+// One GPU, with a main stream and a second one for `run_aside`. Only the thread that opened it may
+// use it, since CUDA's current device is set per thread.
 class CudaDevice : public Device {
  public:
-  // The GPU is current.
+  // The GPU must already be the calling thread's current device.
   explicit CudaDevice(const cudaDeviceProp& properties);
   ~CudaDevice() override;
 
-  // Where operations are being queued.
+  // The stream that operations go to now: the second one during `run_aside`.
   cudaStream_t stream() const { return (is_aside_ ? side_stream_ : stream_).get(); }
-  // Every wait calls it as it polls, with its time so far. It throws if the work will never finish.
+  // Waits call the watch as they poll. It should throw if the work will never finish.
   using Watch = std::function<void(Seconds waited)>;
   void set_watch(Watch watch) { watch_ = std::move(watch); }
 
@@ -61,7 +61,7 @@ class CudaDevice : public Device {
   // Returns false if the job is ending, and queued work may never finish.
   bool try_synchronize() noexcept;
   void release(std::byte* address) noexcept;
-  // Pinned memory that no queued copy uses.
+  // Returns pinned host memory that no queued copy is using.
   std::span<std::byte> take_staging(size_t bytes);
   Graph record(const std::function<void()>& enqueue);
   double time(const std::function<void()>& enqueue);
@@ -74,13 +74,13 @@ class CudaDevice : public Device {
   Stream side_stream_ = make_stream(true);
   bool is_aside_ = false;
   Event before_aside_ = make_event();
-  // Used in turn. One that has been recorded again only makes its wait a little longer.
+  // A ring of events. Waiting on one that has since been reused is safe, and only takes longer.
   std::array<Event, 16> after_aside_;
   uint32_t num_asides_ = 0;
   Watch watch_;
   Handle<std::byte*, cudaFreeHost> staging_;
   size_t staging_used_ = 0;
-  // A key that maps to no graph has run once, which sized the scratch that it needs.
+  // A null graph marks a key that has run once unrecorded, to size the scratch memory it needs.
   std::map<int64_t, Graph> graphs_;
   DeviceArray<std::byte> scratch_{*this};
   Blas blas_;

@@ -1,4 +1,4 @@
-// What the .cu files offer the host code. Each function only queues work.
+// The host entry points of the .cu files. The launchers only queue work, and do not wait for it.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -16,7 +16,7 @@ struct Context {
   bool can_start_early;             // see launch_early
   DeviceArray<std::byte>& scratch;  // any operation may overwrite it
   Blas& blas;
-  LibraryAttention* library;  // if there is one, `attend` gives it what it can take
+  LibraryAttention* library;  // may be null; `attend` hands it the groups that it supports
 
   template <typename T>
   T* scratch_for(int64_t count) const {
@@ -29,7 +29,7 @@ struct Context {
 // Writes the rows, normalised if `norm` is given, as a dense matrix of `type`.
 void convert_rows(const Context& context, Rows input, int64_t size, const Norm* norm, DType type,
                   void* output);
-// What tensor cores multiply a matrix of `type` in.
+// The type in which tensor cores multiply a matrix that is stored as `type`.
 constexpr DType operand_type(DType type) { return type == DType::int8 ? DType::bf16 : type; }
 // Where a product goes: rows = scale * product, or with `adds`, rows += scale * product.
 struct ProductOutput {
@@ -46,25 +46,26 @@ struct ProductOutput {
   }
 };
 bool suits_few_rows(std::span<const Projection> projections, int64_t num_rows);
-// With their biases, side by side or gated. `input` is a dense matrix of their operand type.
+// Multiplies a few rows by the projections and adds the biases. The results lie side by side, or
+// are gated if `gates`. `input` is a dense matrix of the projections' operand type.
 void multiply_few_rows(const Context& context, std::span<const Projection> projections, bool gates,
                        const void* input, const ProductOutput& output);
-// Writes some of the matrix's rows, scaled.
+// Dequantises some rows of an int8 matrix to bf16.
 void widen_int8(const Context& context, const Weight& matrix, int64_t first_row, int64_t num_rows,
                 Bf16* output);
 void add_bias(const Context& context, const Weight& bias, float scale, Rows output);
 // output = silu(output) * ups, over `size` columns.
 void gate(const Context& context, Rows ups, int64_t size, Rows output);
-// The same from rows of gates and then ups, into a dense matrix. `size` is a multiple of 8.
+// Like `gate`, from rows of [gates, ups] into a dense bf16 matrix. `size` is a multiple of 8.
 void gate_bf16(const Context& context, const Bf16* gates_and_ups, int64_t num_rows, int64_t size,
                Bf16* output);
-// The second half of `score_candidates`, which leaves each score in the first line of its list.
+// The top-k that ends `score_candidates`. It reads the scores from the first line of each list.
 void find_best_candidates(const Context& context, const SelectorArgs& args,
                           DeviceSpan<RankedCandidate> best);
 
-// Whether the kernels that this GPU runs were compiled for early starts.
+// Whether this GPU's kernels were compiled for programmatic dependent launch (see launch_early).
 bool kernels_can_start_early();
-// For measuring limits, and for trials. The noise has unit variance.
+// For measuring the GPU's speed and trying out library kernels. The noise has unit variance.
 void read_all(const Context& context, DeviceBytes bytes);
 void fill_with_noise(const Context& context, DeviceSpan<Bf16> values);
 
