@@ -24,7 +24,7 @@ std::string without_port(const std::string& host) {
   return host.substr(0, host.find(':'));
 }
 
-// Another site can make its own name resolve to this machine, but not these.
+// Guards against DNS rebinding: another site can point its own name at this machine, but not these.
 bool is_local_name(const std::string& name) {
   in6_addr address{};
   return name.empty() || lists({"localhost"}, name) || name.ends_with(".localhost") ||
@@ -51,7 +51,7 @@ std::optional<Tenant> tenant_with_key(const std::map<std::string, Tenant>& keys,
 
 }  // namespace
 
-// With no keys, each user of this machine is a tenant, and all other machines' clients are one.
+// Without API keys, each Unix user of this machine is a tenant, and all remote clients share one.
 Tenant AccessRules::tenant_of(const HttpRequest& request) const {
   if (const std::optional<Tenant> tenant = tenant_with_key(keys, request)) return *tenant;
   const std::optional<uid_t> user = request.peer->local_user();
@@ -68,7 +68,8 @@ std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head, Key key
                                            excerpt(name)));
   }
   const std::string origin = head.header("origin");
-  const bool is_own = origin == "http://" + host || origin == "https://" + host;  // by a proxy
+  // The scheme is https when a proxy stands in front of the server.
+  const bool is_own = origin == "http://" + host || origin == "https://" + host;
   if (!origin.empty() && !is_own && !lists(origins, origin)) {
     return error_response(403, fmt::format("the Origin '{}' is another site: start the server with "
                                            "--allow-origin to accept it",

@@ -1,6 +1,5 @@
 #include "coordinator/api/api.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "common/log.h"
@@ -10,7 +9,8 @@
 namespace sfi {
 namespace {
 
-// What stands for {id}, if `path` fits `pattern`. An id at the end may hold slashes, as models' do.
+// If `path` matches `pattern`, returns the part that matches {id}. An id may contain slashes, as
+// model names do.
 std::optional<std::string> match(std::string_view pattern, std::string_view path) {
   constexpr std::string_view kId = "{id}";
   const size_t at = pattern.find(kId);
@@ -29,7 +29,7 @@ Json parse_body(const Call& call, const JsonLimits& limits) {
   return parse_json(call.request.body, "the request body", limits);
 }
 
-// The longest pattern that fits decides the path's methods.
+// Returns the routes, one for each method, of the longest pattern that matches `path`.
 std::vector<const ApiRoute*> Api::routes_for(const std::string& path) const {
   std::vector<const ApiRoute*> found;
   for (const ApiRoute& route : routes_) {

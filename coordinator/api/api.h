@@ -10,7 +10,7 @@ namespace sfi {
 // One request to a route.
 struct Call {
   const HttpRequest& request;
-  std::string id;  // what stands for {id} in the route's path
+  std::string id;  // the part of the path that matches the route's {id}
   std::shared_ptr<HttpReply> reply;
   const AccessRules& access;
 
@@ -20,10 +20,10 @@ struct Call {
 struct ApiRoute {
   std::string_view method;
   std::string_view path;
-  // It answers through the call's reply, or throws.
+  // The handler. It must answer through the call's reply, or throw.
   std::function<void(const Call&)> answer;
   Key key = Key::needed;
-  // Rewrites its errors, if its clients expect another shape than OpenAI's.
+  // Rewrites the route's errors, for clients that expect a shape other than OpenAI's.
   std::function<HttpResponse(HttpResponse)> reword = std::identity();
 };
 
@@ -32,7 +32,7 @@ class Api : public HttpHandler {
  public:
   explicit Api(AccessRules access) : access_(std::move(access)) {}
 
-  // Before it serves.
+  // Call this only before the server starts.
   void add(const std::vector<ApiRoute>& routes) {
     routes_.insert(routes_.end(), routes.begin(), routes.end());
   }
@@ -54,7 +54,7 @@ class Api : public HttpHandler {
   std::vector<ApiRoute> routes_;
 };
 
-// The content type is not checked, since `curl -d` calls JSON a form.
+// Ignores the content type, because `curl -d` labels JSON as form data.
 Json parse_body(const Call& call, const JsonLimits& limits);
 
 }  // namespace sfi

@@ -59,7 +59,7 @@ std::vector<std::string> read_stops(const JsonField& field, int64_t max_stops) {
   return stops;
 }
 
-// OpenAI's client has spelled the first in both ways.
+// OpenAI's client has used both "in_memory" and "in-memory".
 CacheRetention read_retention(const JsonField& field) {
   if (field.string() == "in_memory" || field.string() == "in-memory")
     return CacheRetention::in_memory;
@@ -67,8 +67,8 @@ CacheRetention read_retention(const JsonField& field) {
   return CacheRetention::one_day;
 }
 
-// A whole reply is held in memory, so its size lowers `max_tokens` as the context's end does. With
-// log-probabilities it is reached so soon that a `max_tokens` past it is refused instead.
+// A reply that is not streamed is held in memory, so `max_tokens` is lowered to fit the size limit.
+// Log-probabilities reach that limit so soon that an explicit `max_tokens` is refused instead.
 void fit_reply(const JsonField& body, const ServedModel& model, Request& request) {
   if (request.reply.stream) return;
   const Sampling& sampling = request.settings.sampling;
@@ -89,8 +89,8 @@ void fit_reply(const JsonField& body, const ServedModel& model, Request& request
   max_tokens = static_cast<int32_t>(std::max<int64_t>(most, 1));
 }
 
-// A checkpoint's `max_length` counts the longest prompt. transformers gives no answer to a prompt
-// that reaches it, so such a prompt is not held to it.
+// Applies the checkpoint's `max_length`, which counts prompt and answer, unless the request has a
+// limit of its own. A prompt that already reaches it is exempt, since it would get no answer.
 void obey_max_length(const JsonField& body, const GenerationConfig& suggested, Request& request) {
   if (!suggested.max_length || body.find("max_tokens") || body.find("max_completion_tokens"))
     return;
@@ -177,7 +177,7 @@ Request read_settings(const JsonField& body, const ServedModel& model, int64_t d
   if (body.integer_or("best_of", request.n, 1, INT64_MAX) != request.n)
     body.at("best_of").reject("is not supported: leave it out or set it to 'n'");
   const std::optional<JsonField> stops = body.find("stop");
-  // A stored job holds the checkpoint's stops as its own.
+  // A stored job lists the checkpoint's stop strings in `stop`, so the limit must admit them all.
   const int64_t max_stops = std::max(model.limits.max_stops, std::ssize(suggested.stops));
   reply.stops = stops ? read_stops(*stops, max_stops) : suggested.stops;
   request.cache_salt = body.string_or("cache_salt", "");

@@ -14,7 +14,7 @@ namespace sfi {
 
 class Dialect;
 
-// Where the prompt leaves the model's reasoning.
+// Whether the prompt ends inside a reasoning block (`open`), or the model may start one.
 enum class Reasoning : uint8_t { none, may_open, open };
 
 enum class ToolFormat : uint8_t {
@@ -69,12 +69,13 @@ struct RequestBody {
 };
 
 Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model);
-// `line` is {"url", "body"}, as in OpenAI's batches, and was parsed from `text`. It never streams.
+// Reads a line of an OpenAI batch, {"url", "body"}, parsed from `text`. Streaming is turned off.
 Request read_batch_line(const JsonField& line, std::string_view text, const ServedModel& model);
 // The dialect whose path `url` names.
 const Dialect& read_dialect(const JsonField& url);
 
-// The rest is for dialects. This reads the fields that need no prompt, by OpenAI's names.
+// The functions below are for dialects. This one reads, by OpenAI's names, the fields that do not
+// depend on the prompt.
 Request read_settings(const JsonField& body, const ServedModel& model,
                       int64_t default_max_tokens = INT32_MAX);
 // Reads `logprobs` and `top_logprobs` as a chat gives them.

@@ -17,7 +17,7 @@ struct RequestLimits {
   int64_t max_choices = 256;  // `n` times the prompts
   int64_t max_stops = 64;
   int64_t max_messages = 32768;
-  int64_t max_reply_bytes = 512 * kMiB;  // of one that does not stream
+  int64_t max_reply_bytes = 512 * kMiB;  // for a reply that is not streamed
 };
 
 // A checkpoint as clients see it, with the server's defaults.
@@ -32,10 +32,10 @@ struct ServedModel {
 
   const Tokenizer& tokenizer() const { return checkpoint.tokenizer(); }
 
-  // With the checkpoint's suggestions and a fresh seed.
+  // The sampling settings of the checkpoint's generation config, with a fresh random seed.
   SequenceSettings default_settings() const;
 
-  // Refuses, without reading to its end, a text far past the context.
+  // Tokenizes a prompt, or stops early and throws InputError if it is far longer than the context.
   std::vector<Token> encode_prompt(std::string_view text, EncodeOptions encoding) const;
 };
 

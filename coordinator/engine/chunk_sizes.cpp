@@ -12,7 +12,7 @@ double work_left(const Chunk& chunk, const StepCost& cost) {
   return cost.rows(chunk.position, chunk.rows_left).flops;
 }
 
-// Returns what is left of `room`.
+// Adds rows to the chunks in `order` while `room` lasts, and returns the room that is left.
 ChunkRoom deal(const std::vector<Chunk*>& order, const StepCost& cost, ChunkRoom room) {
   for (Chunk* chunk : order) {
     const int64_t position = chunk->position + chunk->num_rows;

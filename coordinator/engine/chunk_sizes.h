@@ -31,9 +31,9 @@ struct ChunkRoom {
 // The prefill with the least work left.
 Chunk& nearest_to_its_end(std::span<Chunk> chunks, const StepCost& cost);
 
-// Sets each `num_rows`; `chunks` is in order of arrival. Half of the room goes to the prefills that
-// are nearest to their ends, so that short ones pass long ones, and the rest to the oldest, so that
-// none starves. The first of each kind gets at least its `least_chunk_rows`.
+// Sets each chunk's `num_rows`; `chunks` is in order of arrival. Half of the room goes to the
+// prefills with the least work left, so that short ones overtake long ones, and the rest to the
+// oldest, so that none starves. The first in each order gets at least its `least_chunk_rows`.
 void size_chunks(std::span<Chunk> chunks, const StepCost& cost, const ChunkRoom& room);
 
 }  // namespace sfi

@@ -7,12 +7,12 @@ namespace sfi {
 namespace {
 
 constexpr double kFadePerToken = 0.985;
-// What is assumed of a sequence that has not drafted lately: nine drafts in ten are right.
+// The prior for a sequence that has not drafted lately: nine drafts in ten are accepted.
 constexpr double kPriorAccepted = 4.5, kPriorRejected = 0.5;
 
 }  // namespace
 
-// Drafts after the first wrong one say nothing.
+// A step counts at most one rejection, since drafts after the first wrong one had no chance.
 void DraftPolicy::observe(int32_t num_drafted, int32_t num_accepted) {
   const double fade = std::pow(kFadePerToken, num_accepted + 1);
   num_accepted_ = num_accepted_ * fade + num_accepted;
@@ -23,11 +23,11 @@ int32_t DraftPolicy::count_fast_drafts(const DraftCosts& costs, int32_t most) co
   const double accepted = num_accepted_ + kPriorAccepted;
   const double chance = accepted / (accepted + num_rejected_ + kPriorRejected);
   const double dense_seconds = costs.slow_seconds(1);
-  // Until drafts have been accepted, a span risks about one dense step.
+  // Caps a span's time at two dense steps, plus one for each draft that was accepted lately.
   const double most_seconds = dense_seconds * (2 + num_accepted_);
   int32_t best = 0;
   double best_rate = 1 / dense_seconds;
-  double num_tokens = 1;  // that a span is expected to give
+  double num_tokens = 1;  // the expected yield of a span with `count` drafts
   for (int32_t count = 1; count <= most; ++count) {
     num_tokens = 1 + chance * num_tokens;
     const double seconds = count * costs.fast_seconds + costs.slow_seconds(count + 1);

@@ -16,25 +16,25 @@ struct DraftCosts {
   double fast_seconds = 0;
   double refresh_seconds = 0;
   std::function<double(int32_t num_rows)> slow_seconds;
-  int32_t min_gap = 1;  // tokens that a refresh lasts, unless a span's first draft is wrong
+  int32_t min_gap = 1;  // tokens between refreshes, unless a span's first draft is wrong
 };
 
 struct SequenceText {
   std::span<const Token> prompt, answer;
 };
 
-// Each sequence in exact mode has one, on rank 0. The engine's thread calls it.
+// Each sequence in exact mode has its own Drafter on rank 0, called only on the engine's thread.
 class Drafter {
  public:
   virtual ~Drafter() = default;
-  // As a slow step is planned: how many tokens fast steps should draft after it, up to `most`.
+  // Called while planning a slow step: how many tokens should fast steps draft after it?
   virtual int32_t count_fast_drafts(const DraftCosts& costs, int32_t most) const = 0;
-  // When the next slow step is due. `drafts` holds what the fast steps made. The step checks what
-  // this call leaves there, cut to the length that the sequence has room for.
+  // Called when the next slow step is due, with the fast steps' drafts, which it may change. The
+  // step checks the resulting drafts, cut to the length that the sequence has room for.
   virtual void propose(const SequenceText& /*text*/, std::vector<Token>& /*drafts*/) {}
-  // After each slow step, whether or not it had drafts.
+  // Called after each slow step that sampled a token, whether or not it had drafts.
   virtual void observe(int32_t num_drafted, int32_t num_accepted) = 0;
-  // If so, the drafts count as context, and each step selects a new support from its last row.
+  // If true, drafts count as context, and each step selects a new support from its last row.
   virtual bool is_always_right() const { return false; }
 };
 

@@ -1,5 +1,5 @@
-// The engine's thread, and the tasks that it runs between rounds. submissions.cpp takes sequences
-// in, and round.cpp hears one round.
+// The engine's main loop, and the tasks that it runs between rounds. submissions.cpp accepts new
+// sequences, and round.cpp runs one round.
 #include "coordinator/engine/engine.h"
 
 #include <algorithm>
@@ -31,7 +31,7 @@ void EngineSettings::fit_to(const ModelConfig& config, const HostWeights& weight
   scheduler.memory_pages = pages.device + pages.host;
   scheduler.heads = config.heads;
   scheduler.cost = ModelCost::of(config, weights.bytes_per_step());
-  // The more questions refresh together, the fewer passes over their document.
+  // More room for evidence lets more sequences refresh in one step, reading a shared prefix once.
   scheduler.max_evidence_bytes =
       std::max(scheduler.max_evidence_bytes, pages.device * page_bytes / 64);
 }
@@ -74,7 +74,7 @@ RankEvents Engine::trace(const std::function<void()>& work) {
 int64_t Engine::erase_idle_pages(const Erasure& erasure) {
   int64_t count = 0;
   between_rounds([&] {
-    take_requests(false);  // for the sequences that have just been cancelled
+    take_requests(false);  // so that sequences just cancelled release their pages
     retire_ended();
     count = erase_now(erasure);
   });

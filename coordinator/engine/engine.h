@@ -29,21 +29,20 @@ struct EngineSettings {
   int64_t max_context = 0;
   int64_t max_queued_requests = 1024;  // running ones included
   int64_t max_queued_tokens = int64_t{1} << 28;
-  bool shares_queue = false;  // between clients, so that none of them can fill it
+  bool shares_queue = false;  // reserve part of the queue, so that no client can fill it
   std::shared_ptr<TraceFile> trace;
 
-  // Fills in what follows from the model and the ranks.
+  // Sets the fields that depend on the model, the ranks and the tiers' sizes.
   void fit_to(const ModelConfig& config, const HostWeights& weights, int num_ranks,
               const ByTier& pages);
 };
 
 [[noreturn]] void refuse_long_prompt(const std::string& num_tokens, int64_t max_context);
 
-// Drives the workers from rank 0, one round after another, on a thread of its own.
-// Safe from any thread.
+// Drives the workers from rank 0, one round after another, on its own thread. It is thread-safe.
 class Engine {
  public:
-  // Waits until the ranks have told of their stored pages.
+  // Blocks until every rank has reported the pages that it found on disk.
   Engine(ControlChannel& control, const EngineSettings& settings);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -51,40 +50,41 @@ class Engine {
 
   const EngineSettings& settings() const { return settings_; }
 
-  // Of a prompt and its answer, within both the context and the pools.
+  // The most tokens of prompt plus answer that both the context limit and the KV pools allow.
   int64_t max_length(const SfiOptions& options) const;
 
   // Throws InputError if a prompt of `length` tokens can never run.
   void check_fits(const SfiOptions& options, int64_t length) const;
-  // The same for `batch` sequences of `length` tokens, answers included, at once.
+  // Throws InputError if the pools cannot hold `batch` sequences of `length` tokens at once.
   void check_fits_pools(const SfiOptions& options, int64_t length, int64_t batch) const;
-  // The same for a prompt whose KV must stay off the disk.
+  // Throws InputError if a prompt of `length` tokens cannot run with its KV kept off the disk.
   void check_fits_memory(const SfiOptions& options, int64_t length) const;
-  // The same for sequences that together could never be in the queue.
+  // Throws InputError if this many sequences or prompt tokens would not fit even an empty queue.
   void check_fits_queue(int64_t num_sequences, int64_t num_tokens) const;
 
-  // The sequences are one request, of one party, and join in the same round. `max_tokens` is cut to
-  // the room that is left. Throws InputError, and takes none of them, if one can never run or the
-  // queue is full.
+  // Queues the sequences of one request, which all reach the scheduler in the same round. Each
+  // `max_tokens` is lowered to the room that is left. Throws InputError, and queues none of them,
+  // if one can never run or the queue is full.
   std::vector<SequenceId> submit(std::vector<Submission> submissions);
-  // Takes effect after the present round. An id that has ended is ignored.
+  // Cancels the sequences after the current round. Ids of sequences that have ended are ignored.
   void cancel(const std::vector<SequenceId>& ids);
 
   // Gives `task` to each rank's WorkerPlugin between two rounds, and returns their answers.
   std::vector<std::string> run_on_ranks(const std::string& task);
-  // What each rank does while `work` runs. The caller is the only client.
+  // Returns each rank's timeline while `work` runs. The caller must be the engine's only client.
   RankEvents trace(const std::function<void()>& work);
 
-  // It waits until they are off the disks, with all that ended or cancelled sequences left there,
-  // and returns how many there were. Throws InputError if some could not be erased.
+  // Erases matching idle pages from the prefix cache, and returns their number. Blocks until they,
+  // and whatever ended sequences left behind, are off the disks. Throws InputError if that fails.
   int64_t erase_idle_pages(const Erasure& erasure);
 
-  // Takes no more sequences, and lets those that it has go on.
+  // Refuses new sequences from now on, and lets the existing ones finish.
   void drain();
   bool has_sequences() const;
-  // Fails what is running, lets the workers return, and waits for that. One thread may call it.
+  // Fails all sequences, tells the workers to return, and joins the engine's thread. Only one
+  // thread may call it.
   void shut_down();
-  // Why the engine takes no more work, if so.
+  // Why the engine refuses new work, or nothing if it still accepts work.
   std::optional<std::string> stop_reason() const;
   EngineStatus status() const;
   std::string metrics_text() const;
@@ -96,12 +96,12 @@ class Engine {
     int64_t prompt_tokens = 0;
     Outcome outcome;
     bool ended = false;
-    bool wants_tokens = true;  // or only its prompt's scores
+    bool wants_tokens = true;  // false if only the prompt's scores are wanted
     bool decoding = false;     // its prefill ended in an earlier round
     std::vector<Sampled> prompt_scores;
     std::optional<Clock::time_point> admitted_at;
     Clock::time_point first_token_at;
-    Clock::time_point last_token_at = Clock::now();  // or its submission
+    Clock::time_point last_token_at = Clock::now();  // at first, the time of submission
   };
 
   struct Queued {
@@ -109,7 +109,7 @@ class Engine {
   };
 
   void fit(SequenceRequest& request) const;
-  // It needs the mutex.
+  // The caller must hold `mutex_`.
   void check_has_room(const Party& party, const Queued& more) const;
   int64_t erase_now(const Erasure& erasure);
   void expire_pages();
@@ -139,11 +139,11 @@ class Engine {
   ControlChannel& control_;
   const EngineSettings settings_;
 
-  // These belong to the thread.
+  // Only the engine's thread uses these, except `metrics_`, which is thread-safe.
   Scheduler scheduler_;
   std::map<SequenceId, Active> active_;
   std::vector<RankStatus> ranks_;
-  bool has_unwritten_ = false;  // pages, on some rank
+  bool has_unwritten_ = false;  // some rank still has pages to write to disk
   Clock::time_point progress_told_at_;
   std::optional<Clock::time_point> expired_at_;
   Metrics metrics_;

@@ -1,4 +1,5 @@
-// Shares the running places between tenants, between jobs and other requests, and between requests.
+// Shares the `max_running` places fairly: between tenants, then between a tenant's jobs and its
+// other requests, and then between requests.
 #include <array>
 
 #include "coordinator/engine/scheduler.h"
@@ -12,9 +13,10 @@ class Scheduler::Shares {
     Tenant tenant;
     bool is_job;
     SequenceId request;
-    std::array<int64_t, 3> counts;  // of its tenant, of that tenant's class, and of its request
+    std::array<int64_t, 3> counts;  // running sequences of its tenant, class and request
 
-    // At the first level where the two differ, moving one place must leave this no worse off.
+    // Whether this party should give a place to `other`. It must be at least two places ahead at
+    // the first level where they differ, so that the move does not just reverse the imbalance.
     bool yields_to(const Standing& other) const {
       const size_t level = tenant != other.tenant ? 0 : 1 + size_t{is_job == other.is_job};
       return counts.at(level) >= other.counts.at(level) + 2;
@@ -53,8 +55,9 @@ class Scheduler::Shares {
   std::vector<std::pair<SequenceId, Standing>> running_;
 };
 
-// The running sequence that should make way for a waiting one: the newest of the largest request of
-// the party that has most. A long one needs a long one's place, once those are all taken.
+// Finds the running sequence to evict for waiting sequence `id`: the newest one in the largest
+// request of the party with the most places. If `id` is long and the places for long sequences are
+// all taken, the victim must be long too.
 std::optional<SequenceId> Scheduler::find_overserved(SequenceId id, const Shares& shares) const {
   const SequenceState& state = waiting_.at(id);
   const Shares::Standing own = shares.of(id, state);
@@ -68,14 +71,14 @@ std::optional<SequenceId> Scheduler::find_overserved(SequenceId id, const Shares
   return best == nullptr ? std::nullopt : std::optional(best->first);
 }
 
-// Empty unless evicting them all makes room. A victim's shared pages count as staying, since others
-// may hold them.
+// Returns the sequences to evict so that `id` fits in memory, or none if no such set is found. A
+// victim's shared pages are not counted as freed, since other sequences may hold them.
 std::vector<SequenceId> Scheduler::choose_victims(SequenceId id, const Plan& plan) const {
   const SequenceState& state = waiting_.at(id);
   PageLedger ledger = ledger_;
   std::vector<SequenceId> victims;
   while (const std::optional<SequenceId> other = find_overserved(id, Shares(running_, victims))) {
-    // A plan's admissions come after its releases, so it cannot release one that it admits.
+    // Workers release before they admit, so one plan cannot admit a sequence and then release it.
     if (std::ranges::count(plan.admitted, *other, &Admission::sequence) > 0) break;
     victims.push_back(*other);
     Reservation freed = running_.at(*other).reservation;
@@ -86,16 +89,17 @@ std::vector<SequenceId> Scheduler::choose_victims(SequenceId id, const Plan& pla
   return {};
 }
 
-// A sequence whose party has less than another goes ahead of the queue, and evicts one of that
-// party's if no place is free. Only a short one evicts for memory, or passes a request that waits
-// for memory: a long one might take all that the others give up, and still not fit.
+// Lets a sequence jump the queue if another party has more places than its own, evicting one of
+// that party's sequences if no place is free. Only a short sequence may evict to get memory, or
+// overtake a request that waits for memory: a long one might take all that is freed and still not
+// fit.
 void Scheduler::share_places(Plan& plan) {
   if (waiting_.empty()) return;
   std::vector<SequenceId> ids;
   for (const auto& [id, state] : waiting_) ids.push_back(id);
   Shares shares(running_);
   bool takes_long = true;
-  bool may_evict = true;  // for memory; one search that fails is enough for a round
+  bool may_evict = true;  // to get memory; one failed search ends that for this round
   for (const SequenceId id : ids) {
     SequenceState& state = waiting_.at(id);
     const bool may_pass = state.is_short() || takes_long;

@@ -11,14 +11,14 @@ namespace sfi {
 // What each rank's tiers hold, as `sfi plan` and a starting server both state it.
 struct KvBudget {
   ByTier pages, bytes;
-  ByTier stream_bytes;  // outside the tiers
+  ByTier stream_bytes;  // the stream's buffers, which are not part of the tiers
   // The longest sequence that the ranks hold together, whatever the checkpoint's limit.
   int64_t longest_in_device = 0, longest = 0;
 
   KvBudget(const ModelConfig& config, int num_ranks, const ByTier& tier_pages,
            const SfiOptions& options);
 
-  // Without line ends.
+  // The budget as lines for a person to read, without line breaks.
   std::vector<std::string> lines() const;
 };
 

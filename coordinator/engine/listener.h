@@ -1,4 +1,4 @@
-// How the engine tells a client of its sequence.
+// How the engine reports a sequence's tokens and outcome to its client.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 
 namespace sfi {
 
-// From the best to the worst.
+// Ordered from best to worst, so that the maximum gives a whole request's ending.
 enum class Ending : uint8_t {
   stop,    // an end token, or the listener said so
   length,  // `max_tokens`, or no room for more
@@ -32,27 +32,27 @@ struct Outcome {
   Ending ending = Ending::cancelled;
   std::string error;  // if it failed
   int64_t num_generated = 0;
-  int64_t cached_tokens = 0;  // of the prompt
-  int64_t slow_steps = 0;     // with the prefill
+  int64_t cached_tokens = 0;  // prompt tokens that the prefix cache supplied
+  int64_t slow_steps = 0;     // the prefill counts as one
   int64_t fast_steps = 0;
   int64_t approximated_tokens = 0;
   int64_t drafted = 0;     // in exact mode, where `fast_steps` counts those that were accepted
-  Traffic traffic;         // of all ranks, after the prefill
-  int64_t disk_bytes = 0;  // its share of what those read
+  Traffic traffic;         // sent by all ranks, after the prefill
+  int64_t disk_bytes = 0;  // its share of the disk reads after the prefill
   double prefill_seconds = 0;
   double decode_seconds = 0;
 };
 
-// Hears of one sequence, on the engine's thread. It must not block. If it throws, the sequence
-// fails.
+// Receives one sequence's events, on the engine's thread. It must not block. If `on_progress`,
+// `on_prompt_scores` or `on_token` throws, only this sequence fails.
 class Listener {
  public:
   virtual ~Listener() = default;
-  // Between rounds, queued or not.
+  // Called between rounds, also while the sequence is queued.
   virtual void on_progress(const Progress& /*progress*/) {}
-  // If the request asked: before the first token, for each token of the prompt but its first.
+  // Called before the first token if `scores_prompt` is set, with all prompt tokens but the first.
   virtual void on_prompt_scores(std::span<const Sampled> /*scores*/) {}
-  // These two if the request asked. One may come again, for a sequence that is recomputed.
+  // Called only if requested. A sequence that is recomputed may repeat earlier calls.
   virtual void on_observation(const Observation& /*observation*/) {}
   virtual void on_support(const SupportShares& /*shares*/) {}
   // Returning false stops the sequence at this token.
@@ -66,7 +66,7 @@ class WaitingListener : public Listener {
  public:
   void on_end(const Outcome& outcome) override { outcome_.set_value(outcome); }
 
-  // These two until `wait`.
+  // These two must not be called after `wait`.
   bool has_ended() const { return ended_.wait_for(Seconds(0)) == std::future_status::ready; }
   void wait_until_ended() const { ended_.wait(); }
   // Throws PeerError if the sequence failed. Call it once.

@@ -13,7 +13,7 @@ struct RankStatus {
   int64_t num_decoding = 0;  // sequences
 };
 
-// The engine after its last round.
+// A snapshot of the engine after its latest round.
 struct EngineStatus {
   int64_t num_waiting = 0;  // sequences
   int64_t num_running = 0;
@@ -22,7 +22,7 @@ struct EngineStatus {
   std::vector<RankStatus> ranks;
 };
 
-// The engine's counts, for Prometheus. Safe from any thread.
+// The engine's Prometheus metrics. They are thread-safe.
 class Metrics {
  public:
   Metrics();

@@ -43,8 +43,8 @@ int64_t PageDirectory::most_in_use() const {
   return most;
 }
 
-// A shorter retention is had by dating the use back. The disk hears of a use only once it is later
-// by a thousandth of the retention, since each page costs a write.
+// A request's shorter retention is applied by backdating the use. Each update costs a disk write,
+// so a use is recorded on disk only if it is newer by a thousandth of the retention.
 void PageDirectory::note_use(const SequenceRequest& request) {
   const int64_t time = unix_nanoseconds() - std::max<int64_t>(retention_ - request.retention, 0);
   std::ranges::copy(

@@ -6,11 +6,11 @@
 
 namespace sfi {
 
-// Which pages exist in each rank's pool. The ledger keeps room for all that sequences hold, so a
-// pool that is full always has an idle page to give up.
+// Tracks which pages exist in each rank's pool, the prefix cache included. PageLedger reserves room
+// for everything that sequences hold, so a full pool always has an idle page to evict.
 //
-// A shared prefix and what follows it go round-robin without a break, since every sequence carries
-// on from the rank where its prefix ends.
+// A sequence's pages go round-robin over the ranks without a break, because its own pages start at
+// the rank after the one where its shared prefix ends.
 class PageDirectory {
  public:
   // Pages expire `retention` nanoseconds after their last use.
@@ -19,47 +19,46 @@ class PageDirectory {
 
   const PrefixIndex& prefixes() const { return prefixes_; }
 
-  // What the pools held at the start, in any order.
+  // Adds the pages that the ranks found on disk at start-up, in any order.
   void add_stored(std::vector<StoredPage> pages);
-  // What sequences hold fits the new size.
+  // Evicts idle pages to fit the new size. The pages that sequences hold must fit it already.
   void set_pool_pages(int64_t num_pages);
-  // On the fullest rank, working sets included.
+  // The pages that are not idle on the fullest rank, working sets included.
   int64_t most_in_use() const;
 
-  // For a sequence with its reservation: takes its prompt's shared pages, and room for its working
+  // Takes the shared pages of the prompt, and room for the working set. The reservation must be
   // set.
   void admit(SequenceState& state);
-  // Extends its table to `length` tokens.
+  // Extends the sequence's page table to cover `length` tokens, and lists the new pages in `plan`.
   void add_pages(SequenceId id, SequenceState& state, int64_t length, Plan& plan);
   void release(SequenceState& state);
 
-  // The shared page that its next row belongs in, if any.
+  // The shared page that the sequence's next row belongs in, or null if that page is not shared.
   SharedPage* frontier(const SequenceState& state);
-  // Moves it past the rows that others have written.
+  // Advances the sequence past rows that are in the prefix cache already.
   void catch_up(SequenceState& state);
-  // How many of its next `num_rows` lie before a page that is filled already.
+  // How many of the sequence's next `num_rows` come before a page that already has rows in it.
   int64_t rows_to_fill(const SequenceState& state, int64_t num_rows);
-  // Of rows from its present length on.
+  // Marks the shared pages as filled from the sequence's current length up to `end`.
   void note_written(const SequenceState& state, int64_t end);
 
-  // These four deal with lost pages. The first returns those that are not idle.
+  // The next four recover from lost pages. This one drops the idle ones, and returns the others.
   std::set<PageId> forget_idle(const LostPages& lost);
-  // The highest of those ids among the pages that hold its tokens.
+  // The highest of `ids` among the pages that hold the sequence's tokens, if there is any.
   std::optional<PageId> newest_used(const SequenceState& state, const std::set<PageId>& ids);
-  // Adds the shared pages that the span wrote.
+  // Adds to `ids` the shared pages that `span` wrote.
   void add_written(const SequenceState& state, const Span& span, std::set<PageId>& ids);
-  // Those that are shared start again with no tokens.
+  // Replaces each shared page among `ids` with an empty one, to be filled again.
   void empty(const std::set<PageId>& ids);
 
-  // Returns how many there were.
+  // Returns the number of pages erased.
   int64_t erase_idle(const Erasure& erasure);
-  // Gives the plan the pages that have left their pools since the last call, or been held or
-  // released.
+  // Moves into `plan` the pages that were freed, held or released since the last call.
   void take_freed(Plan& plan) {
     plan.freed = std::exchange(freed_, {});
     plan.holds = prefixes_.take_changes();
   }
-  // And those that were filled, or used anew. Call it before the plan fills more.
+  // Moves into `plan` the pages that were filled or used again. Call it before the plan fills more.
   void take_sealed(Plan& plan) { plan.sealed = std::exchange(sealed_, {}); }
   bool has_news() const { return !freed_.empty() || !sealed_.empty(); }
 

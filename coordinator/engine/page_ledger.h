@@ -9,16 +9,16 @@
 
 namespace sfi {
 
-// Room that is kept for one sequence.
+// The pages that are reserved for one sequence.
 struct Reservation {
   int32_t first_owner = 0;  // the pages go round-robin from here
   int64_t num_pages = 0;
   int32_t decoding_rank = 0;
   int64_t num_working_pages = 0;
-  int64_t num_written_pages = 0;  // kept in the device memory of every rank
-  // Leading pages that are counted for other sequences, as it is added or removed.
+  int64_t num_written_pages = 0;  // device pages on every rank, for the KV being written
+  // Pages of a shared prefix that other reservations count. Set it before each `add` or `remove`.
   int64_t num_held_by_others = 0;
-  bool stays_in_device = false;  // all of its pages, and not only those being written
+  bool stays_in_device = false;  // all pages need device memory, not only those being written
 };
 
 // Counts what is reserved in each rank's pool.
@@ -31,23 +31,24 @@ class PageLedger {
         reserved_in_device_(pools.num_ranks),
         num_decoding_(pools.num_ranks) {}
 
-  // The cold tiers have grown or shrunk.
+  // Call this when the host or disk tier has grown or shrunk.
   void set_pool_pages(int64_t num_pages) { pool_pages_ = num_pages; }
   bool is_overfull() const { return std::ranges::max(reserved_) > pool_pages_; }
-  // On the rank that has the fewest.
+  // Unreserved device pages on the rank that has the fewest.
   int64_t spare_device_pages() const {
     return device_pages_ - std::ranges::max(reserved_in_device_);
   }
 
-  // Where a sequence would go: it starts where its prefix does, else at the emptiest rank, and
-  // decodes on the least loaded one that has room. Empty if it does not fit now.
+  // Chooses ranks for a sequence. Its pages start at `first_owner` if it has a cached prefix, and
+  // else at the emptiest rank. It decodes on the least loaded rank with room. Empty if it does not
+  // fit now.
   std::optional<Reservation> place(Reservation wanted, std::optional<int32_t> first_owner) const;
   void add(const Reservation& reservation) { count(reservation, 1); }
   void remove(const Reservation& reservation) { count(reservation, -1); }
-  // Extends one that was added to at least `num_pages`, if there is room.
+  // Grows a reservation that was added to at least `num_pages`. Returns false if there is no room.
   bool try_grow(Reservation& reservation, int64_t num_pages);
 
-  // Sequences, by rank.
+  // The number of sequences that each rank decodes.
   const std::vector<int64_t>& num_decoding() const { return num_decoding_; }
 
  private:

@@ -16,7 +16,7 @@ int64_t PoolSize::working_pages(const SfiOptions& options, int64_t length) {
   return ceil_div(std::min(options.working_set_tokens(), length), kPageTokens);
 }
 
-// The rows may start at the last token of a page.
+// In the worst case the rows start at the last token of a page.
 int64_t PoolSize::written_pages(const SfiOptions& options, int64_t length) const {
   if (cold_pages == 0) return 0;
   const int64_t rows =

@@ -20,8 +20,8 @@ struct PoolSize {
 
   int64_t context_pages(int64_t length) const;
   static int64_t working_pages(const SfiOptions& options, int64_t length);
-  // What one of its slow steps may have to write, chunks aside. Only pools that spill keep device
-  // memory for these.
+  // The most pages that one slow step writes for the sequence, apart from prefill chunks. They need
+  // device memory reserved only if the pool has cold tiers, so this is 0 otherwise.
   int64_t written_pages(const SfiOptions& options, int64_t length) const;
 
   int64_t pages_needed(const SfiOptions& options, int64_t length) const {

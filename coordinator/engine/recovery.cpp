@@ -4,8 +4,8 @@
 namespace sfi {
 namespace {
 
-// Without getting further. Pages that earlier processes stored do not count: each is lost only
-// once.
+// A sequence fails after this many losses with no progress between them. Pages stored by earlier
+// processes, whose ids are negative, do not count, because each can be lost only once.
 constexpr int kMaxLosses = 5;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// One round, as the engine hears it from the ranks.
+// Runs one round on rank 0: sends the plan, and handles the ranks' tokens and reports.
 
 #include "comm/wire.h"
 #include "common/log.h"
@@ -80,7 +80,7 @@ void Engine::record(const WorkerMessage& message, const std::vector<SequenceId>&
 void Engine::record(const GeneratedToken& token) {
   const bool is_new = scheduler_.record(token);
   Active& active = active_.at(token.sequence);
-  if (!is_new || active.ended) return;  // replayed, or the rank ran on past a stop
+  if (!is_new || active.ended) return;  // a replay, or a token from after the stop
   Outcome& outcome = active.outcome;
   if (token.is_draft) {
     ++outcome.drafted;
@@ -150,7 +150,7 @@ void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports
     Active& active = active_.at(span.sequence);
     if (active.decoding) active.outcome.disk_bytes += reads.disk_bytes / std::ssize(plan.spans);
   }
-  // The rank that began last spent the least of its time waiting for the others.
+  // The shortest time is the best estimate, since it includes the least waiting for other ranks.
   const auto quickest = std::ranges::min_element(reports, {}, &Report::slow_step_seconds);
   scheduler_.record_times(quickest->slow_step_seconds, seconds, reads);
 }

@@ -34,7 +34,7 @@ void Scheduler::add(SequenceId id, SequenceRequest request) {
   state.request = std::move(request);
   if (const MakeDrafter& make = state.request.make_drafter; state.options().mode == Mode::exact)
     state.drafter = make ? make() : std::make_unique<DraftPolicy>();
-  // The tail must run, to give the first token and the first support.
+  // The prompt's tail is never taken from the prefix cache: it gives the first token and support.
   std::vector<Digest>& names = state.request.names.pages;
   names.resize(std::min<size_t>(names.size(), state.chunk_rows_left() / kPageTokens));
 }
@@ -52,7 +52,7 @@ void Scheduler::release(SequenceId id, SequenceState& state) {
   static_cast<Residence&>(state) = {};
 }
 
-// It is later recomputed from its prompt and its tokens.
+// Evicts a running sequence to the queue. Its KV is later recomputed from its prompt and tokens.
 void Scheduler::restart(SequenceStates::iterator running) {
   release(running->first, running->second);
   waiting_.insert(running_.extract(running));
@@ -64,7 +64,7 @@ int64_t Scheduler::reserved_length(const SequenceState& state) const {
                            std::ssize(state.generated) + settings_.allowance);
 }
 
-// On the fullest rank, to be admitted alone.
+// The pages that the sequence would need on the fullest rank if it were admitted alone.
 int64_t Scheduler::pages_needed(const SequenceState& state) const {
   return pools_.context_pages(reserved_length(state)) +
          PoolSize::working_pages(state.options(), state.request.longest());
@@ -83,7 +83,8 @@ std::optional<Reservation> Scheduler::place(const SequenceState& state,
       prefixes.first_owner(request.names, settings_.num_ranks));
 }
 
-// Pages that changed hands since an admission are left out, which errs towards letting none pass.
+// Whether `state` would fit if only sequences up to `id` were running. Shared pages that changed
+// hands since their admission are not counted, which errs towards letting no request overtake.
 bool Scheduler::fits_without_those_after(SequenceId id, const SequenceState& state) const {
   PageLedger earlier(pools_);
   for (const auto& [other, running] : running_) {
@@ -104,8 +105,8 @@ bool Scheduler::has_place_for(const SequenceState& state) const {
          (state.is_short() || state.request.starts_with_others || has_long_place());
 }
 
-// Later requests pass one that does not fit, but only until they are what it waits for. Short ones
-// pass a while longer, until it waits for them alone.
+// Admits in order of arrival. Later requests may overtake one that does not fit, until it would fit
+// but for them. Short ones may go on overtaking until it would fit but for the short ones alone.
 void Scheduler::admit_waiting(Plan& plan) {
   const SequenceId next_long = find_next_long().value_or(0);
   bool takes_long = true, takes_turns = false;
@@ -148,8 +149,9 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
   state.stored = state.length = request.plugin.supplied_tokens;
 }
 
-// Returns whether every slow step that is due has its pages. The oldest sequence is evicted only if
-// it does not fit alone, so all end in the long run.
+// Reserves pages for the slow steps that are due, and evicts if all sequences lack pages. Returns
+// true if none lacks any and none was evicted. The oldest sequence is evicted only if it does not
+// fit alone, so every sequence finishes eventually.
 bool Scheduler::grow_reservations() {
   for (bool evicted = false;; evicted = true) {
     size_t num_lacking = 0;
@@ -170,7 +172,7 @@ bool Scheduler::grow_reservations() {
 
 bool Scheduler::streams() const { return pages_.most_in_use() > pools_.device_pages(); }
 
-// One that waits for the pools to grow gets a round too, which tells their size.
+// Waiting sequences get rounds even if none runs, because the reports tell when the pools grow.
 std::optional<Plan> Scheduler::next_plan() {
   if (running_.empty() && waiting_.empty() && released_.empty() && !pages_.has_news())
     return std::nullopt;
@@ -185,8 +187,8 @@ std::optional<Plan> Scheduler::next_plan() {
   pages_.take_freed(plan);
   plan.streams = streams();
 
-  // A sequence with no fast steps gains one token a round, and an exact one only a span, so others'
-  // fast steps get only as long as its step took.
+  // A sequence without fast steps gains one token a round, and an exact one gains one span. So that
+  // they are not starved, other sequences' fast steps get only as long as the last slow step took.
   const auto has_mode = [&](Mode mode) {
     return std::ranges::any_of(
         running_, [&](const auto& entry) { return entry.second.options().mode == mode; });
@@ -208,7 +210,8 @@ Plan Scheduler::bare_plan() {
   return plan;
 }
 
-// Sequences that run together share the reading of the weights.
+// Asks the sequence's Drafter how many tokens to draft. The costs that it is given divide the
+// reading of the weights among all running sequences.
 int32_t Scheduler::choose_drafts(const SequenceState& state) const {
   const SfiOptions& options = state.options();
   if (!state.drafter) return 0;
@@ -220,7 +223,7 @@ int32_t Scheduler::choose_drafts(const SequenceState& state) const {
     return cost_.seconds(Work{weights / static_cast<double>(batch)} +
                          cost_.rows(num_tokens, num_rows));
   };
-  // Only steps with drafts show what a further row costs, so until then it hopes for the best.
+  // Only steps with drafts reveal what an extra row costs, so the estimate starts out optimistic.
   const auto slow_seconds = [&, one = seconds(length, 1)](int32_t num_rows) {
     return std::lerp(one, seconds(length, num_rows), cost_.least_row_share());
   };
@@ -275,7 +278,7 @@ int64_t Scheduler::cached_tokens(SequenceId id) const {
   return std::max<int64_t>(std::ssize(state.request.prompt) - state.num_prefilled, 0);
 }
 
-// The steps' fixed costs are those of the chunk half way.
+// Estimates the rest of a prefill, taking each step's fixed cost to be that of the middle chunk.
 double Scheduler::prefill_seconds(const SequenceState& state) const {
   if (!state.is_prefilling()) return 0;
   const int64_t middle = state.length + state.rows_left() / 2;

@@ -11,28 +11,27 @@ namespace sfi {
 struct SchedulerSettings {
   int num_ranks = 1;
   int64_t pool_pages = 0;            // on each rank, in all tiers
-  int64_t cold_pages = 0;            // of those
+  int64_t cold_pages = 0;            // the part of `pool_pages` outside device memory
   int64_t memory_pages = INT32_MAX;  // in the tiers above the disk
   HeadShape heads;                   // for the size of evidence
   ModelCost cost;
-  // With these, plans follow predicted times alone and never measured ones, so a run repeats
-  // exactly.
+  // If set, plans use these speeds and ignore measured times, so that a run repeats exactly.
   std::optional<DeviceLimits> fixed_speeds;
   int64_t max_running = 64;
   double latency_target = 0.5;   // seconds that a slow step, or a run of fast steps, should take
-  int64_t max_chunk_rows = 512;  // of all prefills in one step
+  int64_t max_chunk_rows = 512;  // for all prefills of one step together
   int64_t allowance = 512;       // tokens of answer that an admission reserves
-  int64_t streamed_chunk_factor = 1;  // on `max_chunk_rows`, when pages are streamed
-  // A slow step takes refreshes while one layer of their evidence fits in this.
+  int64_t streamed_chunk_factor = 1;  // multiplies `max_chunk_rows` while streaming
+  // A slow step accepts refreshes while one layer of their evidence (logits) fits in this.
   int64_t max_evidence_bytes = 64 * kMiB;
-  // A prompt's tail has fewer rows, down to two, if one layer of its evidence would pass this.
+  // A prompt's tail shrinks, to no fewer than two rows, until a layer of its evidence fits in this.
   int64_t max_tail_evidence_bytes = kGiB;
   int64_t max_checked_drafts = 256;       // in one slow step, since each takes a row of logits
   double page_retention = 7 * 24 * 3600;  // seconds after a page's last use
 
   int64_t retention_nanoseconds() const { return static_cast<int64_t>(page_retention * 1e9); }
   PoolSize pools() const { return {num_ranks, pool_pages, cold_pages}; }
-  // Only device memory is promised to a sequence whose KV must stay off a disk tier.
+  // A sequence whose KV must stay off an existing disk tier is limited to device memory.
   bool keeps_in_device(const SequenceRequest& request) const {
     return request.stays_in_memory && memory_pages < pool_pages;
   }
@@ -44,53 +43,54 @@ struct SchedulerSettings {
 // A sequence that cannot go on.
 struct Failure {
   SequenceId sequence = 0;
-  // On each rank, if the pools have shrunk too far for it. If not, its pages keep being lost.
+  // The pages needed on each rank, if the pools shrank too far. Empty if its pages keep being lost.
   std::optional<int64_t> pages_needed;
 };
 
-// Makes every decision: admission, placement and the rows of each slow step. It deals in ids and
-// counts only.
+// Decides which sequences run, where their pages go, and which rows each slow step has. It handles
+// only ids and counts, never tensors.
 //
-// A sequence that outgrows its reservation takes free pages, or waits for some. If all that run are
-// waiting, one is evicted, and later recomputed from its prompt and its tokens.
+// A sequence that outgrows its reservation takes free pages, or waits for some. If all running
+// sequences are waiting, one is evicted, and later recomputed from its prompt and its tokens.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerSettings& settings);
 
-  // Before the first sequence.
+  // Fills the prefix cache with the pages found on disk. Call it before adding any sequence.
   void add_stored(std::vector<StoredPage> pages) { pages_.add_stored(std::move(pages)); }
 
-  // The id is the highest yet. The prompt is not empty, `max_tokens` is positive, and together they
-  // fit the settings' pools.
+  // Queues a sequence. `id` must be the highest so far, the prompt must not be empty, `max_tokens`
+  // must be positive, and the two together must fit the pools.
   void add(SequenceId id, SequenceRequest request);
-  // For a sequence that has finished or is no longer wanted. Call it between rounds.
+  // Removes a sequence that has finished or been cancelled. Call it between rounds.
   void remove(SequenceId id);
 
-  // Empty if there is nothing to do.
+  // Plans the next round, or returns nothing if there is no work.
   std::optional<Plan> next_plan();
-  // A round with no slow step.
+  // Plans a round with no slow step, which only releases sequences and updates pages.
   Plan bare_plan();
-  // Once all ranks have said what they lost in the round of `plan`. Returns the sequences that
-  // rested on those pages, in order. They start again, and their tokens of this round are void.
+  // Call once all ranks have reported their lost pages for `plan`. Returns, in ascending order, the
+  // sequences that used those pages. They are queued again, and their tokens of this round are
+  // void.
   std::vector<SequenceId> lose(const LostPages& pages, const Plan& plan);
-  // Returns false for a token, or a draft of one, that was known already and has been replayed.
+  // Records a token or a draft. Returns false if it only replays one from before an eviction.
   bool record(const GeneratedToken& token);
-  // Of the last plan.
+  // Teaches the cost model how long the last plan took.
   void record_times(double slow_step_seconds, double round_seconds, const ColdReads& reads = {});
   void record_fast_time(double seconds_per_row) {
     if (!settings_.fixed_speeds) cost_.observe_fast(seconds_per_row);
   }
-  // After each round, with the least that any rank can hold now. The caller removes the sequences
-  // that it returns.
+  // Call after each round with the smallest capacity of any rank. Returns the sequences that can no
+  // longer run, which the caller must remove.
   std::vector<Failure> resize_pools(int64_t num_pages);
 
-  // Returns how many there were.
+  // Returns the number of pages erased.
   int64_t erase_idle_pages(const Erasure& erasure) { return pages_.erase_idle(erasure); }
 
   // Prompt tokens that the plans so far have covered.
   int64_t prefilled_tokens(SequenceId id) const;
   int64_t cached_tokens(SequenceId id) const;
-  // Until the answer ends, if it has at most a few paragraphs to go. Empty while it is queued.
+  // The estimated time until the answer ends, assuming a few more paragraphs. Empty while queued.
   std::optional<double> seconds_left(SequenceId id) const;
 
   int64_t num_waiting() const { return std::ssize(waiting_); }
@@ -105,7 +105,7 @@ class Scheduler {
 
   int64_t reserved_length(const SequenceState& state) const;
   int64_t pages_needed(const SequenceState& state) const;
-  // All do, unless the pools have shrunk.
+  // This is true of every sequence, unless the pools have shrunk since it was queued.
   bool fits_alone(const SequenceState& state) const { return pages_needed(state) <= pools_.pages; }
   std::optional<Reservation> place(const SequenceState& state, const PageLedger& ledger) const;
   bool fits_without_those_after(SequenceId id, const SequenceState& state) const;
@@ -128,14 +128,14 @@ class Scheduler {
   void build_step(Plan& plan);
 
   const SchedulerSettings settings_;
-  PoolSize pools_;  // as they are now
+  PoolSize pools_;  // their current size, which may be below the settings'
   PageLedger ledger_;
   PageDirectory pages_;
   StepCost cost_;
   SequenceStates waiting_;
   SequenceStates running_;
   std::vector<SequenceId> released_;
-  std::map<Tenant, int64_t> last_long_plan_;  // that admitted a long sequence of theirs
+  std::map<Tenant, int64_t> last_long_plan_;  // the last plan to admit a long sequence
 
   int64_t next_plan_ = 0;
   int64_t num_evictions_ = 0;
@@ -145,7 +145,7 @@ class Scheduler {
   bool last_was_alone_ = false;
   int64_t num_steps_alone_ = 0;
   double last_slow_step_seconds_ = 0;
-  double rounds_over_steps_ = 1;  // in time, lately, while prefilling
+  double rounds_over_steps_ = 1;  // recent round time over slow step time, while prefilling
 };
 
 }  // namespace sfi

@@ -16,8 +16,8 @@ namespace sfi {
 // Requests up to this long are not kept waiting by longer ones.
 inline constexpr int64_t kShortTokens = 2048;
 
-// Who asks. Places are shared between tenants, then between a tenant's jobs and its other requests,
-// then between requests.
+// Who made a request. The places for running sequences are shared fairly between tenants, then
+// between a tenant's jobs and its other requests, and then between requests.
 struct Party {
   Tenant tenant{};
   bool is_job = false;
@@ -27,13 +27,13 @@ struct Party {
 struct SequenceRequest {
   std::vector<Token> prompt;
   SequenceSettings settings;
-  std::vector<LogitEdit> edits;  // before the first token
-  PageNames names;               // of the pages that it may share with others
+  std::vector<LogitEdit> edits;  // the biases and penalties at the first token
+  PageNames names;               // the prefix cache's keys for the prompt's pages
   Party party;
   bool stays_in_memory = false;   // none of its KV goes to the disk
   int64_t retention = INT64_MAX;  // of its pages, in nanoseconds, if less than the server's
-  bool scores_prompt = false;     // with the sampling's log-probabilities
-  // Its first token waits until all that run have been prefilled, so that a batch decodes in step.
+  bool scores_prompt = false;     // return log-probabilities of the prompt's tokens
+  // Holds back the first token until all running prefills end, so that a batch decodes in step.
   bool starts_with_others = false;
   std::vector<Token> forced;  // the tokens that it must generate, whatever the model prefers
   MakeDrafter make_drafter;   // in exact mode; if empty, it gets a DraftPolicy
@@ -43,22 +43,22 @@ struct SequenceRequest {
   int64_t longest() const { return prompt_end() + settings.max_tokens; }
 };
 
-// What an admission has built, and an eviction gives up.
+// The part of a sequence's state that is built after admission and reset by an eviction.
 struct Residence {
   Reservation reservation;
-  int64_t num_pages = 0;        // in its table
-  std::vector<Page> own_pages;  // those after its shared ones
+  int64_t num_pages = 0;        // in its page table
+  std::vector<Page> own_pages;  // the pages after its shared prefix
   int32_t stored = 0;           // tokens whose KV is in pages
-  int32_t length = 0;           // tokens whose KV is anywhere
-  int32_t num_steps = 0;  // that sampled; fewer than the tokens generated, while it replays them
+  int32_t length = 0;           // tokens whose KV is in pages or in the working set
+  int32_t num_steps = 0;        // tokens sampled since admission; lags `generated` during a replay
   bool slow_step_due = false;
-  bool lacks_pages = false;  // for that step
-  int64_t last_plan = -1;    // that had rows of it
+  bool lacks_pages = false;  // the slow step that is due must wait for pages
+  int64_t last_plan = -1;    // the last plan that had rows of this sequence
 
-  // In exact mode. Drafts count in no length.
+  // The rest is mostly for exact mode. `length` does not count drafts that await their check.
   std::vector<Token> drafts;
-  int32_t drafts_wanted = 0;                  // after its next slow step, or its last
-  int32_t num_checked = 0, num_accepted = 0;  // in its last
+  int32_t drafts_wanted = 0;                  // how many to draft after a slow step
+  int32_t num_checked = 0, num_accepted = 0;  // drafts in its last slow step
   std::optional<int32_t> selected_at;         // its length when the Selector last ran
 };
 
@@ -66,17 +66,17 @@ struct SequenceState : Residence {
   SequenceRequest request;
   std::vector<Token> generated;
   std::unique_ptr<Drafter> drafter;  // in exact mode
-  int64_t num_prefilled = 0;         // rows of its own, before its first token
-  int32_t num_losses = 0;            // of its pages, since it last got further
+  int64_t num_prefilled = 0;         // prompt rows that it computed itself
+  int32_t num_losses = 0;            // losses of its pages since it last made progress
   int32_t furthest_at_loss = 0;
-  // While it is queued: the last id to be admitted ahead of it, short requests aside.
+  // While the sequence waits for memory: the last id, short requests aside, that may overtake it.
   std::optional<SequenceId> last_to_pass;
 
   const SfiOptions& options() const { return request.settings.options; }
   bool is_short() const { return request.prompt_end() + std::ssize(generated) <= kShortTokens; }
   int64_t rows_left() const { return request.prompt_end() - length; }
   bool is_prefilling() const { return rows_left() > 0; }
-  // Rows of its next span that samples.
+  // The number of tail rows in the sequence's next span that samples a token.
   int32_t num_tail_rows() const {
     if (!is_prefilling()) return 1 + static_cast<int32_t>(drafts.size());
     return static_cast<int32_t>(
@@ -91,23 +91,24 @@ struct SequenceState : Residence {
     drafts.resize(std::min<size_t>(drafts.size(), room));
   }
   bool takes_fast_steps() const { return options().mode == Mode::sfi || drafts_wanted > 0; }
-  // Exact mode may find that drafts never pay, and a request that maps its support still needs one.
+  // A request for support histograms needs selections even if exact mode decides not to draft.
   bool owes_histogram() const {
     return options().mode == Mode::exact && request.settings.support_bins.count > 0 &&
            Candidates(options(), static_cast<int32_t>(request.prompt_end()) + num_steps)
                .need_scores() &&
            (!selected_at || length - *selected_at >= options().min_gap);
   }
-  // No support is needed after the last token.
+  // Whether the next slow step refreshes the support. None is needed after the last token.
   bool refreshes() const {
     return (takes_fast_steps() || owes_histogram()) && num_steps + 1 < request.settings.max_tokens;
   }
-  // Spans may be a few tokens long, and a support that still drafts well outlasts them.
+  // Whether to skip the Selector. Exact mode's slow steps may be only a few tokens apart, so a
+  // recent selection is kept while its drafts are being accepted.
   bool keeps_selection() const {
     return !drafts.empty() && selected_at && length - *selected_at < options().min_gap &&
            (num_accepted > 0 || num_checked == 0) && !drafter->is_always_right();
   }
-  // Whether the rows that it prefills next are `other`'s too.
+  // Whether the next page that this sequence prefills is shared with `other`.
   bool prefills_with(const SequenceState& other) const {
     const size_t index = length / kPageTokens;
     const std::vector<Digest>& own = request.names.pages;

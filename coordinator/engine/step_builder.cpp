@@ -15,7 +15,7 @@ class Scheduler::StepBuilder {
       scheduler.pages_.catch_up(state);
       const SharedPage* frontier = scheduler.pages_.frontier(state);
       if (frontier != nullptr && !frontiers.insert(frontier).second)
-        continue;  // an older one fills it
+        continue;  // an older sequence is filling the same shared page
       if (state.chunk_rows_left() > 0) {
         const bool is_costly = 2 * cost_.fixed_seconds(state.length) > settings_.latency_target;
         (is_costly ? costly_ : chunks_).push_back({id, state.length, state.chunk_rows_left()});
@@ -25,7 +25,8 @@ class Scheduler::StepBuilder {
     }
   }
 
-  // Those that have waited longest come first, in case their evidence does not all fit.
+  // Adds the tails that are due, and then the prefill chunks. The tails that have waited longest
+  // come first, in case the evidence of all of them does not fit.
   void add_shared_rows() {
     std::ranges::stable_sort(tails_, {}, [&](SequenceId id) { return state_of(id).last_plan; });
     for (const SequenceId id : tails_) {
@@ -76,7 +77,8 @@ class Scheduler::StepBuilder {
     return num_pages * kPageTokens - state.length % kPageTokens;
   }
 
-  // The first drafts and the first refresh of a step always fit.
+  // Returns whether the step has room for this tail's drafts and evidence, and if so counts them.
+  // The first tail with drafts, and the first with evidence, are exempt from those limits.
   bool try_take_tail(SequenceState& state) {
     if (state.request.starts_with_others && state.is_prefilling() &&
         !(chunks_.empty() && costly_.empty()))
@@ -149,7 +151,7 @@ class Scheduler::StepBuilder {
   int64_t spare_pages_ = scheduler_.ledger_.spare_device_pages();
 };
 
-// Steps that a costly chunk has to itself alternate with those that all others share.
+// A costly chunk gets a step to itself. Such steps alternate with steps for all other sequences.
 void Scheduler::build_step(Plan& plan) {
   StepBuilder step(*this, plan);
   if (last_was_alone_ || !step.has_costly_chunk()) step.add_shared_rows();

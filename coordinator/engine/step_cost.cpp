@@ -21,7 +21,7 @@ ModelCost ModelCost::of(const ModelConfig& config, int64_t step_bytes) {
       .pair_flops = attention_flops(config),
       .unchosen_bytes = bytes_each * static_cast<double>(counts.unchosen),
       .unchosen_share = 1 - experts.routing.num_chosen / static_cast<double>(experts.num_experts),
-      // Two rows' evidence, in about four passes.
+      // The Selector passes about four times over the evidence of two rows.
       .refresh_bytes = 4.0 * config.num_layers() *
                        (2 * config.heads.num_heads + config.heads.num_kv_heads) * sizeof(float)};
 }
@@ -76,7 +76,7 @@ double StepCost::row_seconds(int64_t position, int64_t num_rows) const {
   return rows(position, num_rows).flops * seconds_per_flop_;
 }
 
-// The root of rows(position, n).flops = flops, in the form that loses no digits.
+// Solves the quadratic rows(position, n).flops = flops for n, in the numerically stable form.
 int64_t StepCost::rows_within(int64_t position, double seconds) const {
   const double flops = std::max(seconds, 0.0) / seconds_per_flop_;
   const double first_row = model_.row_flops + model_.pair_flops * static_cast<double>(position);
@@ -84,15 +84,15 @@ int64_t StepCost::rows_within(int64_t position, double seconds) const {
   return static_cast<int64_t>(std::min(2 * flops / (first_row + root), double{INT32_MAX}));
 }
 
-// However few the rows, one rank multiplies a share of them. The ranks together could do this many
-// whole rows in that time.
+// Even a tiny chunk takes as long as one rank needs for kMinShareRows rows, so the least chunk is
+// what all ranks together can do in that time, or in the step's fixed time if that is longer.
 int64_t StepCost::least_chunk_rows(int64_t position) const {
   const double flops = static_cast<double>(num_ranks_ * kMinShareRows) * model_.row_flops;
   return 1 + rows_within(position, std::max(fixed_seconds(position), flops * seconds_per_flop_));
 }
 
 void StepCost::observe(const Work& work, double measured_seconds, const ColdReads& reads) {
-  // A figure that keeps exact mode from drafting would otherwise never be corrected.
+  // An old fast step time is dropped. If it stopped exact mode drafting, nothing would correct it.
   constexpr int64_t kStaleAfter = 32;
   if (++slow_steps_since_fast_ > kStaleAfter) fast_seconds_.reset();
   observe_busy(work, std::max(measured_seconds - reads.wait_seconds, measured_seconds / 20));
@@ -100,14 +100,14 @@ void StepCost::observe(const Work& work, double measured_seconds, const ColdRead
     const double measured = reads.disk_seconds / static_cast<double>(reads.disk_bytes);
     seconds_per_disk_byte_ += (measured - seconds_per_disk_byte_) / 4;
   }
-  // A step of short sequences says nothing of where the disk begins.
+  // Only a step that read from the disk, or was expected to, shows where the disk's pages begin.
   if (reads.disk_bytes > 0 || work.disk_bytes > 0)
     first_on_disk_ = std::min<int64_t>(reads.first_disk_position, memory_tokens_);
 }
 
-// A Kalman filter on the logarithms of the two costs. A step says most about the cost that it spent
-// most on, and moves the other as far as the two are thought to go together. One freak step, such
-// as the first after a pause, counts as no more than three times too slow.
+// A Kalman filter on the logarithms of the costs per byte and per flop. A step mostly corrects the
+// cost that dominated it, and moves the other according to their covariance. An outlier, such as
+// the first step after a pause, counts as at most three times slower than predicted.
 void StepCost::observe_busy(const Work& work, double measured_seconds) {
   constexpr double kNoise = 0.05, kCommonDrift = 0.005,
                    kOwnDrift = 0.001;  // variances, for one step
@@ -120,7 +120,7 @@ void StepCost::observe_busy(const Work& work, double measured_seconds) {
   seconds_per_byte_ *= std::exp(with_bytes / variance * error);
   seconds_per_flop_ *= std::exp(with_flops / variance * error);
 
-  // A cost that no step tests must not grow ever more doubtful, and then leap.
+  // A cost's own drift stops at a variance of 1, or an untested cost would jump on one sample.
   const auto drifted = [](double doubt) {
     return doubt + (doubt < 1 ? kOwnDrift : 0) + kCommonDrift;
   };

@@ -1,4 +1,4 @@
-// What the engine takes and what it refuses, on its clients' threads.
+// The checks that accept or refuse new sequences. They run on the clients' threads.
 #include <algorithm>
 
 #include "coordinator/engine/engine.h"
@@ -80,9 +80,9 @@ void Engine::check_fits_queue(int64_t num_sequences, int64_t num_tokens) const {
       "prompt");
 }
 
-// The last sixteenth of the queue is kept for tenants that hold little of it, and half of that for
-// any tenant's plain requests of one sequence. A request that fits an empty queue is always taken
-// by one.
+// The last sixteenth of the queue is reserved for tenants that hold little of it. Single sequences
+// that are not jobs may use half of that reserve, or all if their tenant holds at most half of the
+// queue. An empty queue takes any request that fits.
 void Engine::check_has_room(const Party& party, const Queued& more) const {
   const auto found = queued_by_tenant_.find(party.tenant);
   const Queued own = found == queued_by_tenant_.end() ? Queued{} : found->second;

@@ -55,7 +55,7 @@ void TraceFile::add(int rank, std::span<const TraceEvent> events) try {
 } catch (const InputError& error) {
   log_warning("the trace ends here: {}", error.what());
   if (!file_) return;
-  // A write that failed part of the way has covered the end.
+  // A partial write may have overwritten the closing bracket, so restore it.
   if (::pwrite(file_->get(), kTraceEnd.begin(), kTraceEnd.size(), size_) < 0 ||
       ::ftruncate(file_->get(), size_ + std::ssize(kTraceEnd)) != 0)
     log_warning("its last entry may be cut short: {}", system_reason());

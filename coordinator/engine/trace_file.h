@@ -16,9 +16,9 @@ class TraceFile {
   // Throws InputError.
   TraceFile(const std::filesystem::path& path, int num_ranks, int64_t max_bytes = kMaxBytes);
 
-  // It closes, with a warning, at its limit or when a write fails.
+  // The file closes, with a warning, when it reaches its size limit or a write fails.
   bool is_open() const { return file_.has_value(); }
-  // The times are rank 0's. The file is whole JSON after each call.
+  // The events' times must be on rank 0's clock. The file is valid JSON after each call.
   void add(int rank, std::span<const TraceEvent> events);
 
  private:

@@ -1,4 +1,4 @@
-// Brings the ranks' events onto rank 0's clock, and to those who want them.
+// Converts the ranks' trace events to rank 0's clock, and writes them to a file or keeps them.
 #pragma once
 
 #include <memory>
@@ -20,8 +20,9 @@ class Tracer {
   void start_keeping() { kept_.emplace(offsets_.size()); }
   RankEvents stop_keeping() { return std::exchange(kept_, std::nullopt).value_or(RankEvents()); }
 
-  // A rank's round lies between the sending of its plan and the hearing of its report. Its clock's
-  // offset moves as little as that demands: never on one host, and else to within a message's time.
+  // A rank's round must lie between sending its plan and receiving its report. The clock offset
+  // changes just enough to make that true, so it stays 0 on one host, and is otherwise right to
+  // within a message's latency.
   void add(int rank, Report& report, Clock::time_point sent_at, Clock::time_point heard_at) {
     Clock::duration& offset = offsets_[rank];
     offset = std::max(std::min(offset, heard_at - report.ended_at), sent_at - report.began_at);

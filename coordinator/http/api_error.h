@@ -20,7 +20,7 @@ HttpResponse error_response(unsigned status, const std::string& message,
 
 HttpResponse error_response(const InputError& error);
 
-// Messages may quote a request's text, so the line has only the route and the status.
+// Logs only the route and the status, because an error's message may quote the request's text.
 void log_refusal(const HttpRequest& request, const HttpResponse& response);
 
 // A 429 that says when to try again.

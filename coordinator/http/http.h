@@ -1,4 +1,4 @@
-// HTTP as the API sees it, with nothing of the library behind it.
+// The HTTP types that the API uses, independent of the library that implements the server.
 #pragma once
 
 #include <algorithm>
@@ -41,22 +41,22 @@ struct HttpResponse {
 
 std::string percent_decoded(std::string_view text);
 
-// Of a stream of server-sent events.
+// The status and headers that start a stream of server-sent events.
 HttpResponse event_stream_head();
 
-// The way back to one client. Safe from any thread, never blocks, and does nothing once the client
-// has left. Either `send` once, or `begin_stream`, any number of `write`s and `end_stream`.
+// The reply to one request. It is thread-safe, never blocks, and does nothing once the client has
+// left. Call either `send` once, or `begin_stream`, any number of `write`s and `end_stream`.
 class HttpReply {
  public:
   virtual ~HttpReply() = default;
 
   virtual void send(HttpResponse response) = 0;
-  // The same for a response that takes long to make, which is done on one of the server's threads.
+  // Like `send`, for a response that is slow to build: `make` runs on one of the server's threads.
   virtual void send_later(std::function<HttpResponse()> make) = 0;
   virtual void begin_stream(HttpResponse head) = 0;
   virtual void write(const std::string& bytes) = 0;
   virtual void end_stream() = 0;
-  // `callback` runs once if the client leaves before the reply is whole; at once, if it has left.
+  // `callback` runs once if the client leaves before the reply ends, immediately if it already has.
   virtual void on_abandoned(std::function<void()> callback) = 0;
 };
 
@@ -64,13 +64,13 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
-  // Called before the body is read. A response here is the whole answer.
+  // Called before the body is read. If it returns a response, `handle` is not called.
   virtual std::optional<HttpResponse> screen(const HttpRequest& head) const = 0;
   // Headers to add to any response to this request.
   virtual std::map<std::string, std::string> extra_headers(const HttpRequest& head) const = 0;
-  // Whether it may be handled on the network's thread. All others go to a pool of threads.
+  // Whether the request is quick enough for the network's thread. Others go to a thread pool.
   virtual bool is_instant(const HttpRequest& request) const = 0;
-  // Whether it is answered even when there are too many connections.
+  // Whether the request is answered even when there are too many connections.
   virtual bool is_monitoring(const HttpRequest& head) const = 0;
   virtual void handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) = 0;
 };

@@ -11,7 +11,7 @@
 
 namespace sfi {
 
-// What a server's connections share. It outlives them.
+// The state that a server's connections share. It must outlive them.
 struct HttpShared {
   HttpLimits limits;
   HttpHandler* handler = nullptr;

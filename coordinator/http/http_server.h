@@ -10,7 +10,7 @@ namespace sfi {
 
 class HttpServer {
  public:
-  // Takes the port, so that a clash is found before any slow work. Port 0 picks a free one.
+  // Binds the port, so that a conflict is found before the model loads. Port 0 picks a free one.
   // Throws InputError.
   HttpServer(const std::string& host, int port, const HttpLimits& limits);
   ~HttpServer();
@@ -19,7 +19,7 @@ class HttpServer {
   int port() const;
   bool is_loopback() const;
 
-  // Until this, connections are refused. Throws InputError.
+  // Starts to accept connections, which are refused until then. Throws InputError.
   void listen();
 
   // Serves on the calling thread until `should_stop`, which it polls. Then it calls `on_stop`,

@@ -35,7 +35,7 @@ class ReplyQueue : public HttpReply {
   void write(const std::string& bytes) override {
     bool overflows = false;
     change([&] {
-      // One large event is no backlog.
+      // The largest write is left out, so that one big event does not look like a stalled client.
       largest_write_ = std::max(pending_.bytes.empty() ? 0 : largest_write_, std::ssize(bytes));
       pending_.bytes += bytes;
       overflows = std::ssize(pending_.bytes) - largest_write_ > max_unsent_bytes_;
@@ -66,7 +66,8 @@ class ReplyQueue : public HttpReply {
             std::exchange(pending_.make, {})};
   }
 
-  // After this, `wake` is never called again. It changes nothing once the reply has ended.
+  // Drops the reply and runs the `on_abandoned` callback, unless the reply has ended. `wake` is
+  // never called afterwards.
   void abandon() {
     std::function<void()> callback;
     change([&] {
@@ -89,7 +90,7 @@ class ReplyQueue : public HttpReply {
   std::function<void()> wake_;
   int64_t max_unsent_bytes_;
   Pending pending_;
-  int64_t largest_write_ = 0;  // of those that are pending
+  int64_t largest_write_ = 0;  // among the writes that are not taken yet
   std::function<void()> on_abandoned_;
 };
 

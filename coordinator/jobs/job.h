@@ -21,7 +21,7 @@ inline std::string_view name_of(JobStatus status) {
 // Throws InputError.
 JobStatus parse_job_status(std::string_view name);
 
-// What a client is told of a job, but for its result. Times are Unix seconds.
+// What a client is told about a job, apart from its result. Times are Unix seconds.
 struct JobSummary {
   std::string id;
   std::string url;
@@ -38,10 +38,10 @@ struct JobSummary {
   std::string to_text(std::string_view result = {}) const;
 };
 
-// The text of one run of a job.
+// The text events of one run of a job. A job runs again from the start after an interruption.
 struct JobEvents {
-  std::string run;    // a new id for each
-  std::string lines;  // of JSON, each ending in a line break
+  std::string run;    // a random id, new for each run
+  std::string lines;  // one JSON event on each line, ending in a line break
 };
 
 }  // namespace sfi

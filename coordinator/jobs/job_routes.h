@@ -5,7 +5,7 @@
 
 namespace sfi {
 
-// What the routes refer to outlives them.
+// The arguments must outlive the routes.
 std::vector<ApiRoute> job_routes(Jobs& jobs, const ServedModel& model);
 
 }  // namespace sfi

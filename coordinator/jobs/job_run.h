@@ -7,20 +7,20 @@
 
 namespace sfi {
 
-// What one run of a job has produced so far, in memory. Safe from any thread.
+// Holds in memory what one run of a job has produced so far. It is thread-safe, except `result`.
 class JobRun : public AnswerSink {
  public:
   // `on_ended` is called on the engine's thread.
   JobRun(JobSummary job, std::function<void()> on_ended);
 
-  // As running, even once it has an ending: a job ends when that is on the disk.
+  // The status stays `running` even after an ending, because a job ends only when that is stored.
   JobSummary summary() const;
   std::optional<Ending> ending() const;
-  // Why it failed.
+  // The error message, if the run failed.
   std::string failure() const;
-  // All text so far is in the events that `reader` gets.
+  // Calls `reader` with events that hold all text so far.
   void read(const std::function<void(const JobEvents&)>& reader);
-  // Once it has completed, and from one thread at a time. The first call may take seconds.
+  // The JSON result of a completed run. Call it from one thread at a time; it may take seconds.
   const std::string& result();
 
   void on_progress(const Answer& answer) override;
@@ -28,7 +28,7 @@ class JobRun : public AnswerSink {
   void on_end(const Answer& answer) override;
 
  private:
-  // These two need the mutex.
+  // The caller of these two must hold `mutex_`.
   void add_event(int64_t index, const Delta& delta, std::span<const int64_t> slow_at);
   void flush();
 
@@ -36,14 +36,14 @@ class JobRun : public AnswerSink {
   std::function<void()> on_ended_;
   JobSummary job_;
   JobEvents events_;
-  // By choice. Text waits here until someone reads, since an event for each token would take many
-  // times the memory of the answer.
+  // Text that is in no event yet, by choice index. It accumulates until someone reads, because an
+  // event for each token would take many times the memory of the answer.
   std::map<int64_t, Delta> unread_;
-  std::shared_ptr<const Answer> answer_;  // from its end until `result_` is made
+  std::shared_ptr<const Answer> answer_;  // held from the end until `result_` is built
   std::string result_;
   std::optional<Ending> ending_;
   std::string failure_;
-  size_t num_slow_told_ = 0;  // on the engine's thread
+  size_t num_slow_told_ = 0;  // entries of `slow_at` that are in events already
 };
 
 }  // namespace sfi

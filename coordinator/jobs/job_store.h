@@ -26,50 +26,50 @@ struct JobQuery {
 
 struct UnfinishedJob {
   std::string id;
-  bool is_suspect;  // it was running at a crash, and has got no further since
+  bool is_suspect;  // it was running at a crash, and has made no new progress since
   Tenant tenant;
 };
 
-// Jobs on disk. Every change is there when its call returns, or else it throws InputError and has
-// changed nothing. One thread at a time may use it.
+// The SQLite store of jobs. A call either makes its change durable before it returns, or throws
+// InputError and changes nothing. One thread at a time may use the store.
 class JobStore {
  public:
   // Upgrades a store of an earlier format, and refuses a later one. Only jobs of the model with
   // that fingerprint are run.
   JobStore(const StateFolder& folder, const ModelFingerprint& fingerprint, int64_t max_bytes);
 
-  // A key keeps its tenant for good. A key that is new and alone takes the first tenant over, and
-  // so does the first of several if no key has ever had that tenant.
+  // Maps API keys to tenants, and remembers the mapping. A new key gets the default tenant if it is
+  // the only key, so that a rotated key keeps its jobs, or if no stored key has that tenant.
   std::map<std::string, Tenant> assign_tenants(const std::vector<std::string>& keys);
 
-  // Queues again the jobs that were running at a crash, or fails one that keeps causing them.
+  // Requeues the jobs that were running at a crash, and fails any that keeps causing crashes.
   void recover();
 
   void add(const JobSummary& job, const StoredRequest& request, const Idempotency& idempotency);
-  // Refuses a key that came with another body.
+  // Returns the id of the job that used this key. Throws InputError if that job had another body.
   std::optional<std::string> find_repeated(const Tenant& tenant, const Idempotency& idempotency);
 
-  // Throws InputError if there is none, or if it is not that tenant's.
+  // Throws InputError if the job does not exist, or belongs to another tenant than the one given.
   JobSummary find(const std::string& id, const std::optional<Tenant>& tenant = std::nullopt);
   // Newest first.
   std::vector<JobSummary> list(const JobQuery& query);
   StoredRequest request(const std::string& id);
   std::string result(const std::string& id);
   JobEvents events(const std::string& id);
-  // Suspects first; then each tenant's oldest, each tenant's second oldest, and so on.
+  // Lists suspects first, then each tenant's oldest job, each tenant's second oldest, and so on.
   std::vector<UnfinishedJob> unfinished(int64_t limit);
   int64_t count_of_other_models();
 
-  // Writes the status and progress of jobs that have not ended. One that has got further than at
-  // any crash is no longer a suspect.
+  // Writes the status and progress of unfinished jobs. A job that has got further than at any crash
+  // is no longer a suspect.
   void update(std::span<const JobSummary> jobs);
-  // `result` is JSON if it completed, and else empty.
+  // `result` is JSON if the job completed, and otherwise empty.
   void finish(const JobSummary& job, std::string_view result, const JobEvents& events);
-  // These overwrite what they remove, and list the pages that no job uses any more. The second
-  // returns whether it erased any job.
+  // Both overwrite the deleted data on disk, and add the pages that no job uses any more to
+  // `unused_pages`. The second returns whether it erased any job.
   void erase(const std::string& id);
   bool erase_ended_before(int64_t time);
-  // Sorted. They stay listed, across restarts, until they are known to be erased.
+  // The sorted names of deleted jobs' pages. They stay listed across restarts, until forgotten.
   std::vector<Digest> unused_pages();
   void forget_unused(std::span<const Digest> names);
 

@@ -16,11 +16,11 @@ struct JobSettings {
   int64_t max_store_bytes = 10 * kGiB;
 };
 
-// Takes jobs from the store through the engine and back, on a thread of its own. Safe from any
-// thread but the engine's, which never waits for the disk. Calls throw InputError.
+// Runs stored jobs on the engine and stores their results, on its own thread. Any thread may call
+// it except the engine's, which must never wait for the disk. Calls may throw InputError.
 class Jobs {
  public:
-  // The first three outlive it.
+  // `engine`, `model` and `store` must outlive this object.
   Jobs(Engine& engine, const ServedModel& model, JobStore& store, const JobSettings& settings);
   Jobs(const Jobs&) = delete;
   Jobs& operator=(const Jobs&) = delete;
@@ -30,24 +30,24 @@ class Jobs {
   std::optional<std::string> find_repeated(const Tenant& tenant, const Idempotency& idempotency);
   std::string add(const Request& request, const Idempotency& idempotency);
 
-  // Throws as for a job that does not exist, unless it is that tenant's.
+  // Throws the same error for another tenant's job as for one that does not exist.
   void check_owner(const std::string& id, const Tenant& tenant);
-  // As JSON, with its result.
+  // Returns the job as JSON, with its result if it has one.
   std::string describe(const std::string& id);
   std::vector<JobSummary> list(const JobQuery& query);
   void follow(const std::string& id, std::shared_ptr<HttpReply> reply,
               std::string_view last_event_id);
-  // A job that has ended stays as it is.
+  // Cancelling a job that has ended does nothing.
   void cancel(const std::string& id);
-  // Waits until the pages that only this job used are off the disks too.
+  // Deletes the job, and blocks until the KV pages that only it used are off the disks too.
   void erase(const std::string& id);
 
-  // Ends the event streams. Running jobs go back to the queue if it `is_drain`; otherwise the next
-  // start counts a crash. One thread may call it.
+  // Stops the thread and ends the event streams. If `is_drain`, running jobs go back to the queue;
+  // otherwise the next start treats them as crashed. Only one thread may call it.
   void stop(bool is_drain);
 
  private:
-  // Of a queued job that this server has no room for.
+  // Why a queued job cannot start now, and until when it is held back.
   struct Hold {
     std::string reason;
     Clock::time_point until = Clock::time_point::max();
@@ -58,7 +58,7 @@ class Jobs {
     std::vector<SequenceId> sequences;
   };
 
-  // The engine may call back after this object is gone.
+  // Wakes the jobs' thread. It is shared, because the engine may ring it after Jobs is destroyed.
   struct Alarm {
     std::mutex mutex;
     std::condition_variable rung;
@@ -69,7 +69,7 @@ class Jobs {
     bool wait(Seconds timeout);
   };
 
-  // These need the mutex.
+  // The caller of these must hold `mutex_`.
   JobSummary summary(const std::string& id);
   void attempt(const std::function<void()>& chore);
   void warn(const std::exception& error);
@@ -84,7 +84,7 @@ class Jobs {
   void drop_run(const std::string& id);
   void set_status(const std::vector<std::string>& ids, JobStatus status);
 
-  // It waits for the engine, so the caller must not hold the mutex.
+  // This waits for the engine, so the caller must not hold `mutex_`.
   void erase_unused_pages();
   void run();
   void end_thread();
@@ -94,7 +94,7 @@ class Jobs {
   const JobSettings settings_;
   const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
 
-  std::mutex erasing_;  // taken before the other
+  std::mutex erasing_;  // locked before `mutex_`
   std::mutex mutex_;
   JobStore& store_;
   std::map<std::string, Running> running_;
@@ -102,7 +102,7 @@ class Jobs {
   std::multimap<std::string, JobFollower> followers_;
   std::optional<Clock::time_point> warned_at_;
   bool runs_suspect_ = false;
-  bool owes_erasure_ = !store_.unused_pages().empty();  // of pages
+  bool owes_erasure_ = !store_.unused_pages().empty();  // pages await erasure
   bool is_stopping_ = false;
 
   std::thread thread_;

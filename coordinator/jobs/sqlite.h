@@ -22,7 +22,7 @@ class Database {
   using Parameter =
       std::variant<std::nullptr_t, int64_t, std::string_view, std::span<const std::byte>>;
 
-  // Valid during the call that gets it. A null reads as 0, or as empty.
+  // A row is valid only during the callback that gets it. NULL reads as 0, or as empty.
   class Row {
    public:
     explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
@@ -36,13 +36,13 @@ class Database {
 
   explicit Database(const std::filesystem::path& path);
 
-  // Any number of statements, without parameters.
+  // Runs any number of statements, without parameters.
   void run_script(const char* sql);
   void run(const char* sql, std::initializer_list<Parameter> parameters = {},
            const std::function<void(const Row&)>& on_row = nullptr);
-  // The first column of the last row.
+  // Runs a query, and returns the first column of its last row.
   int64_t integer(const char* sql, std::initializer_list<Parameter> parameters = {});
-  // All of `body` is on the disk when this returns, or none of it is.
+  // Runs `body` atomically, and commits its changes to the disk before returning.
   void transaction(const std::function<void()>& body);
 
  private:

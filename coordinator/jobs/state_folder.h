@@ -6,14 +6,14 @@
 
 namespace sfi {
 
-// A server's folder, held for this process alone.
+// A server's state folder, locked for this process.
 class StateFolder {
  public:
-  // Makes it if need be, private to the user. Refuses one that another server holds.
+  // Creates the folder if needed, private to the user. Refuses one that another server has locked.
   explicit StateFolder(const std::filesystem::path& path);
 
   const std::filesystem::path& path() const { return path_; }
-  // Makes it, empty and private to the user, unless it exists.
+  // Returns the file's path, after creating it empty and private to the user if it does not exist.
   std::filesystem::path private_file(const char* name) const;
 
  private:

@@ -10,13 +10,13 @@ struct StoredRequest {
   std::vector<Token> tokens;  // the prompts, end to end
 
   static StoredRequest of(const Request& request);
-  // Throws InputError if this server's limits refuse it.
+  // Rebuilds the request. Throws InputError if it is damaged or exceeds this server's limits.
   Request restore(const ServedModel& model) const;
-  // Of its prompts' full pages. Throws InputError if it is damaged.
+  // The prefix cache's names for the prompts' full pages. Throws InputError if the data is damaged.
   std::vector<Digest> page_names(const Tenant& tenant) const;
 };
 
-// Names a model wherever it lies.
+// Identifies a model by its contents, independently of its path.
 struct ModelFingerprint {
   std::string whole;    // from its vocabulary, its shape and every tensor
   std::string sampled;  // as job store format 1 named it, from a sample of its weights

@@ -101,7 +101,7 @@ std::vector<SequenceId> Answer::start(Engine& engine, const Tokenizer& tokenizer
   return engine.submit(std::move(submissions));
 }
 
-// Each prompt's first choice has the request's own seed, so it gives what it would give alone.
+// Each prompt's first choice keeps the request's seed, so its output does not depend on `n`.
 void Answer::add_choices(size_t prompt_index, const std::shared_ptr<Answer>& self,
                          std::vector<Submission>& submissions) {
   std::vector<Token>& prompt = request_.prompts[prompt_index];

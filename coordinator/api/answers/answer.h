@@ -11,7 +11,7 @@ namespace sfi {
 
 class Answer;
 
-// Of all of a request's choices.
+// The progress of all of a request's choices together.
 struct AnswerProgress {
   int64_t prompt_tokens = 0;
   int64_t prefilled_tokens = 0;
@@ -24,7 +24,7 @@ struct AnswerProgress {
 class AnswerSink {
  public:
   virtual ~AnswerSink() = default;
-  // Between rounds.
+  // Called between rounds.
   virtual void on_progress(const Answer& /*answer*/) {}
   // Returning false stops that choice.
   virtual bool on_delta(const Answer& /*answer*/, int64_t /*index*/, const Delta& /*delta*/) {
@@ -39,7 +39,8 @@ class Answer : public std::enable_shared_from_this<Answer> {
  public:
   // Throws InputError if the engine can never run the request.
   static void check(const Engine& engine, const Request& request);
-  // Returns what to cancel. Throws as Engine::submit does, and then never calls `sink`.
+  // Submits the request, and returns its sequences' ids for Engine::cancel. If Engine::submit
+  // throws, the exception passes on and `sink` is never called.
   static std::vector<SequenceId> start(Engine& engine, const Tokenizer& tokenizer, Request request,
                                        std::shared_ptr<AnswerSink> sink);
 
@@ -52,8 +53,8 @@ class Answer : public std::enable_shared_from_this<Answer> {
   const StepDetails& details() const { return details_; }
   AnswerProgress progress() const;
 
-  // The rest is for `on_end`. The choices' counts are added up, and it has failed, or been
-  // cancelled, if any choice has.
+  // The functions below are valid from `on_end` on. The outcome sums the choices' counts, and takes
+  // the worst of their endings.
   const Outcome& outcome() const { return outcome_; }
   bool is_complete() const {
     return outcome_.ending == Ending::stop || outcome_.ending == Ending::length;
@@ -61,10 +62,10 @@ class Answer : public std::enable_shared_from_this<Answer> {
   std::span<const Delta> choices() const { return choices_; }
   Json usage() const;
   Json steps() const;
-  // The whole reply as JSON, of a request that does not stream. It may take seconds, so a sink
-  // keeps the answer, which no longer changes, and calls this on another thread.
+  // The JSON reply to a request that does not stream. Building it may take seconds, so a sink
+  // should keep the finished Answer and call this off the engine's thread.
   std::string result() const;
-  // One line, with no text of the prompt or the answer.
+  // Logs one line of counts and times, without any text of the prompt or the answer.
   void log(const std::string& name) const;
 
  private:
@@ -80,8 +81,8 @@ class Answer : public std::enable_shared_from_this<Answer> {
   const int64_t prompt_tokens_;
   const std::string id_;
   const std::time_t created_at_ = std::time(nullptr);
-  std::shared_ptr<AnswerSink> sink_;  // until the end
-  std::vector<Delta> choices_;        // unless it streams
+  std::shared_ptr<AnswerSink> sink_;  // released at the end
+  std::vector<Delta> choices_;        // each choice's output; empty for a stream
   std::vector<Progress> progress_;    // by choice
   int64_t num_generated_ = 0;
   int64_t num_ended_ = 0;

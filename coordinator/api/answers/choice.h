@@ -11,7 +11,7 @@ namespace sfi {
 // Turns one sequence's tokens into what its client sees.
 class Choice {
  public:
-  // `options` and `tokenizer` outlive it.
+  // `options` and `tokenizer` must outlive the Choice.
   Choice(const ReplyOptions& options, const Tokenizer& tokenizer, bool wants_scores)
       : options_(options),
         tokenizer_(tokenizer),
@@ -19,7 +19,7 @@ class Choice {
         content_(options.stops),
         parser_(options.output) {}
 
-  // `scores` is empty unless they are wanted.
+  // Returns the prompt as output. `scores` is empty unless log-probabilities were requested.
   Delta echo(std::span<const Token> prompt, std::span<const Sampled> scores);
   Delta push(const GeneratedToken& token);
   Delta finish(Ending ending);
@@ -35,7 +35,7 @@ class Choice {
   TextStream characters_{std::vector<std::string>()};
   TextStream content_;  // stop strings apply to the content alone, and so do scores
   OutputParser parser_;
-  std::vector<ScoredToken> held_scores_;  // until it is known that they are not of reasoning
+  std::vector<ScoredToken> held_scores_;  // held until the tokens are known not to be reasoning
   bool met_stop_token_ = false;
   int64_t text_offset_ = 0;
 };

@@ -10,7 +10,7 @@ namespace sfi {
 // A tool call, or more of its arguments.
 struct ToolCall {
   int64_t index = 0;
-  std::string id, name;  // only where the call starts
+  std::string id, name;  // set only in a call's first piece
   std::string arguments;
 };
 

@@ -34,7 +34,8 @@ class StreamedReply : public AnswerSink {
   StreamedReply(const Request& request, std::shared_ptr<HttpReply> reply)
       : reply_(std::move(reply)), events_(request.reply.dialect->events(request)) {}
 
-  // The headers go out without waiting for the prefill. It may race with the engine's calls.
+  // Sends the headers without waiting for the prefill. The request's thread and the engine's thread
+  // may both call this.
   void begin() {
     std::call_once(begun_, [&] { reply_->begin_stream(event_stream_head()); });
   }

@@ -53,8 +53,8 @@ void OutputParser::finish(Delta& out) {
   (state_ == State::thinking ? out.reasoning : out.text) += held;
 }
 
-// Moves to `passed` all that is held but for white space and the start of `tag`. Returns whether
-// the tag is whole.
+// Moves the held text to `passed`, except trailing white space and what may be the start of `tag`.
+// Returns whether the held text now ends in the whole tag.
 bool OutputParser::reaches(std::string_view tag, std::string& passed) {
   size_t certain = 0;
   while (!tag.starts_with(without_leading_space(std::string_view(held_).substr(certain))) ||
@@ -66,7 +66,8 @@ bool OutputParser::reaches(std::string_view tag, std::string& passed) {
   return held_.ends_with(tag);
 }
 
-// For a tag that can only come next.
+// Waits for a tag that can only come next. Goes to `found` once the tag is whole, or parses the
+// held text again in state `missed` once it cannot be the tag.
 void OutputParser::await(std::string_view tag, State found, State missed, Delta& out) {
   const std::string_view seen = without_leading_space(held_);
   if (seen == tag) {
@@ -161,7 +162,8 @@ void OutputParser::step_in_object(char c, Delta& out) {
   }
 }
 
-// Unless it `is_whole`, `object` has been closed just after an inner object opened.
+// Starts a tool call if `object` is one. Unless `is_whole`, `object` is the text up to the brace
+// that opens the arguments, with closing braces added so that it parses.
 bool OutputParser::try_start_call(const std::string& object, bool is_whole, Delta& out) try {
   const Json parsed = parse_json(object, "a tool call");
   const JsonField call(parsed, "");

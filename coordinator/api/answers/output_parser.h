@@ -14,42 +14,42 @@ inline constexpr std::string_view kCallOpening = "<tool_call>", kCallClosing = "
 // Granite 3's control token before a list of calls. The parser is given kCallOpening in its place.
 inline constexpr std::string_view kCallListOpening = "<|tool_call|>";
 
-// White space next to a tag is dropped. A call's arguments are passed on as they come once its name
-// is known; what turns out to be no call is content. The result does not depend on how the text is
-// cut into pieces.
+// White space next to a tag is dropped. A tool call's arguments are streamed once its name is
+// known, and text that turns out not to be a call becomes content. The result does not depend on
+// how the text is split between calls of `push`.
 class OutputParser {
  public:
-  // `format` outlives the parser.
+  // `format` must outlive the parser.
   explicit OutputParser(const OutputFormat& format);
 
-  // Both add to `out`. The text is whole characters.
+  // Both append to `out`. `text` must not split a UTF-8 character.
   void push(std::string_view text, Delta& out);
   void finish(Delta& out);
 
   int64_t num_calls() const { return num_calls_; }
-  // The white space that follows reasoning counts with it.
+  // White space that follows the reasoning counts as part of it.
   bool is_thinking() const {
     return state_ == State::thinking || (skips_space_ && num_calls_ == 0);
   }
   bool may_start_thinking() const { return state_ == State::before_thinking; }
-  // Whether the one call that was allowed is whole.
+  // Whether only one tool call was allowed, and it is complete.
   bool is_done() const { return state_ == State::done; }
 
  private:
   enum class State : uint8_t {
     before_thinking,
     thinking,
-    text,         // in which a tagged call may open
+    text,         // content, in which a tagged call may open
     before_call,  // only white space has come since a call's object could have begun
     head,         // in the object, before its arguments
     arguments,
-    rest,  // of the object
+    rest,  // in the object, after its arguments
     after_call,
     plain,  // nothing more is looked for
     done,
   };
 
-  // Where a JSON text has got to.
+  // Tracks brackets and strings in JSON text, one character at a time.
   struct Nesting {
     int64_t depth = 0;
     bool in_string = false, escaped = false;

@@ -7,7 +7,7 @@
 namespace sfi {
 namespace {
 
-constexpr int64_t kMaxShares = 1 << 20;  // in a reply, which is built in memory
+constexpr int64_t kMaxShares = 1 << 20;  // bounds the reply, which is built in memory
 
 }  // namespace
 
@@ -22,7 +22,7 @@ void StepDetails::add(const GeneratedToken& token) {
   if (lists_tokens_) token_ids_.push_back(token.sampled.chosen.token);
 }
 
-// A sequence that is recomputed sends them again.
+// A sequence that is recomputed after an eviction sends its histograms again; repeats are ignored.
 void StepDetails::add(const SupportShares& shares) {
   const int64_t at = index_at(shares.position);
   if (histograms_.contains(at)) return;

@@ -8,7 +8,7 @@
 
 namespace sfi {
 
-// What `trace` and `support_bins` tell of a request's first choice.
+// Collects what the `trace` and `support_bins` options report about a request's first choice.
 class StepDetails {
  public:
   explicit StepDetails(const Request& request);

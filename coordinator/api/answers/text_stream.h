@@ -10,13 +10,13 @@ namespace sfi {
 // anything that may be the start of a stop string.
 class TextStream {
  public:
-  // No stop string is empty.
+  // The stop strings must not be empty.
   explicit TextStream(std::vector<std::string> stops) : stops_(std::move(stops)) {}
 
   // Returns the text that is now certain. A stop string and all after it are dropped.
   std::string push(std::string_view bytes);
-  // For a token that is not shown: stops if its `spelling` ends a stop string. Returns as `push`
-  // does.
+  // Takes a hidden token, such as a control token, and stops if its `spelling` completes a stop
+  // string. Returns the text that is now certain.
   std::string pass_hidden(std::string_view spelling);
   // Returns what was held back.
   std::string finish();

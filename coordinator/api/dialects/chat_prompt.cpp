@@ -34,12 +34,13 @@ struct CallStyle {
   bool splits_turns = false;
 };
 
-// As transformers has it, as DeepSeek's templates want it, with no null at all, and with one
-// call a turn as Llama 3.2's does.
+// The styles to try, in order: transformers' own; arguments as text, for DeepSeek; no null content;
+// and one call in each turn, for Llama 3.2.
 constexpr std::array<CallStyle, 4> kCallStyles{
     {{true, true}, {true, false}, {false, true}, {false, true, true}}};
 
-// As in transformers, this follows a last message that is to be continued, and shows where to cut.
+// As in transformers, this mark is appended to a final message that is to be continued, and the
+// rendered prompt is cut where it appears.
 constexpr std::string_view kContinueMark = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 bool continues(const JsonField& body) { return body.boolean_or("continue_final_message", false); }
@@ -160,8 +161,8 @@ class ConversationReader {
     return template_.mentions("ipython") ? ToolFormat::bare : ToolFormat::none;
   }
 
-  // Returns whether they go into the prompt. They do even if none may be called, so that the prompt
-  // stays in the cache.
+  // Returns whether the tools go into the prompt. They do even with `tool_choice` "none", so that
+  // the prompt still hits the prefix cache.
   bool read_tools(ChatPrompt& prompt) const {
     OutputFormat& output = prompt.output;
     const std::optional<JsonField> choice = body_.fields.find("tool_choice");
@@ -325,7 +326,8 @@ class ConversationReader {
   int64_t num_argument_values_ = 0;
 };
 
-// A tag counts only if the template wrote it.
+// Whether the prompt ends inside a reasoning block, or the model may open one. A tag counts only if
+// the template wrote it, and not a message.
 Reasoning reasoning_after(const QuotedText& prompt, const ServedModel& model) {
   std::string_view end(prompt.text);
   if (!prompt.quoted.empty()) end.remove_prefix(prompt.quoted.back().end);
@@ -343,8 +345,8 @@ int64_t count_values(const Json& value) {
   return count;
 }
 
-// Rendering takes many times the memory of a body with many small parts, so this comes first. Every
-// message takes a token at least.
+// Refuses oversized chats before rendering, which takes many times the memory of a body with many
+// small parts. Each message takes at least one token.
 void check_size(const JsonField& body, const ServedModel& model) {
   const int64_t limit = model.limits.max_messages;
   const JsonField messages = body.at("messages");

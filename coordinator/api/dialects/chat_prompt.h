@@ -7,9 +7,9 @@ namespace sfi {
 struct ChatPrompt {
   QuotedText rendered;
   OutputFormat output;
-  std::vector<Token> barred;  // from the answer
+  std::vector<Token> barred;  // tokens that the model must not generate
 
-  // The template writes any BOS itself. The result refers to `rendered`.
+  // Adds no special tokens, since the template writes any BOS. The result refers to `rendered`.
   EncodeOptions encoding() const {
     return {.add_special_tokens = false, .quoted = rendered.quoted};
   }

@@ -36,7 +36,7 @@ class Completions : public OpenAiDialect {
   using OpenAiDialect::OpenAiDialect;
 
   Request read(const RequestBody& body, const ServedModel& model) const override {
-    constexpr int64_t kDefaultMaxTokens = 16;  // OpenAI's
+    constexpr int64_t kDefaultMaxTokens = 16;  // as in OpenAI's API
     refuse_unsupported(body.fields, Json::parse(R"({"tools": [], "messages": null})"));
     Request request = read_settings(body.fields, model, kDefaultMaxTokens);
     if (const auto count = body.fields.find("logprobs")) {

@@ -11,9 +11,9 @@ class EventWriter {
  public:
   virtual ~EventWriter() = default;
   virtual std::string on_delta(const Answer& answer, int64_t index, const Delta& delta) = 0;
-  // When nothing has been sent for a while.
+  // Called when nothing has been sent for a while, so that the client does not time out.
   virtual std::string keep_alive(const Answer& answer) = 0;
-  // Whether or not the answer is complete.
+  // Called last, whether or not the answer is complete.
   virtual std::string on_end(const Answer& answer) = 0;
 };
 
@@ -23,9 +23,9 @@ class Dialect {
  public:
   struct Facts {
     const char* path;
-    const char* prompt_field;  // that errors about the prompt's length name
+    const char* prompt_field;  // the field that errors about the prompt's length name
     const char* id_prefix;
-    int64_t logprob_bytes;  // that a reply spends on one log-probability, roughly
+    int64_t logprob_bytes;  // the rough size of one log-probability in a reply
   };
 
   explicit Dialect(const Facts& given) : facts(given) {}
@@ -36,7 +36,7 @@ class Dialect {
   virtual std::unique_ptr<EventWriter> events(const Request& request) const = 0;
   // The JSON reply to a complete answer that was not streamed.
   virtual std::string whole(const Answer& answer) const = 0;
-  // Rewrites a failure of its route, which comes in OpenAI's shape.
+  // Converts an error of this route from OpenAI's shape to the dialect's own.
   virtual HttpResponse error(HttpResponse response) const { return response; }
 
   const Facts facts;
@@ -44,7 +44,7 @@ class Dialect {
 
 const Dialect& chat_dialect();
 const Dialect& completions_dialect();
-// The build writes this function.
+// coordinator/CMakeLists.txt generates this function's definition.
 std::vector<const Dialect*> all_dialects();
 
 }  // namespace sfi

@@ -66,7 +66,7 @@ Json OpenAiDialect::choice(int64_t index, const Delta& delta, Part part) const {
   return choice;
 }
 
-// Each member that is an array is made a few tokens at a time.
+// Builds the arrays a few tokens at a time, so that no large JSON tree is ever in memory.
 void OpenAiDialect::append_logprobs(const Answer& answer, std::span<const ScoredToken> scores,
                                     std::string& text) const {
   constexpr size_t kAtOnce = 64;
@@ -132,7 +132,7 @@ class OpenAiDialect::Chunks : public EventWriter {
     return first_open() == std::ssize(choices_) ? "" : event(dump_json(last_));
   }
 
-  // Some clients ignore comments, so this is an empty chunk.
+  // Sends an empty chunk, because some clients ignore server-sent comments.
   std::string keep_alive(const Answer& answer) override {
     return first_open() == std::ssize(choices_) ? "" : on_delta(answer, first_open(), {});
   }

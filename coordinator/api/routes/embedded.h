@@ -5,7 +5,7 @@
 
 namespace sfi {
 
-// The text of a file that the build put in the program, by its path within coordinator/.
+// The contents of a file embedded in the program at build time, by its path within coordinator/.
 std::optional<std::string_view> embedded_file(std::string_view path);
 
 }  // namespace sfi

@@ -10,8 +10,8 @@
 namespace sfi {
 namespace {
 
-// A misspelt salt must not erase all of the tenant's pages. In a query, a plus sign is a space to
-// some clients and itself to others, so both salts go.
+// Unknown parameters are refused, so that a misspelt `cache_salt` cannot erase all of a tenant's
+// pages. Clients disagree on whether '+' in a query is a space, so both readings are returned.
 std::set<std::optional<Digest>> salts_named_by(const Call& call, const JsonLimits& limits) {
   std::set<std::optional<Digest>> salts;
   for (const Plus plus : {Plus::is_space, Plus::is_itself}) {

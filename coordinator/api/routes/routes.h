@@ -1,4 +1,4 @@
-// The routes that need no job store. What they refer to outlives them.
+// The routes that need no job store. The arguments must outlive the routes.
 #pragma once
 
 #include "coordinator/api/api.h"
@@ -26,7 +26,7 @@ std::vector<ApiRoute> text_routes(const Engine& engine, const ServedModel& model
 // Health, metrics, the cluster and the schema.
 std::vector<ApiRoute> status_routes(const Engine& engine, const std::vector<RankInfo>& ranks);
 
-// The files of coordinator/status_page/. They hold nothing of the server, and ask for the key.
+// Serves coordinator/status_page/. These static files need no API key; the page asks for one.
 std::vector<ApiRoute> status_page_routes();
 
 }  // namespace sfi

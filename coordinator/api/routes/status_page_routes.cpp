@@ -5,7 +5,7 @@
 namespace sfi {
 namespace {
 
-// Nothing from elsewhere, no inline code, and no string that becomes markup.
+// The page may load nothing from other origins, run no inline code, and turn no string into markup.
 constexpr const char* kContentPolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
