@@ -4,9 +4,8 @@
 
 #include <cmath>
 
-#include "model/generation_config.h"
-
 #include "coordinator/engine/draft_policy.h"
+#include "model/generation_config.h"
 
 namespace sfi {
 

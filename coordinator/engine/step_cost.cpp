@@ -109,8 +109,8 @@ void StepCost::observe(const Work& work, double measured_seconds, const ColdRead
 // cost that dominated it, and moves the other according to their covariance. An outlier, such as
 // the first step after a pause, counts as at most three times slower than predicted.
 void StepCost::observe_busy(const Work& work, double measured_seconds) {
-  constexpr double kNoise = 0.05, kCommonDrift = 0.005,
-                   kOwnDrift = 0.001;  // variances, for one step
+  // The variances of one step's measurement, and of the costs' drift between steps.
+  constexpr double kNoise = 0.05, kCommonDrift = 0.005, kOwnDrift = 0.001;
   const double predicted = busy_seconds(work);
   const double error = std::log(std::min(measured_seconds / predicted, 3.0));
   const double bytes_share = work.bytes * seconds_per_byte_ / predicted;

@@ -3,10 +3,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernels/device.h"
 #include "kvstore/cold_reads.h"
 #include "model/config.h"
-
-#include "kernels/device.h"
 
 namespace sfi {
 

@@ -4,7 +4,6 @@
 
 #include <bit>
 #include <ctime>
-#include <ranges>
 
 #include "common/log.h"
 #include "common/utf8.h"
