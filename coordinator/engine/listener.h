@@ -43,8 +43,8 @@ struct Outcome {
   double decode_seconds = 0;
 };
 
-// Receives one sequence's events, on the engine's thread. It must not block. If `on_progress`,
-// `on_prompt_scores` or `on_token` throws, only this sequence fails.
+// Receives one sequence's events, on the engine's thread. It must not block. If a call throws, only
+// this sequence fails.
 class Listener {
  public:
   virtual ~Listener() = default;

@@ -124,13 +124,13 @@ void Engine::record(const PromptScore& score) {
 }
 
 void Engine::record(const Observation& observation) {
-  const Active& active = active_.at(observation.sequence);
-  if (!active.ended) active.listener->on_observation(observation);
+  Active& active = active_.at(observation.sequence);
+  if (!active.ended) tell(active, [&] { active.listener->on_observation(observation); });
 }
 
 void Engine::record(const SupportShares& shares) {
-  const Active& active = active_.at(shares.sequence);
-  if (!active.ended) active.listener->on_support(shares);
+  Active& active = active_.at(shares.sequence);
+  if (!active.ended) tell(active, [&] { active.listener->on_support(shares); });
 }
 
 void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports, double seconds) {
