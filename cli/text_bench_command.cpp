@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "common/machine.h"
 #include "common/text_file.h"
+#include "measure/instruments.h"
 #include "measure/text/text_report.h"
 
 namespace sfi {
@@ -19,21 +20,6 @@ TextBenchSettings text_settings_of(const BenchCommandSettings& command) {
   text.max_tokens = bench.decode_tokens;
   text.repeats = bench.repeats;
   return text;
-}
-
-// The best of a few trials, by all ranks at once. The engine's own measurement would empty the
-// pools, and so erase the pages that --kv-dir keeps.
-double measure_peak_flops(Node& node) {
-  constexpr int kTrials = 3;
-  double best = 0;
-  for (int trial = 0; trial < kTrials; ++trial) {
-    double own = 0, total = 0;
-    node.control().agree([&] { own = node.device().measure_limits({}).flops; });
-    for (const std::string& each : node.control().all_gather(std::to_string(own)))
-      total += std::stod(each);
-    best = std::max(best, total);
-  }
-  return best;
 }
 
 }  // namespace
@@ -53,12 +39,13 @@ void text_bench_command(Job& job, const BenchCommandSettings& settings) {
     for (const int64_t context : bench.contexts) documents.emplace_back(model, text, context);
   });
   node.open_kv_folder(settings.node.tiers.folder ? Keeping::kept : Keeping::temporary);
-  const double peak_flops = measure_peak_flops(node);
   node.run_many(model.max_context, [&](const RunEngine& run_engine) {
-    TextReport report{model.name, node.device().description(), job.size(), peak_flops,
+    TextReport report{model.name, node.device().description(), job.size(), 0,
                       text_settings_of(settings)};
     const auto run = [&](const Storage& storage, const BenchDocument& document) {
       run_engine(storage, [&](Engine& engine, const HeldModel& held) {
+        for (int trial = 0; trial < 3 && report.runs.empty(); ++trial)
+          report.peak_flops = std::max(report.peak_flops, measure_limits(engine, 0, false).flops);
         report.runs.push_back(run_text_bench(engine, held, model, document, report.settings));
         report.runs.back().storage = storage;
       });

@@ -15,6 +15,7 @@ namespace sfi::wire {
 
 template <typename T>
 void write(const T& value, std::string& bytes) {
+  static_assert(!std::is_pointer_v<T> && !std::ranges::view<T>, "an address cannot be sent");
   if constexpr (std::is_trivially_copyable_v<T>) {
     bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
   } else if constexpr (std::ranges::range<T>) {

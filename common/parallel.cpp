@@ -9,8 +9,8 @@
 namespace sfi {
 namespace {
 
-// About what it costs to fall asleep and be woken.
-constexpr Seconds kSpinTime{100e-6};
+// Longer than the usual pause between two kernels of a step.
+constexpr Seconds kSpinTime{1e-3};
 
 // One thread's helpers.
 class Team {
@@ -26,9 +26,8 @@ class Team {
     }
     run_ = &run;
     num_tasks_ = num_tasks;
-    next_task_ = 1;
+    next_task_ = 0;
     for (int i = 0; i + 1 < num_threads; ++i) helpers_[i].set(State::invited);
-    run(0, 0);
     take_tasks(0);
     for (int i = 0; i + 1 < num_threads; ++i) {
       if (!helpers_[i].change(State::invited, State::idle)) helpers_[i].wait_while(State::working);
@@ -56,6 +55,7 @@ class Team {
     // After waking it spins again, or else a run of short loops would always find it asleep.
     void wait_while(State present) {
       for (auto start = Clock::now(); state == present;) {
+        std::this_thread::yield();  // the awaited thread may share this core
         if (Clock::now() - start < kSpinTime) continue;
         std::unique_lock lock(mutex);
         if (state == present) changed.wait(lock);
@@ -64,7 +64,7 @@ class Team {
     }
   };
 
-  void take_tasks(int thread) {
+  void take_tasks(int thread) noexcept {
     for (int64_t task = 0; (task = next_task_++) < num_tasks_;) (*run_)(task, thread);
   }
 

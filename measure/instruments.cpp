@@ -60,7 +60,7 @@ std::unique_ptr<Observer> Instruments::make_observer(const Admission& admission,
 
 std::string Instruments::run_task(const std::string& task, PageStore& store) {
   const auto [bytes, with_disk] = wire::decode<LimitsTask>(task);
-  expect(store.pool().num_pages() == 0, "an empty pool to measure in");
+  expect(bytes == 0 || store.pool().num_pages() == 0, "an empty pool to measure in");
   const DeviceBytes pool = store.pool().layer(0).data.as<std::byte>();
   MachineLimits limits{device_.measure_limits(pool.first(std::min(bytes, pool.size())))};
   if (const auto& disk = store.cold_tiers().disk; disk && with_disk)

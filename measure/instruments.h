@@ -34,7 +34,7 @@ struct MachineLimits : DeviceLimits {
   double disk_bytes_per_second = 0;
 };
 
-// Measures each rank's speeds, overwriting `bytes` of its pool, which must hold no pages.
+// Measures each rank's speeds, overwriting `bytes` of its pool, where no page may lie.
 MachineLimits measure_limits(Engine& engine, int64_t bytes, bool with_disk);
 
 // Puts whole pages of random KV before the prompt, so that a long context needs no prefill.

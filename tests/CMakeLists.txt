@@ -33,7 +33,7 @@ add_executable(sfi_unit_tests
   unit/engine_test.cpp unit/gather_test.cpp unit/job_store_test.cpp unit/output_parser_test.cpp
   unit/answer_checks_test.cpp unit/expert_model_test.cpp unit/families_test.cpp unit/plan_test.cpp
   unit/page_file_test.cpp unit/page_store_test.cpp unit/stored_pages_test.cpp unit/tiers_test.cpp
-  unit/ranks_test.cpp unit/resources_test.cpp unit/scheduler_test.cpp unit/text_stream_test.cpp
+  unit/parallel_test.cpp unit/ranks_test.cpp unit/resources_test.cpp unit/scheduler_test.cpp unit/text_stream_test.cpp
   unit/tokenizer_test.cpp unit/trace_test.cpp unit/traffic_test.cpp unit/trigger_test.cpp)
 target_link_libraries(sfi_unit_tests PRIVATE sfi_cli sfi_communicator_suite GTest::gmock_main)
 

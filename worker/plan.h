@@ -27,7 +27,7 @@ struct SequenceSettings {
   int32_t max_tokens = 0;
   bool ignore_eos = false;
   Penalties penalties;
-  // If there are any bins, the worker sends SupportShares after each new selection.
+  // If there are any bins, the worker sends a histogram after each new selection.
   SupportBins support_bins;
 };
 
@@ -123,17 +123,12 @@ struct PromptScore {
   Sampled scored{};
 };
 
-// Values that a sequence's Observer sends to its Listener on rank 0.
+// Values for a sequence's Listener on rank 0: its Observer's, or the histogram of the support that
+// was selected with the token at `position`.
 struct Observation {
   SequenceId sequence = 0;
   int32_t position = 0;
   std::vector<float> values;
-};
-
-struct SupportShares {
-  SequenceId sequence = 0;
-  int32_t position = 0;  // of the token that the slow step produced
-  std::vector<float> by_bin;
 };
 
 struct SequenceTraffic {
@@ -164,8 +159,7 @@ struct Report {
 // wrong. A rank sends this once in each round, after it has read all the pages that it needs.
 using LostPages = std::vector<PageId>;
 
-using WorkerMessage =
-    std::variant<std::vector<GeneratedToken>, std::vector<PromptScore>, std::vector<Observation>,
-                 std::vector<SupportShares>, LostPages, Report>;
+using WorkerMessage = std::variant<std::vector<GeneratedToken>, std::vector<PromptScore>,
+                                   std::vector<Observation>, LostPages, Report>;
 
 }  // namespace sfi

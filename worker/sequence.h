@@ -3,10 +3,10 @@
 #include <map>
 #include <vector>
 
+#include "kernels/device_array.h"
 #include "kvstore/page_layout.h"
 #include "worker/decoding/decoder.h"
 #include "worker/plugin.h"
-#include "worker/slow/kept_selection.h"
 #include "worker/working_set.h"
 
 namespace sfi {
@@ -26,7 +26,7 @@ struct Sequence {
 
   // The rest is used on the decoding rank alone.
   WorkingSet working_set;
-  std::optional<KeptSelection> selection;
+  std::optional<DeviceArray<RankedCandidate>> selection;  // the last one: [lists][budget]
   bool has_selected = false;  // whether `selection` has been written for all layers
   SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets;

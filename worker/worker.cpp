@@ -78,7 +78,9 @@ void Worker::let_go(const Plan& plan) {
 
 void Worker::release(SequenceId id) {
   Sequence& sequence = sequences_.at(id);
-  if (sequence.selection) spare_selections_.give_back(std::move(*sequence.selection));
+  constexpr int64_t kMostKeptBytes = 8 * kMiB;  // an unusual budget must not hold memory for good
+  if (sequence.selection && sequence.selection->span().size_bytes() <= kMostKeptBytes)
+    spare_selections_.push_back(std::move(*sequence.selection));
   for (const int64_t offset : sequence.working_page_offsets) store_.give_back_working_page(offset);
   sequences_.erase(id);
 }
@@ -99,7 +101,9 @@ void Worker::take_in(const Plan& plan) {
     sequence.decoder.emplace(admission, vocabulary_);
     if (admission.plugin.observer != 0)
       sequence.observer = plugin_->make_observer(admission, send_);
-    sequence.selection = spare_selections_.take();
+    if (spare_selections_.empty()) spare_selections_.emplace_back(device_);
+    sequence.selection.emplace(std::move(spare_selections_.back())).resize(0);
+    spare_selections_.pop_back();
     for (int64_t i = 0; i < admission.num_working_pages; ++i)
       sequence.working_page_offsets.push_back(store_.take_working_page());
   }

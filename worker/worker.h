@@ -53,7 +53,8 @@ class Worker {
   Timeline timeline_;
   SlowStep slow_step_;
   FastStep fast_step_;
-  SpareSelections spare_selections_{device_};
+  // Of sequences that have ended. Freeing one would make a GPU wait, and record its graphs again.
+  std::vector<DeviceArray<RankedCandidate>> spare_selections_;
   Sequences sequences_;
 };
 

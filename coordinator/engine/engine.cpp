@@ -260,7 +260,7 @@ void Engine::retire_ended() {
         queued->num_tokens -= active.prompt_tokens;
       }
     }
-    metrics_.count_ending(active.outcome.ending);
+    metrics_.endings.Add({{"ending", name_of(active.outcome.ending)}}).Increment();
     tell(active, [&] { active.listener->on_end(active.outcome); });
     active_.erase(current);
   }

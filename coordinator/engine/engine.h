@@ -132,7 +132,6 @@ class Engine {
   void record(const GeneratedToken& token);
   void record(const PromptScore& score);
   void record(const Observation& observation);
-  void record(const SupportShares& shares);
   void record_reports(const Plan& plan, const std::vector<Report>& reports, double seconds);
   void follow_pools(const std::vector<Report>& reports);
 

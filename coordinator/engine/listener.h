@@ -54,7 +54,6 @@ class Listener {
   virtual void on_prompt_scores(std::span<const Sampled> /*scores*/) {}
   // Called only if requested. A sequence that is recomputed may repeat earlier calls.
   virtual void on_observation(const Observation& /*observation*/) {}
-  virtual void on_support(const SupportShares& /*shares*/) {}
   // Returning false stops the sequence at this token.
   virtual bool on_token(const GeneratedToken& token) = 0;
   // Always the last call.

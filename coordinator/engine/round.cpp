@@ -18,7 +18,7 @@ std::vector<Report> Engine::run_round(Plan plan) {
   record_reports(plan, reports, seconds_since(start));
   for (const Span& span : plan.spans) {
     Active& active = active_.at(span.sequence);
-    if (!active.decoding) metrics_.count_prefill(span.num_rows);
+    if (!active.decoding) Metrics::add(metrics_.prefilled, span.num_rows);
     active.decoding = active.outcome.num_generated > 0;
   }
   follow_pools(reports);
@@ -55,7 +55,7 @@ std::vector<Report> Engine::hear_ranks(const Plan& plan, Clock::time_point sent_
 std::vector<SequenceId> Engine::lose(const LostPages& pages, const Plan& plan) {
   if (pages.empty()) return {};
   std::vector<SequenceId> spoilt = scheduler_.lose(pages, plan);
-  metrics_.count_recoveries(std::ssize(spoilt));
+  Metrics::add(metrics_.recomputed, std::ssize(spoilt));
   if (!spoilt.empty()) {
     log_warning(
         "{} page(s) of KV were damaged or could not be stored: {} sequence(s) compute them again",
@@ -73,7 +73,6 @@ void Engine::record(const WorkerMessage& message, const std::vector<SequenceId>&
   };
   record_all(std::get_if<std::vector<PromptScore>>(&message));
   record_all(std::get_if<std::vector<Observation>>(&message));
-  record_all(std::get_if<std::vector<SupportShares>>(&message));
   record_all(std::get_if<std::vector<GeneratedToken>>(&message));
 }
 
@@ -84,7 +83,7 @@ void Engine::record(const GeneratedToken& token) {
   Outcome& outcome = active.outcome;
   if (token.is_draft) {
     ++outcome.drafted;
-    metrics_.count_draft();
+    metrics_.drafted.Increment();
     return;
   }
   const Clock::time_point now = Clock::now();
@@ -92,7 +91,7 @@ void Engine::record(const GeneratedToken& token) {
   if (is_first) {
     active.first_token_at = now;
     outcome.cached_tokens = scheduler_.cached_tokens(token.sequence);
-    metrics_.count_cached(outcome.cached_tokens);
+    Metrics::add(metrics_.cached, outcome.cached_tokens);
     outcome.prefill_seconds = seconds_between(*active.admitted_at, now);
     if (!active.prompt_scores.empty())
       tell(active,
@@ -105,8 +104,9 @@ void Engine::record(const GeneratedToken& token) {
     return;
   }
   ++outcome.num_generated;
-  metrics_.count_token(token, is_first,
-                       seconds_between(std::exchange(active.last_token_at, now), now));
+  (token.slow ? metrics_.slow_steps : metrics_.fast_steps).Increment();
+  (is_first ? metrics_.first_token : metrics_.between_tokens)
+      .Observe(seconds_between(std::exchange(active.last_token_at, now), now));
   outcome.decode_seconds = seconds_between(active.first_token_at, now);
   ++(token.slow ? outcome.slow_steps : outcome.fast_steps);
   outcome.approximated_tokens += int{token.approximated};
@@ -128,11 +128,6 @@ void Engine::record(const Observation& observation) {
   if (!active.ended) tell(active, [&] { active.listener->on_observation(observation); });
 }
 
-void Engine::record(const SupportShares& shares) {
-  Active& active = active_.at(shares.sequence);
-  if (!active.ended) tell(active, [&] { active.listener->on_support(shares); });
-}
-
 void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports, double seconds) {
   ColdReads reads;
   for (const Report& report : reports) {
@@ -142,10 +137,12 @@ void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports
     for (const auto& [sequence, traffic] : report.traffic) {
       Active& active = active_.at(sequence);
       if (active.decoding) active.outcome.traffic += traffic;
-      metrics_.count_traffic(traffic);
+      Metrics::add(metrics_.ring_bytes, traffic.ring_bytes);
+      Metrics::add(metrics_.gather_bytes, traffic.gather_bytes);
     }
   }
-  metrics_.count_reads(reads);
+  Metrics::add(metrics_.host_bytes, reads.host_bytes);
+  Metrics::add(metrics_.disk_bytes, reads.disk_bytes);
   for (const Span& span : plan.spans) {
     Active& active = active_.at(span.sequence);
     if (active.decoding) active.outcome.disk_bytes += reads.disk_bytes / std::ssize(plan.spans);

@@ -1,20 +1,15 @@
 #include "coordinator/http/http.h"
 
-#include <charconv>
+#include <curl/curl.h>
 
 namespace sfi {
 
 std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    unsigned char byte = 0;
-    const char* digits = &text[i] + 1;
-    const bool is_escape = text[i] == '%' && i + 2 < text.size() &&
-                           std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    decoded += is_escape ? static_cast<char>(byte) : text[i];
-    if (is_escape) i += 2;
-  }
-  return decoded;
+  int size = 0;
+  const std::unique_ptr<char, decltype(&curl_free)> decoded(
+      curl_easy_unescape(nullptr, std::string(text).c_str(), static_cast<int>(text.size()), &size),
+      curl_free);
+  return {decoded.get(), static_cast<size_t>(size)};
 }
 
 std::optional<std::string> HttpRequest::parameter(std::string_view name, Plus plus) const {

@@ -4,6 +4,8 @@
 
 #include "kernels/cpu/attention_task.h"
 
+#include "kernels/cpu/cpu_device.h"
+
 namespace sfi::cpu {
 namespace {
 
@@ -80,23 +82,27 @@ void merge_results(std::span<const AttentionTask> run, const float* results) {
 
 }  // namespace
 
-void attend(const Context& context, const AttentionArgs& args) {
-  std::vector<AttentionTask> tasks = cut_by_queries(args, context.kernels);
-  const std::vector<TaskRun> runs = cut_by_pages(tasks, context.threads.count());
+void CpuDevice::attend(const AttentionArgs& args) {
+  if (args.heads.head_dim % kSizeMultiple != 0) {
+    PlainDevice::attend(args);
+    return;
+  }
+  std::vector<AttentionTask> tasks = cut_by_queries(args, context_.kernels);
+  const std::vector<TaskRun> runs = cut_by_pages(tasks, context_.threads.count());
   int64_t num_results = 0;
   for (AttentionTask& task : tasks) {
     task.result_offset = num_results * (args.heads.head_dim + 1);
     num_results += task.num_queries;
   }
-  float* results = context.shared.get(num_results * (args.heads.head_dim + 1));
+  float* results = context_.shared.get(num_results * (args.heads.head_dim + 1));
 
-  context.threads.for_each(std::ssize(tasks), [&](int64_t index, Scratch& scratch) {
+  context_.threads.for_each(std::ssize(tasks), [&](int64_t index, Scratch& scratch) {
     const AttentionTask& task = tasks[index];
-    (task.flash ? run_flash_task : run_decode_task)(context.kernels, task, scratch,
+    (task.flash ? run_flash_task : run_decode_task)(context_.kernels, task, scratch,
                                                     results + task.result_offset);
   });
   const int64_t grain = num_results < kQueriesWorthThreads ? std::ssize(runs) + 1 : 1;
-  context.threads.for_ranges(std::ssize(runs), grain, [&](int64_t begin, int64_t end, Scratch&) {
+  context_.threads.for_ranges(std::ssize(runs), grain, [&](int64_t begin, int64_t end, Scratch&) {
     for (int64_t i = begin; i < end; ++i) {
       merge_results(std::span(tasks).subspan(runs[i].first, runs[i].count), results);
     }

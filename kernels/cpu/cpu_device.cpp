@@ -13,33 +13,15 @@ DeviceLimits CpuDevice::measure_limits(DeviceBytes scratch) {
   return measure_cpu_limits(*this, scratch, threads(), &kernels_);
 }
 
-void CpuDevice::linear(const LinearArgs& args) { cpu::linear(context(), args); }
-
-void CpuDevice::mix_experts(const ExpertArgs& args) { experts_.mix(context(), args); }
-
-void CpuDevice::attend(const AttentionArgs& args) {
-  if (args.heads.head_dim % kSizeMultiple == 0) {
-    cpu::attend(context(), args);
-  } else {
-    PlainDevice::attend(args);
+std::vector<KernelSet> supported_kernel_sets() {
+  std::vector<KernelSet> sets;
+  for (const VectorKernels& vector : supported_vector_kernels()) {
+    if (const auto bf16 = avx512_bf16_kernels(); bf16 && sets.empty())
+      sets.push_back({vector, bf16});
+    sets.push_back({vector, std::nullopt});
   }
+  return sets;
 }
-
-void CpuDevice::sum_logits(const SumLogitsArgs& call) {
-  cpu::sum_logits(context(), call.selector, call.lse);
-}
-
-void CpuDevice::weigh_candidates(const WeighArgs& call) {
-  cpu::weigh_candidates(context(), call.selector, call.all_lse, call.sums);
-}
-
-void CpuDevice::score_candidates(const ScoreArgs& call) {
-  const auto& [args, all_sums, best] = call;
-  if (!args.options.ranks_by_evidence()) cpu::score_candidates(context(), args, all_sums);
-  find_best_candidates(context(), args, all_sums, best);
-}
-
-void CpuDevice::pick_candidates(const PickArgs& args) { cpu::pick_candidates(context(), args); }
 
 std::unique_ptr<Device> make_cpu_device(int num_threads) {
   const std::vector<KernelSet> sets = supported_kernel_sets();

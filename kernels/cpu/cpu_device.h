@@ -17,8 +17,8 @@ class CpuDevice : public PlainDevice {
   std::string description() const override;
   DeviceLimits measure_limits(DeviceBytes scratch) override;
 
-  void linear(const LinearArgs& args) override;
-  void mix_experts(const ExpertArgs& args) override;
+  void linear(const LinearArgs& args) override { cpu::linear(context_, args); }
+  void mix_experts(const ExpertArgs& args) override { experts_.mix(context_, args); }
   void attend(const AttentionArgs& args) override;
   void sum_logits(const SumLogitsArgs& call) override;
   void weigh_candidates(const WeighArgs& call) override;
@@ -26,10 +26,12 @@ class CpuDevice : public PlainDevice {
   void pick_candidates(const PickArgs& args) override;
 
  private:
-  Context context() { return {kernels_, threads(), shared_}; }
+  // Leaves each score in the first line of its list.
+  void write_scores(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums);
 
   KernelSet kernels_;
   Scratch shared_;
+  const Context context_{kernels_, threads(), shared_};
   ExpertMixer experts_;
 };
 

@@ -3,8 +3,8 @@
 #include <array>
 #include <vector>
 
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/row_math.h"
-#include "kernels/cpu/tuned.h"
 
 namespace sfi::cpu {
 namespace {
@@ -37,11 +37,12 @@ void for_each_page(const Context& context, const SelectorArgs& args, Visit visit
 
 }  // namespace
 
-void sum_logits(const Context& context, const SelectorArgs& args, DeviceSpan<float> lse) {
+void CpuDevice::sum_logits(const SumLogitsArgs& call) {
+  const auto& [args, lse] = call;
   const int64_t num_lines = lse.size();
   const bool keeps = keeps_exponentials(args);
   std::vector<RunningSoftmax> parts(num_tasks(args) * num_lines);
-  for_each_page(context, args, [&](int64_t task, int64_t page, const CandidateRange& range) {
+  for_each_page(context_, args, [&](int64_t task, int64_t page, const CandidateRange& range) {
     alignas(64) std::array<float, kPageTokens> unused;
     for (int64_t list = 0; list < args.num_lists(); ++list) {
       float* line = evidence_lines(args, list, page);
@@ -50,7 +51,7 @@ void sum_logits(const Context& context, const SelectorArgs& args, DeviceSpan<flo
         if (page + 1 < args.pages.size()) prefetch_lines(line + args.page_stride(), 1);
         fill_outside(range, line, kMinusInfinity);
         RunningSoftmax& part = parts[task * num_lines + list * args.num_rows + row];
-        context.kernels.vector.softmax_line(line, kPageTokens, part, keeps ? line : unused.data());
+        context_.kernels.vector.softmax_line(line, kPageTokens, part, keeps ? line : unused.data());
         if (keeps) offsets[row] = part.highest;
       }
     }
@@ -68,15 +69,15 @@ void sum_logits(const Context& context, const SelectorArgs& args, DeviceSpan<flo
   }
 }
 
-void weigh_candidates(const Context& context, const SelectorArgs& args,
-                      DeviceSpan<const float> all_lse, DeviceSpan<SelectorSums> sums) {
-  const VectorKernels& kernels = context.kernels.vector;
+void CpuDevice::weigh_candidates(const WeighArgs& call) {
+  const auto& [args, all_lse, sums] = call;
+  const VectorKernels& kernels = context_.kernels.vector;
   std::vector<float> lse(args.num_lists() * args.num_rows);
   for (int64_t i = 0; i < std::ssize(lse); ++i) {
     lse[i] = total_lse(args, all_lse, i / args.num_rows, i % args.num_rows);
   }
   std::vector<SelectorSums> parts(num_tasks(args) * args.num_lists());
-  for_each_page(context, args, [&](int64_t task, int64_t page, const CandidateRange& range) {
+  for_each_page(context_, args, [&](int64_t task, int64_t page, const CandidateRange& range) {
     alignas(64) std::array<float, kPageTokens> prior;
     const bool has_prior = args.options.has_prior();
     if (has_prior) {
@@ -102,15 +103,14 @@ void weigh_candidates(const Context& context, const SelectorArgs& args,
   for (int64_t i = 0; i < std::ssize(parts); ++i) sums.address()[i % args.num_lists()] += parts[i];
 }
 
-void score_candidates(const Context& context, const SelectorArgs& args,
-                      DeviceSpan<const SelectorSums> all_sums) {
-  const VectorKernels& kernels = context.kernels.vector;
+void CpuDevice::write_scores(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums) {
+  const VectorKernels& kernels = context_.kernels.vector;
   const SelectorOptions& options = args.options;
   std::vector<Mixture> mixtures(args.num_lists());
   for (int64_t list = 0; list < args.num_lists(); ++list) {
     mixtures[list] = mixture_of(args, all_sums, list);
   }
-  for_each_page(context, args, [&](int64_t, int64_t page, const CandidateRange& range) {
+  for_each_page(context_, args, [&](int64_t, int64_t page, const CandidateRange& range) {
     for (int64_t first = 0; first < args.num_lists(); first += args.num_kv_heads) {
       for (int64_t list = first; list < first + args.num_kv_heads; ++list) {
         float* scores = evidence_lines(args, list, page);

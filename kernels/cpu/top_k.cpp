@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "common/random.h"
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/row_math.h"
-#include "kernels/cpu/tuned.h"
 #include "kernels/keep_best.h"
 
 namespace sfi::cpu {
@@ -62,19 +62,19 @@ std::vector<RankedCandidate> collect(const VectorKernels& kernels, const Selecto
 
 }  // namespace
 
-void find_best_candidates(const Context& context, const SelectorArgs& args,
-                          DeviceSpan<const SelectorSums> all_sums,
-                          DeviceSpan<RankedCandidate> best) {
+void CpuDevice::score_candidates(const ScoreArgs& call) {
+  const auto& [args, all_sums, best] = call;
   const bool by_evidence = args.options.ranks_by_evidence();
-  context.threads.for_each(args.num_lists(), [&](int64_t list, Scratch&) {
+  if (!by_evidence) write_scores(args, all_sums);
+  context_.threads.for_each(args.num_lists(), [&](int64_t list, Scratch&) {
     const auto weight = static_cast<float>(mixture_of(args, all_sums, list).evidence);
     const float floor = by_evidence ? static_cast<float>(kLeastMixture) / weight : kMinusInfinity;
     std::optional<float> threshold = estimate_threshold(args, list);
     if (threshold <= floor) threshold.reset();
     std::vector<RankedCandidate> ranked =
-        collect(context.kernels.vector, args, list, threshold, floor);
+        collect(context_.kernels.vector, args, list, threshold, floor);
     if (threshold && std::ssize(ranked) < args.budget) {
-      ranked = collect(context.kernels.vector, args, list, std::nullopt, floor);
+      ranked = collect(context_.kernels.vector, args, list, std::nullopt, floor);
     }
     if (by_evidence) {
       for (RankedCandidate& kept : ranked)
@@ -85,8 +85,8 @@ void find_best_candidates(const Context& context, const SelectorArgs& args,
   });
 }
 
-void pick_candidates(const Context& context, const PickArgs& args) {
-  context.threads.for_each(args.num_lists, [&](int64_t list, Scratch&) {
+void CpuDevice::pick_candidates(const PickArgs& args) {
+  context_.threads.for_each(args.num_lists, [&](int64_t list, Scratch&) {
     std::vector<RankedCandidate> ranked;
     for (int64_t run = list; run * args.budget < args.best.size(); run += args.num_lists) {
       const RankedCandidate* begin = args.best.address() + run * args.budget;

@@ -29,7 +29,7 @@ Json read_part(fs::path stem) {
   int seconds = 0;
   int limit = 0;
   std::ifstream(stem.replace_extension(".status")) >> status >> seconds >> limit;
-  const char* failure = seconds >= limit ? "timed out" : "failed";
+  const char* failure = limit > 0 && seconds >= limit ? "timed out" : "failed";
   Json part{{"outcome", status == 0 ? "passed" : failure},
             {"exit_status", status},
             {"seconds", seconds},

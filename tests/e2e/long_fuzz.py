@@ -87,10 +87,6 @@ def build():
         "CMAKE_C_COMPILER": "clang-19",
         "CMAKE_CXX_COMPILER": "clang++-19",
         "CMAKE_CXX_FLAGS": "-O1 -g1 -fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS",
-        # Nothing that is fuzzed uses OpenMP, so clang's library for it need not be installed.
-        "OpenMP_CXX_FLAGS": "-fopenmp-simd",
-        "OpenMP_CXX_LIB_NAMES": "m",
-        "OpenMP_m_LIBRARY": "m",
         "SFI_CUDA": "OFF",
         "SFI_FUZZ": "ON",
     }

@@ -17,8 +17,7 @@ def test_the_server_has_no_data_race(tmp_path):
     env = {
         "SFI_TEST_BUILD": "build-tsan",
         "TSAN_OPTIONS": f"log_path={tmp_path}/race suppressions={tmp_path}/known",
-        # TSan cannot see OpenMP's barriers, nor live with UCX's hooks on mmap.
-        "OMP_THREAD_LIMIT": "1",
+        # TSan cannot live with UCX's hooks on mmap.
         "UCX_MEM_EVENTS": "no",
     }
     tests = [sys.executable, "-m", "pytest", "-q", "-k", "not real_model", "-m", "not long", *FILES]

@@ -1,7 +1,6 @@
 """Jobs and batches through crashes, restarts and a full disk."""
 
 import contextlib
-import itertools
 import json
 import random
 import shutil
@@ -36,7 +35,9 @@ def test_after_twenty_kills_every_acknowledged_job_is_completed_once(probe_model
         ids[seed] = submit(server, probe_body(case(seed)), **{"Idempotency-Key": str(seed)})
 
     num_interrupted = 0
-    for start in range(20):
+    for start in range(200):
+        if start >= 20 and num_interrupted > 5:  # on a fast machine, few kills meet a running job
+            break
         with Server(probe_model, "--state-dir", tmp_path, ranks=1 + start % 2) as server:
             num_interrupted += "were running" in server.log()
             if start % 4 == 3:  # on a slow machine, five kills of one job would rightly fail it
@@ -54,7 +55,7 @@ def test_after_twenty_kills_every_acknowledged_job_is_completed_once(probe_model
         for seed, job_id in ids.items():
             assert text_of(ended(server, job_id)) == case(seed)["answer"]
         assert len(server.get("/v1/jobs", limit=1000)["data"]) == len(ids) > 20
-    print(f"{len(ids)} jobs; {num_interrupted} of the first 19 kills met one that was running")
+    print(f"{len(ids)} jobs; {num_interrupted} kills met one that was running")
     assert num_interrupted > 5
 
 
@@ -63,7 +64,7 @@ def test_a_stream_restarts_after_a_crash_and_the_stored_seed_holds(probe_model, 
     with Server(probe_model, "--state-dir", tmp_path, "--mode", "sfi") as server:
         job_id = submit(server, LONG)
         texts = (event for event in events(server, job_id) if event[0] == "text")
-        before = list(itertools.islice(texts, 20))
+        before = [next(texts)]
         server.kill()
     with Server(probe_model, "--state-dir", tmp_path) as server:
         after = [e for e in events(server, job_id, before[-1][1]) if e[0] != "progress"]
@@ -83,10 +84,11 @@ def test_suspects_run_alone_and_one_that_keeps_crashing_fails(probe_model, tmp_p
 
     with start() as server:
         first, _ = submit(server, ENDLESS), submit(server, ENDLESS)
-        # It gets further in this run than in any of the short ones below.
         job_when(server, first, lambda job: job["progress"]["generated_tokens"] > 0)
-        time.sleep(4)
         server.kill()
+    with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database, database:
+        # However fast the machine, none of the short runs below gets further than this.
+        database.execute("UPDATE jobs SET generated_tokens = 1000000000 WHERE id = ?", [first])
     for is_drain in [False] * 4 + [True] * 2 + [False]:
         with start() as server:
             wait_until(lambda: statuses(server) == ["running", "queued"])
@@ -192,7 +194,7 @@ def test_a_queued_job_waits_for_its_own_checkpoint(random_model, tmp_path):
         assert ended(server, queued)["status"] == "completed"
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_store_of_each_format_opens_whole(probe_model, tmp_path, version):
     """The dump holds a completed job and a queued one, both of probe case (200, 0)."""
     with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database:

@@ -12,13 +12,16 @@ from support.schemas import check_own
 CASE = make_case(32_768, seed=0)
 # Nothing is selected, so every draft that needs the context is wrong.
 BLIND = {"mode": "exact", "budget": 0}
+# Whatever the machine and its load, the scheduler then finds that drafts pay.
+CHEAP_ROWS = ["--fixed-speeds", "10,100"]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probe")
     write_model(folder)
-    with Server(folder, "--served-model-name", "probe", "--kv-device", "4M", ranks=2) as running:
+    flags = ["--served-model-name", "probe", "--kv-device", "4M", *CHEAP_ROWS]
+    with Server(folder, *flags, ranks=2) as running:
         yield running
 
 
@@ -51,11 +54,22 @@ def test_a_stream_with_a_stop_penalties_and_logprobs_is_denses(server, options):
     assert logprobs == pytest.approx(dense.logprobs.token_logprobs, abs=0.01)
 
 
+def test_with_fixed_speeds_a_run_repeats_exactly(server):
+    def steps(salt):
+        reply = server.post("/v1/completions", **probe_body(CASE), logprobs=1, cache_salt=salt)
+        counts = [
+            reply["sfi"][name] for name in ("drafted", "accepted", "slow_steps", "ring_bytes")
+        ]
+        return reply["choices"], counts
+
+    assert steps("one") == steps("another")
+
+
 @pytest.mark.heavy
 def test_the_benchmark_fixes_the_acceptance(probe_model):
     def gap(acceptance):
         flags = ["--prefill", 0, "--context", 262_144, "--repeats", 1, "--mode", "exact", "--json"]
-        flags += ["--threads", 1]  # on a busy machine, waits for another blur the steps' costs
+        flags += CHEAP_ROWS
         result = run("bench", "--model", probe_model, *flags, "--acceptance", acceptance)
         return json.loads(result.stdout)["rows"][0]["gap"]
 

@@ -39,9 +39,13 @@ def test_a_rank_lost_during_a_slow_step(probe_model, fault, rank):
         pids = server.rank_pids()
         told = error_after(server, lambda: os.kill(pids[rank], fault))
         assert server.process.wait(30) != 0
-        if fault == signal.SIGSTOP:
-            assert re.search(rf"rank {rank} \(\S+\) has been silent for 3 s", server.log())
-            assert rank == 0 or "rank 2" in told
+        verdict = "has been silent for 3 s" if fault == signal.SIGSTOP else "is lost"
+        errors = re.findall(rf"sfi: error: \[rank [^{rank}]\] (.*)", server.log())
+        assert errors
+        # Each survivor that speaks blames the right rank, and so does the client's stream.
+        for message in errors if rank == 0 else [*errors, told]:
+            assert re.match(rf"rank {rank} \(\S+\) {verdict}", message)
+        assert (rank, fault) != (0, signal.SIGKILL) or told == "the connection broke"
     wait_until(lambda: all(stat_fields(pid)[0] == "Z" for pid in pids))
 
 

@@ -86,19 +86,16 @@ def test_each_cpu_rank_has_its_own_int8_weights(large):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_engine_is_no_faster_than_its_bounds(random_model, ranks):
+def test_its_bounds_count_the_bytes_that_the_benchmark_does(random_model, ranks):
+    """On a machine that only its memory holds back, a token's time is the bytes that it reads."""
     sizes = ["--context", 65536, "--batch", 2, "--gap", 4]
-    flags = ["--prefill", 4096, "--tokens", 8, "--repeats", 3, "--json"]
+    flags = ["--prefill", 0, "--tokens", 8, "--repeats", 1, "--json"]
     bench = json.loads(run("bench", "--model", random_model, *sizes, *flags, ranks=ranks).stdout)
-    # Twice the measured limits, which a busy machine lowers.
-    limits = {name: 2 * total / ranks for name, total in bench["limits"].items()}
-    machine = [*cpu(limits["bytes_per_second"] / 1e9, limits["flops"] / 1e12), "--ranks", ranks]
-    prefill, *decoding = bench["rows"]
-    bound = plan(random_model, *machine, "--context", 4096)["bounds"]["dense"]
-    assert max(prefill["seconds"]) > bound["min_prefill_seconds"]
+    machine = [*cpu(1 / ranks, 10**6), "--link-bandwidth", 10**6, "--ranks", ranks]
     bounds = plan(random_model, *machine, *sizes)["bounds"]
-    for row in decoding:
-        assert row["tokens_per_second"] < bounds[row["mode"]]["max_tokens_per_second"]
+    for row in bench["rows"]:
+        most = bounds[row["mode"]]["max_tokens_per_second"]
+        assert most * row["bytes_read"] / row["tokens"] == pytest.approx(1e9, rel=0.01)
 
 
 @pytest.mark.parametrize(

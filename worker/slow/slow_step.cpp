@@ -110,9 +110,9 @@ void SlowStep::sample(const StepLayout& layout) {
 
 void SlowStep::send_histograms(const StepLayout& layout) {
   for (const SpanLayout* span : layout.sampling) {
-    SupportShares shares{span->span->sequence, span->sequence->decoder->next_position(),
-                         span->sequence->histogram.take()};
-    if (!shares.by_bin.empty()) send_(std::vector{std::move(shares)});
+    Observation shares{span->span->sequence, span->sequence->decoder->next_position(),
+                       span->sequence->histogram.take()};
+    if (!shares.values.empty()) send_(std::vector{std::move(shares)});
   }
 }
 

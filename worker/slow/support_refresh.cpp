@@ -40,6 +40,31 @@ DeviceSpan<RankedCandidate> SupportRefresh::best_of(const SpanLayout& span,
   return all.subspan(part.first, part.count);
 }
 
+// Each rank scores its own pages, with three exchanges whose sizes do not depend on the context's
+// length. Only the decoding rank gets `selected`: [lists][budget], in order of position.
+void SupportRefresh::run_selector(const SelectorArgs& args, int decoding_rank,
+                                  DeviceSpan<RankedCandidate> selected) {
+  const int rank = parts_.communicator.rank();
+  const Blocks lists = Blocks::equal(parts_.communicator.size(), args.num_lists());
+
+  const Blocks lines = lists.times(args.num_rows);
+  const DeviceSpan<float> lse = lse_.resize(lines.total());
+  parts_.device.sum_logits({args, lines.of(lse, rank)});
+  parts_.communicator.all_gather(lse, lines);
+
+  const DeviceSpan<SelectorSums> sums = sums_.resize(lists.total());
+  parts_.device.weigh_candidates({args, lse, lists.of(sums, rank)});
+  parts_.communicator.all_gather(sums, lists);
+
+  const Blocks candidates = lists.times(args.budget);
+  const DeviceSpan<RankedCandidate> best = all_best_.resize(candidates.total());
+  parts_.device.score_candidates({args, sums, candidates.of(best, rank)});
+  parts_.communicator.collect(best, candidates, decoding_rank);
+
+  if (rank == decoding_rank)
+    parts_.device.pick_candidates({best, args.num_lists(), args.budget, selected});
+}
+
 void SupportRefresh::select(const Range& layers) {
   for (SpanLayout& span : layout_->spans) {
     if (!span.writes_evidence) continue;
@@ -58,7 +83,7 @@ void SupportRefresh::select(const Range& layers) {
         .budget = options.budget};
     const Traffic before = parts_.communicator.traffic();
     parts_.timeline.run(Phase::selector, [&] {
-      selection_.run(args, span.sequence->decoding_rank(), best_of(span, layers));
+      run_selector(args, span.sequence->decoding_rank(), best_of(span, layers));
     });
     span.traffic += parts_.communicator.traffic() - before;
   }

@@ -2,7 +2,6 @@
 
 #include "worker/slow/gather.h"
 #include "worker/slow/ring_attention.h"
-#include "worker/slow/selection.h"
 
 namespace sfi {
 
@@ -29,6 +28,8 @@ class SupportRefresh {
   void gather(std::span<SpanLayout> spans, const Range& layers);
 
  private:
+  void run_selector(const SelectorArgs& args, int decoding_rank,
+                    DeviceSpan<RankedCandidate> selected);
   DeviceSpan<RankedCandidate> best_of(const SpanLayout& span, const Range& layers) const;
   DeviceSpan<const RankedCandidate> finish_selection(const SpanLayout& span, const Range& layers);
 
@@ -37,10 +38,10 @@ class SupportRefresh {
   const ModelConfig& config_ = parts_.forward.config();
   StepLayout* layout_ = nullptr;
   bool copies_whole_supports_ = false;
-  Selection selection_{parts_.device, parts_.communicator};
   Gather gather_;
-  DeviceArray<float> evidence_{parts_.device};
-  DeviceArray<RankedCandidate> best_{parts_.device};
+  DeviceArray<float> evidence_{parts_.device}, lse_{parts_.device};
+  DeviceArray<SelectorSums> sums_{parts_.device};
+  DeviceArray<RankedCandidate> all_best_{parts_.device}, best_{parts_.device};
   Blocks best_by_span_;  // a span's block is empty except on its decoding rank
 };
 

@@ -26,7 +26,7 @@ class Answer::ChoiceListener : public Listener {
 
   void on_prompt_scores(std::span<const Sampled> scores) override { echo(scores); }
 
-  void on_support(const SupportShares& shares) override { answer_->details_.add(shares); }
+  void on_observation(const Observation& shares) override { answer_->details_.add(shares); }
 
   bool on_token(const GeneratedToken& token) override {
     echo({});

@@ -23,13 +23,13 @@ void StepDetails::add(const GeneratedToken& token) {
 }
 
 // A sequence that is recomputed after an eviction sends its histograms again; repeats are ignored.
-void StepDetails::add(const SupportShares& shares) {
+void StepDetails::add(const Observation& shares) {
   const int64_t at = index_at(shares.position);
   if (histograms_.contains(at)) return;
   if ((std::ssize(histograms_) + 1) * bins_.count > kMaxShares) {
     is_truncated_ = true;
   } else {
-    histograms_.emplace(at, shares.by_bin);
+    histograms_.emplace(at, shares.values);
   }
 }
 

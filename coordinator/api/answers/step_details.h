@@ -18,7 +18,7 @@ class StepDetails {
   std::span<const int64_t> slow_at() const { return slow_at_; }
 
   void add(const GeneratedToken& token);
-  void add(const SupportShares& shares);
+  void add(const Observation& shares);
   // Adds the fields that were asked for to a reply's `sfi` object.
   void describe(Json& steps) const;
 
