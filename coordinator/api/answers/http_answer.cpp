@@ -56,10 +56,10 @@ class StreamedReply : public AnswerSink {
   }
 
  private:
-  void send(std::string text) {
+  void send(const std::string& text) {
     begin();
     if (text.empty()) return;
-    reply_->write(std::move(text));
+    reply_->write(text);
     last_event_ = Clock::now();
   }
 
