@@ -9,8 +9,9 @@
 namespace sfi {
 namespace {
 
-// Longer than the usual pause between two kernels of a step.
-constexpr Seconds kSpinTime{1e-3};
+// A waiting thread spins through the usual pause between two kernels. Then it yields, since the
+// awaited thread may share its core, and at last it sleeps.
+constexpr Seconds kSpinTime{50e-6}, kYieldTime{1e-3};
 
 // One thread's helpers.
 class Team {
@@ -55,8 +56,9 @@ class Team {
     // After waking it spins again, or else a run of short loops would always find it asleep.
     void wait_while(State present) {
       for (auto start = Clock::now(); state == present;) {
-        std::this_thread::yield();  // the awaited thread may share this core
-        if (Clock::now() - start < kSpinTime) continue;
+        const Seconds waited = Clock::now() - start;
+        if (waited > kSpinTime) std::this_thread::yield();
+        if (waited < kYieldTime) continue;
         std::unique_lock lock(mutex);
         if (state == present) changed.wait(lock);
         start = Clock::now();
