@@ -42,7 +42,8 @@ def test_a_batch_shares_the_document_unless_told_otherwise(random_model, tmp_pat
         flags = [*QUICK, "--task", "edit", "--batch", 3, "--kv-dir", folder, *flags]
         (document,) = bench(random_model, "--mode", "dense", *flags)
         assert len({answer["text"] for answer in document["rows"][0]["answers"]}) > 1
-        return sum(path.stat().st_blocks for path in folder.rglob("*.sfi-kv"))
+        # The files' sizes include reserved space, which reads as zeros.
+        return sum(len(path.read_bytes().replace(b"\0", b"")) for path in folder.rglob("*.sfi-kv"))
 
     assert num_stored_bytes("own", "--separate-documents") > 2 * num_stored_bytes("shared")
     (again,) = bench(random_model, *QUICK, "--task", "story", "--kv-dir", tmp_path / "shared")
