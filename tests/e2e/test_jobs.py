@@ -90,6 +90,7 @@ def test_progress_and_cancelling_a_running_and_a_queued_job(server):
         "progress"
     ]
     assert progress["eta_seconds"] > 0
+    job_when(server, endless, lambda job: job["status"] == "running")
     assert [job["id"] for job in server.get("/v1/jobs", status="queued")["data"]] == [queued]
     stream = events(server, queued)
     assert next(stream)[2]["status"] == "queued"
