@@ -54,14 +54,14 @@ class FlashTask {
       const Bf16* values = task_.values(index) + first * task_.row_size();
       if (task_.is_int8()) {
         stage_int8(keys, values, tile.num_tokens);
+      } else if (uses_pairs()) {
+        stage_pairs(keys, values, tile.num_tokens);
       } else {
-        stage_keys(keys, tile.num_tokens);
-        stage_values(values, tile.num_tokens);
+        vector_.widen_rows(keys, tile.num_tokens, size_, keys_, stride_);
+        vector_.widen_rows(values, tile.num_tokens, size_, values_, stride_);
       }
-      for (size_t i = 0; i < panels_.size(); ++i) {
-        prefetch_next_tile(index, first, i);
-        add_tile(tile, first, panels_[i]);
-      }
+      aim_at_next_tile(index, first);
+      for (const Panel& panel : panels_) add_tile(tile, first, panel);
     }
     write_norms(index, visible);
   }
@@ -100,35 +100,46 @@ class FlashTask {
     panels_.push_back(panel);
   }
 
-  // Each panel fetches its share of the tile after the one at `first_token` of that page.
-  void prefetch_next_tile(int64_t page_index, int64_t first_token, size_t panel) const {
+  // Sets `multiply` to fetch the tile after the one at `first_token` of that page.
+  void aim_at_next_tile(int64_t page_index, int64_t first_token) {
     const int64_t next = first_token + kTileTokens;
     page_index += next / kPageTokens;
-    if (page_index == task_.end_page) return;
-    const int64_t share = ceil_div(kTileTokens, std::ssize(panels_));
-    const int64_t done = share * static_cast<int64_t>(panel);
-    if (done >= kTileTokens) return;
-    const int64_t offset = (next % kPageTokens + done) * task_.row_size();
-    const int64_t bytes =
-        std::min(share, kTileTokens - done) * task_.row_size() * int64_t{sizeof(Bf16)};
-    prefetch_bytes(task_.keys(page_index) + offset, bytes);
-    prefetch_bytes(task_.values(page_index) + offset, bytes);
+    num_fetched_ = page_index == task_.end_page ? kTileTokens : 0;
+    if (num_fetched_ > 0) return;
+    next_keys_ = task_.keys(page_index) + next % kPageTokens * task_.row_size();
+    next_values_ = task_.values(page_index) + next % kPageTokens * task_.row_size();
   }
 
-  void stage_keys(const Bf16* keys, int64_t num_tokens) const {
-    for (int64_t token = 0; token < num_tokens; ++token) {
-      matrix_.to_words(DType::bf16, keys + token * size_, size_, keys_ + token * stride_);
+  // Goes a few rows at a time while there are tokens to fetch. The processor would stall on a
+  // longer burst of prefetches.
+  void multiply(PanelArgs product) {
+    constexpr int64_t kRows = 3 * kBlockRows;
+    constexpr int64_t kMostTokens = 6;  // a lone panel then fetches the whole tile
+    const int64_t share = ceil_div(kMostTokens, std::ssize(panels_));
+    for (; num_fetched_ < kTileTokens && product.num_rows > 0; product.num_rows -= kRows) {
+      const int64_t count = std::min(share, kTileTokens - num_fetched_);
+      const int64_t offset = num_fetched_ * task_.row_size();
+      const int64_t bytes = count * task_.row_size() * int64_t{sizeof(Bf16)};
+      prefetch_bytes(next_keys_ + offset, bytes);
+      prefetch_bytes(next_values_ + offset, bytes);
+      num_fetched_ += count;
+      PanelArgs part = product;
+      part.num_rows = std::min(kRows, product.num_rows);
+      matrix_.multiply(part);
+      product.a += kRows * product.a_row_stride;
+      product.c += kRows * product.width;
     }
+    if (product.num_rows > 0) matrix_.multiply(product);
   }
 
-  // The sum over values runs along tokens, so a pair is the same element of two tokens.
-  void stage_values(const Bf16* values, int64_t num_tokens) const {
-    for (int64_t token = 0; token < num_tokens; token += matrix_.values_per_word) {
+  // The sum over values runs along tokens, so their pairs are the same element of two tokens.
+  void stage_pairs(const Bf16* keys, const Bf16* values, int64_t num_tokens) const {
+    for (int64_t token = 0; token < num_tokens; ++token)
+      matrix_.to_words(DType::bf16, keys + token * size_, size_, keys_ + token * stride_);
+    for (int64_t token = 0; token < num_tokens; token += 2) {
       const Bf16* row = values + token * size_;
-      float* words = values_ + token / matrix_.values_per_word * stride_;
-      if (!uses_pairs()) {
-        matrix_.to_words(DType::bf16, row, size_, words);
-      } else if (token + 1 < num_tokens) {
+      float* words = values_ + token / 2 * stride_;
+      if (token + 1 < num_tokens) {
         for (int64_t i = 0; i < size_; ++i) words[i] = pair_word(row[i], row[size_ + i]);
       } else {
         for (int64_t i = 0; i < size_; ++i) words[i] = pair_word(row[i], Bf16{0});
@@ -184,12 +195,12 @@ class FlashTask {
   }
 
   // `first_token` is the tile's place in its page.
-  void add_tile(const AttentionPage& tile, int64_t first_token, const Panel& panel) const {
+  void add_tile(const AttentionPage& tile, int64_t first_token, const Panel& panel) {
     const int64_t num_tokens = visible_tokens(tile, panel.last_position);
     if (num_tokens == 0) return;
     const int64_t width = panel.width;
-    matrix_.multiply({keys_, stride_, 1, panel.queries, logits_, round_up(num_tokens, kBlockRows),
-                      size_ / matrix_.values_per_word, width, false});
+    multiply({keys_, stride_, 1, panel.queries, logits_, round_up(num_tokens, kBlockRows),
+              size_ / matrix_.values_per_word, width, false});
     write_logits(tile, first_token, panel, num_tokens);
     if (visible_tokens(tile, panel.first_position) < num_tokens) mask(tile, panel, num_tokens);
     vector_.softmax_tile(
@@ -199,7 +210,7 @@ class FlashTask {
       std::fill(logits_ + num_tokens * width, logits_ + 2 * depth * width, 0.0F);
       vector_.pair_rows(logits_, depth, width);
     }
-    matrix_.multiply({values_, 1, stride_, logits_, panel.output, size_, depth, width, true});
+    multiply({values_, 1, stride_, logits_, panel.output, size_, depth, width, true});
   }
 
   const VectorKernels& vector_;
@@ -214,6 +225,8 @@ class FlashTask {
   std::vector<Panel> panels_;
   std::vector<int64_t> selecting_;  // the queries that write evidence
   int32_t last_position_ = 0;
+  const Bf16 *next_keys_ = nullptr, *next_values_ = nullptr;
+  int64_t num_fetched_ = 0;  // of the next tile's tokens
 };
 
 }  // namespace

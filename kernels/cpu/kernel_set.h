@@ -143,6 +143,8 @@ struct VectorKernels {
   void (*split_runs)(const float* line, int64_t steps, float* const* runs);
   DecodeKernels decode_bf16, decode_int8;
   void (*softmax_tile)(const SoftmaxTileArgs& args);
+  // Turns `count` rows of `size` elements into f32 rows that are `stride` apart.
+  void (*widen_rows)(const Bf16* rows, int64_t count, int64_t size, float* to, int64_t stride);
   // The elements of one int8 row: exactly, and rounded to bf16.
   void (*int8_to_floats)(const Bf16* row, int64_t head_dim, float* elements);
   void (*int8_to_pairs)(const Bf16* row, int64_t head_dim, float* words);

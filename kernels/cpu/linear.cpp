@@ -12,7 +12,6 @@
 namespace sfi::cpu {
 namespace {
 
-constexpr int64_t kMinPanelRows = 14;
 constexpr int64_t kDotOutputs = 4096;   // weight rows between stores of results
 constexpr int64_t kPanelOutputs = 48;   // weight rows of one task
 constexpr int64_t kPanelFloats = 4608;  // of a panel at a time: it stays in the L1 cache
@@ -307,13 +306,19 @@ class PanelProduct {
   float* panels_;  // [panel][depth][width]
 };
 
+// Measured. On AVX2, widening the weights for the panels costs as much as ten rows.
+int64_t least_panel_rows(const KernelSet& kernels, DType type) {
+  return kernels.vector.f32.lanes == 8 && type == DType::bf16 ? 65 : 14;
+}
+
 }  // namespace
 
 void linear(const Context& context, const LinearArgs& args) {
   const Weight& first = args.projections[0].matrix;
   const bool one_type = std::ranges::all_of(
       args.projections, [&](const Projection& other) { return other.matrix.type == first.type; });
-  if (args.input.count < kMinPanelRows && one_type && first.columns % kSizeMultiple == 0) {
+  if (args.input.count < least_panel_rows(context.kernels, first.type) && one_type &&
+      first.columns % kSizeMultiple == 0) {
     stream_weights(context, context.kernels.matrix(first.type, first.columns), args);
     return;
   }

@@ -54,6 +54,7 @@ std::optional<VectorKernels> vector_kernels() {
       .decode_bf16 = {pack_input, dot, mix, unmix, squared_norms},
       .decode_int8 = {pack_for_int8, dot_int8, mix_int8, unmix_int8, int8_squared_norms},
       .softmax_tile = softmax_tile,
+      .widen_rows = widen_rows,
       .int8_to_floats = int8_to_floats,
       .int8_to_pairs = int8_to_pairs,
       .position_prior = position_prior,

@@ -89,9 +89,9 @@ HWY_INLINE void mix_rows(const MixArgs& args, int64_t row, int64_t step) {
 template <typename T>
 HWY_INLINE void mix_steps(const MixArgs& args, int64_t step) {
   int64_t row = 0;
-  for (; args.num_rows - row >= 3; row += 3) mix_rows<T, 3>(args, row, step);
-  if (args.num_rows - row == 2) mix_rows<T, 2>(args, row, step);
-  if (args.num_rows - row == 1) mix_rows<T, 1>(args, row, step);
+  for (; row < in_threes(args.num_rows); row += 3) mix_rows<T, 3>(args, row, step);
+  for (; args.num_rows - row >= 2; row += 2) mix_rows<T, 2>(args, row, step);
+  if (row < args.num_rows) mix_rows<T, 1>(args, row, step);
 }
 
 inline void mix(const MixArgs& given) {
@@ -120,6 +120,14 @@ inline void squared_norms(const Bf16* keys, int64_t num_tokens, int64_t head_dim
       }
     }
     hn::StoreU(sums_of(sums[0], sums[1], sums[2], sums[3]), kFour, norms + first);
+  }
+}
+
+inline void widen_rows(const Bf16* rows, int64_t count, int64_t size, float* to, int64_t stride) {
+  for (int64_t row = 0; row < count; ++row, rows += size, to += stride) {
+    for (int64_t at = 0; at < size; at += kSizeMultiple) {
+      for (int64_t i = 0; i < kSizeMultiple; i += kLanes) store(load(rows + at + i), to + at + i);
+    }
   }
 }
 

@@ -3,8 +3,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace sfi::cpu::HWY_NAMESPACE {
 
-// With kRuns, twelve accumulators: what AVX2's sixteen registers hold beside the operands.
-constexpr int kMaxDotInputs = 3;
+// How many of `count` rows go three at a time, which with kRuns makes the twelve accumulators that
+// AVX2's registers hold. The rest go in twos, since a pass for a single row is inefficient.
+constexpr int64_t in_threes(int64_t count) { return count - (count % 3 == 1 ? 4 : count % 3); }
 
 inline void pack_input(const float* row, int64_t size, DType type, float* packed) {
   if (type != DType::bf16) {
@@ -74,11 +75,9 @@ HWY_NOINLINE void dot_rows(const DotArgs& given) {
   const DotArgs args = given;  // a copy that the stores cannot alias
   for (int64_t step = 0; step < args.steps; ++step) {
     int64_t input = 0;
-    for (; args.num_inputs - input >= kMaxDotInputs; input += kMaxDotInputs) {
-      dot_step<kMaxDotInputs, T>(args, input, step);
-    }
-    if (args.num_inputs - input == 2) dot_step<2, T>(args, input, step);
-    if (args.num_inputs - input == 1) dot_step<1, T>(args, input, step);
+    for (; input < in_threes(args.num_inputs); input += 3) dot_step<3, T>(args, input, step);
+    for (; args.num_inputs - input >= 2; input += 2) dot_step<2, T>(args, input, step);
+    if (input < args.num_inputs) dot_step<1, T>(args, input, step);
   }
 }
 

@@ -266,8 +266,10 @@ std::vector<KernelTime> time_step_kernels(Device& device, const HeldModel& model
         {"fast", context, batch, 1, 0, context - candidates.count() + candidates.num_kept});
     timer.time_decoding({"slow", context, batch, 1, 1, context});
     if (context < kLongestSpan) continue;
-    timer.time_decoding({"checking", context, batch, kUsualSpan, 2, context});
-    if (batch == 1) timer.time_decoding({"checking", context, batch, kLongestSpan, 2, context});
+    for (const int32_t span : {2, 4, 5, kUsualSpan, 16, 33, kLongestSpan}) {
+      if (batch == 1 || span == kUsualSpan)
+        timer.time_decoding({"checking", context, batch, span, 2, context});
+    }
   }
   return timer.take_times();
 }

@@ -81,7 +81,7 @@ TEST_P(Linear, Int8OfAnyShape) {
 }
 
 TEST_P(Linear, AnyNumberOfRows) {
-  for (const int64_t rows : {1, 2, 3, 4, 5, 7, 13, 14, 17, 24, 37, 49, 97}) {
+  for (const int64_t rows : {1, 2, 3, 4, 5, 7, 13, 14, 17, 24, 37, 49, 64, 65, 77, 97}) {
     EXPECT_TRUE(agrees({rows, 96, {37, 17, 5}, Combine::concatenate})) << rows;
     EXPECT_TRUE(agrees({rows, 64, {101}, Combine::add})) << rows;
     EXPECT_TRUE(agrees({rows, 32, {53, 53}, Combine::gate})) << rows;
@@ -90,7 +90,7 @@ TEST_P(Linear, AnyNumberOfRows) {
 
 TEST_P(Linear, AnyNumberOfOutputs) {
   for (const int64_t outputs : {1, 2, 3, 5, 6, 9, 47, 48, 49, 4099}) {
-    for (const int64_t rows : {1, 15}) {
+    for (const int64_t rows : {1, 15, 66}) {
       EXPECT_TRUE(agrees({rows, 32, {outputs}, Combine::add})) << outputs << " " << rows;
     }
   }
@@ -104,7 +104,7 @@ TEST_P(Linear, EveryTypeWithNormAndBias) {
                                        {DType::bf16, DType::f32},
                                        {DType::int8},
                                        {DType::int8, DType::f16}}) {
-    for (const int64_t rows : {2, 29}) {
+    for (const int64_t rows : {2, 29, 67}) {
       EXPECT_TRUE(agrees({rows, 128, {33, 7, 7}, Combine::concatenate, types, true}));
       EXPECT_TRUE(agrees({rows, 128, {70, 70}, Combine::gate, types, true}));
     }
@@ -113,7 +113,7 @@ TEST_P(Linear, EveryTypeWithNormAndBias) {
 
 TEST_P(Linear, TheScaleCoversTheBiasAndNotWhatIsAddedTo) {
   for (const DType type : {DType::bf16, DType::int8}) {
-    for (const int64_t rows : {2, 29}) {
+    for (const int64_t rows : {2, 29, 67}) {
       EXPECT_TRUE(agrees({rows, 128, {33}, Combine::add, {type}, true, 0.3F}));
       EXPECT_TRUE(agrees({rows, 128, {33, 7}, Combine::concatenate, {type}, true, 0.3F}));
       EXPECT_TRUE(agrees({rows, 128, {70, 70}, Combine::gate, {type}, true, 0.3F}));
