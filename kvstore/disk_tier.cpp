@@ -133,6 +133,14 @@ std::vector<PageId> DiskTier::finish_writes(bool wait_for_one) {
   return failed;
 }
 
+void DiskTier::name(const StoredPage& label) {
+  PageRecord& record = records_.at(label.page.id);
+  record.name = label.name;
+  record.first_position = label.page.first_position;
+  record.use = label.use;
+  writer_.run([this, record] { file_.write_record(record); });
+}
+
 void DiskTier::note_use(PageId id, const PageUse& use) {
   writer_.run([this, slot = records_.at(id).slot, use] { file_.note_use(slot, use); });
 }

@@ -49,6 +49,9 @@ class DiskTier {
              const std::function<void(const HostBlocks&)>& fill);
   // Frees the buffers of writes that have ended, and returns the pages that could not be written.
   std::vector<PageId> finish_writes(bool wait_for_one);
+  bool is_writing(PageId id) const { return locate(id).memory.has_value(); }
+  // Makes a page that was written with no label outlive the process. Its write must have ended.
+  void name(const StoredPage& label);
   void note_use(PageId id, const PageUse& use);
   void remove(PageId id);
 

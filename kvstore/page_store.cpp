@@ -119,8 +119,14 @@ void PageStore::seal(const StoredPage& label) {
   if (found == entries_.end()) return;
   const bool had_name = std::exchange(found->second.label, label).has_value();
   if (!cold_.disk || folder_->is_temporary() || label.page.stays_in_memory) return;
-  if (had_name && is_on_disk(found->second)) cold_.disk->note_use(label.page.id, label.use);
-  if (!had_name) unwritten_.push_back(label.page.id);
+  const PageId id = label.page.id;
+  if (had_name) {
+    if (is_on_disk(found->second)) cold_.disk->note_use(id, label.use);
+    return;
+  }
+  // An answer's page is named at the answer's end, and may have spilled before that.
+  while (is_on_disk(found->second) && cold_.disk->is_writing(id)) finish_writes(true);
+  is_on_disk(found->second) ? cold_.disk->name(label) : unwritten_.push_back(id);
 }
 
 // A page from the host frees the slot that the next one's victim needs, so those go one at a time.

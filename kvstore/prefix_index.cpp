@@ -21,13 +21,19 @@ PageNames PageNames::of(std::span<const Token> prompt, std::string_view cache_sa
   };
   if (tenant != Tenant{}) last = sha256("tenant:" + text_of(tenant) + text_of(last));
   if (stays_in_memory) last = sha256("memory:" + text_of(last));
-  for (; prompt.size() >= kPageTokens; prompt = prompt.subspan(kPageTokens)) {
+  names.root = last;
+  names.extend(prompt);
+  return names;
+}
+
+void PageNames::extend(std::span<const Token> tokens) {
+  for (; root && tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
+    const Digest& last = pages.empty() ? *root : pages.back();
     std::string link = "page:";
     link.append(last.begin(), last.end());
-    link.append(reinterpret_cast<const char*>(prompt.data()), kPageTokens * sizeof(Token));
-    last = names.pages.emplace_back(sha256(link));
+    link.append(reinterpret_cast<const char*>(tokens.data()), kPageTokens * sizeof(Token));
+    pages.push_back(sha256(link));
   }
-  return names;
 }
 
 int64_t PrefixIndex::num_held(const PageNames& names) const {
@@ -90,6 +96,13 @@ std::optional<Page> PrefixIndex::add_stored(const StoredPage& stored) {
            insert(name, {{stored.page, true, kPageTokens}, stored.name, stored.use, stored.use.at}),
            true);
   return replaced;
+}
+
+bool PrefixIndex::adopt(const StoredPage& own) {
+  if (entries_.contains(own.name.name)) return false;
+  add_stored(own);
+  changes_.push_back({own.page, false});
+  return true;
 }
 
 std::vector<Page> PrefixIndex::hold(const PageNames& names,

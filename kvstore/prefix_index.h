@@ -21,11 +21,14 @@ struct PageNames {
   Tenant tenant{};
   Digest salt{};
   std::vector<Digest> pages;
+  std::optional<Digest> root;  // what the first page's name hashes; empty if it shares no pages
 
   static Digest salt_of(std::string_view cache_salt);
   // `stays_in_memory` changes the names, so no other request can share those pages and store them.
   static PageNames of(std::span<const Token> prompt, std::string_view cache_salt,
                       const Tenant& tenant = {}, bool stays_in_memory = false);
+  // Names the full pages of `tokens`, which are those that follow the pages named so far.
+  void extend(std::span<const Token> tokens);
 };
 
 // A page of a prompt's KV. Every sequence with that prefix reads it, and may help to fill it.
@@ -55,6 +58,9 @@ class PrefixIndex {
 
   // Adds a page found on disk as the newest idle page. Returns any of that name that it replaces.
   std::optional<Page> add_stored(const StoredPage& stored);
+  // Adds a full page that a sequence has held as its own, as the newest idle page. Returns false,
+  // and does nothing, if that name is known.
+  bool adopt(const StoredPage& own);
   // Holds each of a prompt's pages. `make(index)` creates any that is missing, or that is cached on
   // a rank other than `owner_of(index)`. Returns the pages that were replaced for that reason.
   std::vector<Page> hold(const PageNames& names, const std::function<int32_t(int64_t)>& owner_of,

@@ -31,12 +31,14 @@ class ScriptedDrafter : public DraftPolicy {
  public:
   explicit ScriptedDrafter(const DraftScript& script) : script_(script) {}
 
-  int32_t count_fast_drafts(const DraftCosts& costs, int32_t most) const override {
-    return script_.count ? std::min(*script_.count, most)
-                         : DraftPolicy::count_fast_drafts(costs, most);
+  int32_t count_fast_drafts(const DraftCosts& costs) const override {
+    return script_.count ? std::min(*script_.count, costs.max_drafts)
+                         : DraftPolicy::count_fast_drafts(costs);
   }
 
-  void propose(const SequenceText& text, std::vector<Token>& drafts) override {
+  void propose(const SequenceText& text, const DraftCosts& costs,
+               std::vector<Token>& drafts) override {
+    if (!script_.count || script_.copies) DraftPolicy::propose(text, costs, drafts);
     for (uint64_t index = text.answer.size(); Token & draft : drafts) {
       if (random_unit(script_.seed, index++) >= script_.acceptance)
         draft = draft > 0 ? draft - 1 : 1;

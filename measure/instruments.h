@@ -42,10 +42,12 @@ void prepend_synthetic(SequenceRequest& request, int32_t num_tokens);
 
 // A source of drafts whose behaviour is set in advance.
 struct DraftScript {
-  std::optional<int32_t> count;  // for each span; by default the usual policy chooses
+  std::optional<int32_t>
+      count;             // from fast steps, for each span; by default the usual policy chooses
   float acceptance = 1;  // each draft is left as it was made with this chance, or else spoilt
   uint64_t seed = 0;
   bool is_always_right = false;  // for a sequence whose tokens are forced
+  bool copies = false;           // with a `count` of 0: the usual policy still copies drafts
 };
 MakeDrafter scripted_drafts(const DraftScript& script);
 

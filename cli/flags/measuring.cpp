@@ -130,6 +130,8 @@ void add_plan_flags(CLI::App& app, PlanSettings& plan) {
   add_number(app, "--batch", work.batch, "Sequences decoding at once", 1, 4096);
   add_number(app, "--gap", plan.gap, "Mean steps from one slow step to the next", 1, 1e6)
       ->default_str(std::to_string(kUsualGap));
+  add_number(app, "--acceptance", work.acceptance, "Chance that exact mode accepts each draft", 0,
+             1);
   app.add_flag("--json", plan.json, "Print JSON instead of a table");
 
   app.option_defaults()->group("As the server takes them");

@@ -36,9 +36,10 @@ struct Outcome {
   int64_t slow_steps = 0;     // the prefill counts as one
   int64_t fast_steps = 0;
   int64_t approximated_tokens = 0;
-  int64_t drafted = 0;     // in exact mode, where `fast_steps` counts those that were accepted
-  Traffic traffic;         // sent by all ranks, after the prefill
-  int64_t disk_bytes = 0;  // its share of the disk reads after the prefill
+  int64_t drafted = 0;        // in exact mode, where `fast_steps` counts those that were accepted
+  int64_t copied_tokens = 0;  // accepted drafts that were copied from the context
+  Traffic traffic;            // sent by all ranks, after the prefill
+  int64_t disk_bytes = 0;     // its share of the disk reads after the prefill
   double prefill_seconds = 0;
   double decode_seconds = 0;
 };

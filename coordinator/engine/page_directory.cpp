@@ -43,21 +43,24 @@ int64_t PageDirectory::most_in_use() const {
   return most;
 }
 
-// A request's shorter retention is applied by backdating the use. Each update costs a disk write,
-// so a use is recorded on disk only if it is newer by a thousandth of the retention.
-void PageDirectory::note_use(const SequenceRequest& request) {
+// A request's shorter retention is applied by backdating the use.
+PageUse PageDirectory::use_by(const SequenceRequest& request) const {
   const int64_t time = unix_nanoseconds() - std::max<int64_t>(retention_ - request.retention, 0);
-  std::ranges::copy(
-      prefixes_.note_use(request.names, {std::max<int64_t>(time, 1), !request.party.is_job},
-                         retention_ / 1000),
-      std::back_inserter(sealed_));
+  return {std::max<int64_t>(time, 1), !request.party.is_job};
+}
+
+// Each update costs a disk write, so a use is recorded on disk only if it is newer by a thousandth
+// of the retention.
+void PageDirectory::note_use(const SequenceRequest& request, const PageNames& names) {
+  std::ranges::copy(prefixes_.note_use(names, use_by(request), retention_ / 1000),
+                    std::back_inserter(sealed_));
 }
 
 void PageDirectory::admit(SequenceState& state) {
   free(prefixes_.hold(
       state.request.names, [&](int64_t index) { return owner_of(state, index); },
       [&](int64_t index) { return new_page(state, index); }));
-  note_use(state.request);
+  note_use(state.request, state.request.names);
   take_room(state.reservation.decoding_rank, state.reservation.num_working_pages);
 }
 
@@ -77,10 +80,33 @@ void PageDirectory::add_pages(SequenceId id, SequenceState& state, int64_t lengt
   }
 }
 
+// In sfi mode, fast steps made the answer's KV from part of the context. A job's store lists only
+// its prompt's pages, so deleting the job would leave any others behind.
+void PageDirectory::keep_answer(SequenceState& state) {
+  const SequenceRequest& request = state.request;
+  const int64_t num_shared = std::ssize(request.names.pages);
+  const int64_t num_full = state.stored / kPageTokens;
+  if (state.options().mode == Mode::sfi || request.party.is_job || num_full <= num_shared) return;
+  std::vector<Token> tokens(request.prompt.begin() + num_shared * kPageTokens,
+                            request.prompt.end());
+  tokens.insert(tokens.end(), state.generated.begin(), state.generated.end());
+  PageNames names = request.names;
+  names.extend(std::span(tokens).first((num_full - num_shared) * kPageTokens));
+  // The last page becomes idle first, and so is the first to make room.
+  for (int64_t index = std::ssize(names.pages) - 1; index >= num_shared; --index) {
+    const auto own = state.own_pages.begin() + (index - num_shared);
+    const StoredPage named{*own, {names.pages[index], names.salt, names.tenant}, use_by(request)};
+    if (!prefixes_.adopt(named)) continue;
+    sealed_.push_back(named);
+    state.own_pages.erase(own);
+  }
+  note_use(request, names);  // of the pages that an earlier, equal answer left
+}
+
 void PageDirectory::release(SequenceState& state) {
   num_in_pool_[state.reservation.decoding_rank] -= state.reservation.num_working_pages;
   free(state.own_pages);
-  note_use(state.request);
+  note_use(state.request, state.request.names);
   free(prefixes_.release(state.request.names));
 }
 

@@ -31,6 +31,9 @@ class PageDirectory {
   void admit(SequenceState& state);
   // Extends the sequence's page table to cover `length` tokens, and lists the new pages in `plan`.
   void add_pages(SequenceId id, SequenceState& state, int64_t length, Plan& plan);
+  // Before `release` of a sequence that has ended: moves its own full pages to the prefix cache, so
+  // that the next turn of a chat need not prefill the answer.
+  void keep_answer(SequenceState& state);
   void release(SequenceState& state);
 
   // The shared page that the sequence's next row belongs in, or null if that page is not shared.
@@ -65,7 +68,8 @@ class PageDirectory {
  private:
   int32_t owner_of(const SequenceState& state, int64_t index) const;
   Page new_page(const SequenceState& state, int64_t index);
-  void note_use(const SequenceRequest& request);
+  PageUse use_by(const SequenceRequest& request) const;
+  void note_use(const SequenceRequest& request, const PageNames& names);
   void take_room(int rank, int64_t num_pages);
   void free(std::span<const Page> pages);
 

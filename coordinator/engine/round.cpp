@@ -13,6 +13,11 @@ std::vector<Report> Engine::run_round(Plan plan) {
     Active& active = active_.at(admission.sequence);
     active.admitted_at = active.admitted_at.value_or(start);
   }
+  for (const Span& span : plan.spans) {
+    if (!scheduler_.has_copied_drafts(span.sequence)) continue;  // others count as they are made
+    active_.at(span.sequence).outcome.drafted += span.num_drafts;
+    Metrics::add(metrics_.drafted, span.num_drafts);
+  }
   broadcast(plan);
   std::vector<Report> reports = hear_ranks(plan, start);
   record_reports(plan, reports, seconds_since(start));
@@ -109,6 +114,7 @@ void Engine::record(const GeneratedToken& token) {
       .Observe(seconds_between(std::exchange(active.last_token_at, now), now));
   outcome.decode_seconds = seconds_between(active.first_token_at, now);
   ++(token.slow ? outcome.slow_steps : outcome.fast_steps);
+  outcome.copied_tokens += int{!token.slow && scheduler_.has_copied_drafts(token.sequence)};
   outcome.approximated_tokens += int{token.approximated};
   bool goes_on = false;
   tell(active, [&] { goes_on = active.listener->on_token(token); });

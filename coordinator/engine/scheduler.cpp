@@ -33,6 +33,14 @@ void Scheduler::add(SequenceId id, SequenceRequest request) {
   state.request = std::move(request);
   if (const MakeDrafter& make = state.request.make_drafter; state.options().mode == Mode::exact)
     state.drafter = make ? make() : std::make_unique<DraftPolicy>();
+  // Exact mode's answer does not depend on its first support, so its tail stops at a page's start,
+  // and it shares as many pages as dense mode.
+  if (SfiOptions& options = state.request.settings.options;
+      state.drafter && state.request.settings.support_bins.count == 0) {
+    const auto in_last_page =
+        static_cast<int32_t>((state.request.prompt_end() - 1) % kPageTokens + 1);
+    options.prompt_rows = std::min(options.prompt_rows, in_last_page);
+  }
   // The prompt's tail is never taken from the prefix cache: it gives the first token and support.
   std::vector<Digest>& names = state.request.names.pages;
   names.resize(std::min<size_t>(names.size(), state.chunk_rows_left() / kPageTokens));
@@ -40,7 +48,10 @@ void Scheduler::add(SequenceId id, SequenceRequest request) {
 
 void Scheduler::remove(SequenceId id) {
   waiting_.erase(id);
-  if (auto node = running_.extract(id)) release(id, node.mapped());
+  auto node = running_.extract(id);
+  if (!node) return;
+  pages_.keep_answer(node.mapped());
+  release(id, node.mapped());
 }
 
 void Scheduler::release(SequenceId id, SequenceState& state) {
@@ -209,27 +220,31 @@ Plan Scheduler::bare_plan() {
   return plan;
 }
 
-// Asks the sequence's Drafter how many tokens to draft. The costs that it is given divide the
-// reading of the weights among all running sequences.
-int32_t Scheduler::choose_drafts(const SequenceState& state) const {
+// The reading of the weights is divided among all running sequences. The result refers to this
+// scheduler.
+DraftCosts Scheduler::draft_costs(const SequenceState& state) const {
   const SfiOptions& options = state.options();
-  if (!state.drafter) return 0;
   const int64_t length = std::max<int64_t>(state.length, state.request.prompt_end());
   const int64_t support = std::min(length, options.working_set_tokens());
-  const auto seconds = [&](int64_t num_tokens, int64_t num_rows) {
-    const int64_t batch = std::ssize(running_);
+  const auto seconds = [this, batch = std::ssize(running_)](int64_t num_tokens, int64_t num_rows) {
     const double weights = cost_.without_unchosen(cost_.weights(), batch * num_rows).bytes;
     return cost_.seconds(Work{weights / static_cast<double>(batch)} +
-                         cost_.rows(num_tokens, num_rows));
+                         cost_.checked_rows(num_tokens, num_rows - 1, batch));
   };
-  // Only steps with drafts reveal what an extra row costs, so the estimate starts out optimistic.
-  const auto slow_seconds = [&, one = seconds(length, 1)](int32_t num_rows) {
-    return std::lerp(one, seconds(length, num_rows), cost_.least_row_share());
-  };
-  const DraftCosts costs{cost_.fast_seconds().value_or(seconds(support, 1)),
-                         cost_.seconds(cost_.refresh(length, support)), slow_seconds,
-                         options.min_gap};
-  return state.drafter->count_fast_drafts(costs, options.max_drafts());
+  return {cost_.fast_seconds().value_or(seconds(support, 1)),
+          cost_.refresh_seconds(length, support), std::bind_front(seconds, length), options.min_gap,
+          options.max_drafts()};
+}
+
+// The step that checks the drafts adds a token of its own, which must fit in `max_tokens` too.
+void Scheduler::settle_drafts(SequenceState& state) const {
+  DraftCosts costs = draft_costs(state);
+  costs.max_drafts =
+      std::min(costs.max_drafts, state.request.settings.max_tokens - state.num_steps - 1);
+  state.drafts_are_copied = state.drafts.empty();
+  state.drafter->propose({state.request.prompt, std::span(state.generated).first(state.num_steps)},
+                         costs, state.drafts);
+  state.drafts.resize(std::min<size_t>(state.drafts.size(), costs.max_drafts));
 }
 
 bool Scheduler::record(const GeneratedToken& token) {
@@ -248,7 +263,7 @@ bool Scheduler::record(const GeneratedToken& token) {
     if (token.slow) state.drafter->observe(state.num_checked, state.num_accepted);
   }
   state.slow_step_due = token.next_is_slow && token.finish == Finish::none;
-  if (state.drafter && state.slow_step_due) state.settle_drafts();
+  if (state.drafter && state.slow_step_due) settle_drafts(state);
   return is_new;
 }
 
@@ -260,7 +275,7 @@ void Scheduler::record_times(double slow_step_seconds, double round_seconds,
   }
   if (slow_step_seconds > 0) last_slow_step_seconds_ = slow_step_seconds;
   if (!last_work_ || slow_step_seconds <= 0) return;
-  cost_.observe(*last_work_, slow_step_seconds, reads);
+  cost_.observe(*last_work_, slow_step_seconds, reads, last_checking_);
   if (last_had_chunks_)
     rounds_over_steps_ +=
         (std::min(round_seconds / slow_step_seconds, 4.0) - rounds_over_steps_) / 8;

@@ -90,6 +90,12 @@ class Scheduler {
   // Prompt tokens that the plans so far have covered.
   int64_t prefilled_tokens(SequenceId id) const;
   int64_t cached_tokens(SequenceId id) const;
+  // Whether the drafts that the sequence's slow step checks were made without fast steps.
+  // False during a replay, whose drafts were counted the first time.
+  bool has_copied_drafts(SequenceId id) const {
+    const SequenceState& state = running_.at(id);
+    return state.drafts_are_copied && state.num_steps >= std::ssize(state.generated);
+  }
   // The estimated time until the answer ends, assuming a few more paragraphs. Empty while queued.
   std::optional<double> seconds_left(SequenceId id) const;
 
@@ -124,7 +130,8 @@ class Scheduler {
   void restart(SequenceStates::iterator running);
   bool streams() const;
   double prefill_seconds(const SequenceState& state) const;
-  int32_t choose_drafts(const SequenceState& state) const;
+  DraftCosts draft_costs(const SequenceState& state) const;
+  void settle_drafts(SequenceState& state) const;
   void build_step(Plan& plan);
 
   const SchedulerSettings settings_;
@@ -141,6 +148,7 @@ class Scheduler {
   int64_t num_evictions_ = 0;
 
   std::optional<Work> last_work_;  // if the last plan had a slow step
+  Checking last_checking_;         // if that step only decoded
   bool last_had_chunks_ = false;
   bool last_was_alone_ = false;
   int64_t num_steps_alone_ = 0;

@@ -57,6 +57,7 @@ struct Residence {
 
   // The rest is mostly for exact mode. `length` does not count drafts that await their check.
   std::vector<Token> drafts;
+  bool drafts_are_copied = false;             // and not made by fast steps
   int32_t drafts_wanted = 0;                  // how many to draft after a slow step
   int32_t num_checked = 0, num_accepted = 0;  // drafts in its last slow step
   std::optional<int32_t> selected_at;         // its length when the Selector last ran
@@ -83,13 +84,6 @@ struct SequenceState : Residence {
         std::min<int64_t>(rows_left(), options().mode == Mode::dense ? 1 : options().prompt_rows));
   }
   int64_t chunk_rows_left() const { return std::max<int64_t>(rows_left() - num_tail_rows(), 0); }
-  // The step that checks the drafts adds a token of its own, which must fit in `max_tokens` too.
-  void settle_drafts() {
-    drafter->propose({request.prompt, std::span(generated).first(num_steps)}, drafts);
-    const int32_t room =
-        std::min(options().max_drafts(), request.settings.max_tokens - num_steps - 1);
-    drafts.resize(std::min<size_t>(drafts.size(), room));
-  }
   bool takes_fast_steps() const { return options().mode == Mode::sfi || drafts_wanted > 0; }
   // A request for support histograms needs selections even if exact mode decides not to draft.
   bool owes_histogram() const {
@@ -105,8 +99,9 @@ struct SequenceState : Residence {
   // Whether to skip the Selector. Exact mode's slow steps may be only a few tokens apart, so a
   // recent selection is kept while its drafts are being accepted.
   bool keeps_selection() const {
-    return !drafts.empty() && selected_at && length - *selected_at < options().min_gap &&
-           (num_accepted > 0 || num_checked == 0) && !drafter->is_always_right();
+    return refreshes() && !drafts.empty() && selected_at &&
+           length - *selected_at < options().min_gap && (num_accepted > 0 || num_checked == 0) &&
+           !drafter->is_always_right();
   }
   // Whether the next page that this sequence prefills is shared with `other`.
   bool prefills_with(const SequenceState& other) const {

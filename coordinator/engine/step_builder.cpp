@@ -42,6 +42,7 @@ class Scheduler::StepBuilder {
   }
 
   Work work() const { return cost_.without_unchosen(work_, std::ssize(plan_.tokens)); }
+  const Checking& checking() const { return checking_; }
 
  private:
   SequenceState& state_of(SequenceId id) { return scheduler_.running_.at(id); }
@@ -84,8 +85,11 @@ class Scheduler::StepBuilder {
         !(chunks_.empty() && costly_.empty()))
       return false;
     const int64_t num_drafts = std::ssize(state.drafts);
-    if (num_drafts_ > 0 && num_drafts_ + num_drafts > settings_.max_checked_drafts) return false;
-    state.drafts_wanted = scheduler_.choose_drafts(state);
+    if (checking_.num_drafts > 0 &&
+        checking_.num_drafts + num_drafts > settings_.max_checked_drafts)
+      return false;
+    if (state.drafter)
+      state.drafts_wanted = state.drafter->count_fast_drafts(scheduler_.draft_costs(state));
     if (state.refreshes() && !state.keeps_selection()) {
       const int64_t length =
           std::max<int64_t>(state.request.prompt_end(), state.length + 1 + num_drafts);
@@ -96,9 +100,13 @@ class Scheduler::StepBuilder {
       if (evidence_bytes_ > 0 && evidence_bytes_ + bytes > settings_.max_evidence_bytes)
         return false;
       evidence_bytes_ += bytes;
-      work_ = work_ + cost_.refresh(length, state.options().working_set_tokens());
+      const Work refresh = cost_.refresh(length, state.options().working_set_tokens());
+      work_ = work_ + refresh;
+      checking_.refresh_bytes += refresh.bytes;
     }
-    num_drafts_ += num_drafts;
+    ++checking_.num_sequences;
+    checking_.num_drafts += num_drafts;
+    checking_.flops += cost_.rows(state.length + 1, num_drafts).flops;
     return true;
   }
 
@@ -147,7 +155,7 @@ class Scheduler::StepBuilder {
   std::vector<Chunk> chunks_, costly_;
   Work work_ = cost_.weights();
   int64_t evidence_bytes_ = 0;
-  int64_t num_drafts_ = 0;
+  Checking checking_;
   int64_t spare_pages_ = scheduler_.ledger_.spare_device_pages();
 };
 
@@ -161,6 +169,7 @@ void Scheduler::build_step(Plan& plan) {
   last_work_ = plan.spans.empty() ? std::nullopt : std::optional(step.work());
   last_had_chunks_ =
       std::ranges::any_of(plan.spans, [](const Span& span) { return span.num_chunk_rows() > 0; });
+  last_checking_ = last_had_chunks_ ? Checking{} : step.checking();
 }
 
 }  // namespace sfi

@@ -1,6 +1,7 @@
 #include "coordinator/engine/step_cost.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "kvstore/page_layout.h"
@@ -8,6 +9,18 @@
 #include "worker/slow/step_layout.h"
 
 namespace sfi {
+namespace {
+
+// A lone sequence's steps are told apart by their drafts, and a batch's by its size.
+size_t size_class_of(int64_t num_sequences, int64_t num_drafts) {
+  constexpr std::array<int64_t, 11> kLeastDrafts{1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48};
+  if (num_sequences == 1)
+    return std::ranges::upper_bound(kLeastDrafts, num_drafts) - kLeastDrafts.begin();
+  return kLeastDrafts.size() +
+         std::bit_width(static_cast<uint64_t>(std::min<int64_t>(num_sequences, 2048)));
+}
+
+}  // namespace
 
 ModelCost ModelCost::of(const ModelConfig& config, int64_t step_bytes) {
   const ParameterCounts counts = ParameterCounts::of(config);
@@ -53,9 +66,35 @@ Work StepCost::refresh(int64_t length, int64_t support) const {
           2 * static_cast<double>(support) * model_.token_bytes};
 }
 
-double StepCost::least_row_share() const {
-  return std::exp(
-      -std::sqrt(std::clamp(byte_variance_ + flop_variance_ - 2 * covariance_, 0.0, 1.0)));
+// A size that has not been timed gets the benefit of any doubt about the cost of arithmetic, or
+// else it might never be tried.
+double StepCost::draft_factor(size_t size_class) const {
+  const double doubt = std::clamp(byte_variance_ + flop_variance_ - 2 * covariance_, 0.0, 1.0);
+  return draft_factors_.at(size_class).value_or(std::exp(-std::sqrt(doubt)));
+}
+
+Work StepCost::checked_rows(int64_t position, int64_t num_drafts, int64_t num_sequences) const {
+  return rows(position, 1) + Work{0, rows(position + 1, num_drafts).flops *
+                                         draft_factor(size_class_of(num_sequences, num_drafts))};
+}
+
+// The step's error is shared between the two factors by their shares of its time, as in a
+// normalised least mean squares filter. A share that is small beside the noise teaches little.
+void StepCost::observe_checking(const Work& work, double measured_seconds,
+                                const Checking& checking) {
+  constexpr double kRate = 0.4, kNoise = 0.05;
+  const size_t size_class = size_class_of(checking.num_sequences, checking.num_drafts);
+  const double factor = draft_factor(size_class);
+  const double drafts = factor * checking.flops * seconds_per_flop_;
+  const double refreshes = refresh_factor_ * checking.refresh_bytes * seconds_per_byte_;
+  const double predicted =
+      busy_seconds({work.bytes - checking.refresh_bytes, work.flops - checking.flops}) + drafts +
+      refreshes;
+  const double error = std::log(std::clamp(measured_seconds / predicted, 0.5, 2.0));
+  const double step =
+      kRate * error / (std::pow(std::hypot(drafts, refreshes) / predicted, 2) + kNoise) / predicted;
+  draft_factors_[size_class] = std::clamp(factor * std::exp(step * drafts), 0.01, 100.0);
+  refresh_factor_ = std::clamp(refresh_factor_ * std::exp(step * refreshes), 0.1, 10.0);
 }
 
 void StepCost::observe_fast(double seconds_per_row) {
@@ -91,11 +130,17 @@ int64_t StepCost::least_chunk_rows(int64_t position) const {
   return 1 + rows_within(position, std::max(fixed_seconds(position), flops * seconds_per_flop_));
 }
 
-void StepCost::observe(const Work& work, double measured_seconds, const ColdReads& reads) {
+void StepCost::observe(const Work& work, double measured_seconds, const ColdReads& reads,
+                       const Checking& checking) {
   // An old fast step time is dropped. If it stopped exact mode drafting, nothing would correct it.
-  constexpr int64_t kStaleAfter = 32;
+  constexpr int64_t kStaleAfter = 256;
   if (++slow_steps_since_fast_ > kStaleAfter) fast_seconds_.reset();
-  observe_busy(work, std::max(measured_seconds - reads.wait_seconds, measured_seconds / 20));
+  // For the same reason, a factor above 1 slowly falls back.
+  for (std::optional<double>& factor : draft_factors_) {
+    if (factor > 1) *factor = std::pow(*factor, 0.999);
+  }
+  const double busy = std::max(measured_seconds - reads.wait_seconds, measured_seconds / 20);
+  checking.num_drafts > 0 ? observe_checking(work, busy, checking) : observe_busy(work, busy);
   if (reads.disk_bytes > 0) {
     const double measured = reads.disk_seconds / static_cast<double>(reads.disk_bytes);
     seconds_per_disk_byte_ += (measured - seconds_per_disk_byte_) / 4;

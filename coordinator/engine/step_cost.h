@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -33,8 +34,19 @@ struct Work {
   }
 };
 
+// The part of a decoding step's work that its drafts cause.
+struct Checking {
+  int64_t num_sequences = 0, num_drafts = 0;
+  double flops = 0;          // of the drafts' rows
+  double refresh_bytes = 0;  // of the Selector and the gather
+};
+
 // Predicts a slow step's time as a cost per byte read plus a cost per flop, or as the time of the
 // overlapping disk reads if that is longer. All three costs are learned from measured steps.
+//
+// Kernels for a few rows are less efficient than those for a prefill, by a factor that depends on
+// the count. So steps that check drafts teach a factor for each size of step, and one for the
+// refresh.
 class StepCost {
  public:
   // `memory_tokens` is the most that the tiers above the disk hold.
@@ -69,17 +81,21 @@ class StepCost {
   // A smaller chunk would spend most of its step on the fixed cost, or leave ranks idle.
   int64_t least_chunk_rows(int64_t position) const;
 
-  // A factor of at most 1 for an optimistic cost of extra rows. It is lower while the ratio of the
-  // cost per flop to the cost per byte is still uncertain.
-  double least_row_share() const;
-
+  // The work of a span of `num_drafts` drafts, and of its refresh, scaled by the learned factors.
+  Work checked_rows(int64_t position, int64_t num_drafts, int64_t num_sequences) const;
+  double refresh_seconds(int64_t length, int64_t support) const {
+    return refresh_factor_ * seconds(refresh(length, support));
+  }
   // The time per row of a fast step, if one was measured recently.
   std::optional<double> fast_seconds() const { return fast_seconds_; }
   void observe_fast(double seconds_per_row);
 
-  void observe(const Work& work, double measured_seconds, const ColdReads& reads);
+  void observe(const Work& work, double measured_seconds, const ColdReads& reads,
+               const Checking& checking = {});
 
  private:
+  double draft_factor(size_t size_class) const;
+  void observe_checking(const Work& work, double measured_seconds, const Checking& checking);
   double busy_seconds(const Work& work) const;
   void observe_busy(const Work& work, double measured_seconds);
 
@@ -90,6 +106,8 @@ class StepCost {
   double seconds_per_disk_byte_ = 1 / 1e9;
   std::optional<double> fast_seconds_;
   int64_t slow_steps_since_fast_ = 0;
+  std::array<std::optional<double>, 24> draft_factors_;  // by size of step, once one was timed
+  double refresh_factor_ = 1;
   // The initial costs are a small CPU's, so that the first chunks are too short and not too long.
   double seconds_per_byte_ = 1 / 20e9;
   double seconds_per_flop_ = 1 / 100e9;

@@ -79,9 +79,9 @@ Bound Bounds::weights(double num_rows, int parts) const {
                      {2 * count * num_rows / hardware_.peak, "arithmetic"}});
 }
 
-// Each token is attended to by one row.
-Bound Bounds::attention(double num_tokens) const {
-  const double flops = pair_flops_ * num_tokens;
+// Each token is attended to by `num_rows` rows.
+Bound Bounds::attention(double num_tokens, int32_t num_rows) const {
+  const double flops = pair_flops_ * num_tokens * num_rows;
   return longest_of({{num_tokens * token_bytes_ / hardware_.memory_bandwidth, "KV"},
                      {flops / hardware_.peak, "arithmetic"}});
 }
@@ -192,14 +192,14 @@ Bound Bounds::prefill(const ByTier& pages) const {
 
 // The chain of one layer after another counts the rank with the least to do, since a busier one's
 // extra work may hide behind the ring.
-Bounds::Costs Bounds::slow_step(Mode mode, const ByTier& pages) const {
+Bounds::Costs Bounds::slow_step(Mode mode, const ByTier& pages, int32_t num_rows) const {
   const int64_t full_pages = work_.context / kPageTokens / num_ranks_;
   const double own_tokens = num_ranks_ == 1 ? context_ : as_real(full_pages * kPageTokens);
-  const Costs chain{weights(std::max(std::floor(batch_ / num_ranks_), 1.0)),
-                    attention(batch_ * own_tokens),
+  const Costs chain{weights(num_rows * std::max(std::floor(batch_ / num_ranks_), 1.0)),
+                    attention(batch_ * own_tokens, num_rows),
                     {ring_seconds() + (selects(mode) ? collect_seconds() : 0), "links"}};
 
-  const double rows_on_a_link = batch_ - std::ceil(batch_ / num_ranks_);
+  const double rows_on_a_link = num_rows * (batch_ - std::ceil(batch_ / num_ranks_));
   const double link_bytes = num_layers_ * rows_on_a_link * as_real(query_bytes() + partial_bytes());
   const auto tokens_past = [&](int64_t num_pages) {
     return std::max(batch_ * context_ - as_real(num_pages) * kPageTokens * num_ranks_, 0.0);
@@ -218,7 +218,22 @@ Bounds::Costs Bounds::fast_step() const {
   return {weights(num_rows), attention(num_rows * support)};
 }
 
+// With the count of fast steps' drafts that is quickest, which may be none.
+Bound Bounds::exact_token(const ByTier& pages) const {
+  Bound best = slow_step(Mode::exact, pages).total();
+  double num_tokens = 1;  // that a span is expected to give
+  for (int32_t count = 1; count <= work_.options.max_drafts(); ++count) {
+    num_tokens = 1 + work_.acceptance * num_tokens;
+    Costs token{};
+    token.add(slow_step(Mode::exact, pages, count + 1), 1 / num_tokens);
+    token.add(fast_step(), count / num_tokens);
+    best = std::ranges::min(best, token.total(), {}, &Bound::seconds);
+  }
+  return best;
+}
+
 Speed Bounds::engine(Mode mode, const ByTier& pages) const {
+  if (mode == Mode::exact) return {prefill(pages), exact_token(pages)};
   const double gap = mode == Mode::dense ? 1 : work_.gap;
   Costs token{};
   token.add(slow_step(mode, pages), 1 / gap);

@@ -18,6 +18,7 @@ struct Workload {
   int32_t gap = 1;      // steps from one slow step to the next
   SfiOptions options;
   std::optional<int64_t> max_chunk_rows;
+  double acceptance = 0.9;  // of each draft in exact mode
 };
 
 // A time, and what takes the most of it.
@@ -51,7 +52,7 @@ class Bounds {
   class Costs;
 
   Bound weights(double num_rows, int parts = 1) const;
-  Bound attention(double num_tokens) const;
+  Bound attention(double num_tokens, int32_t num_rows = 1) const;
   Bound streaming(double cold_tokens, double disk_tokens) const;
 
   int64_t query_bytes() const;
@@ -65,8 +66,9 @@ class Bounds {
   double all_reduce_seconds(double num_rows) const;
 
   Bound prefill(const ByTier& pages) const;
-  Costs slow_step(Mode mode, const ByTier& pages) const;
+  Costs slow_step(Mode mode, const ByTier& pages, int32_t num_rows = 1) const;
   Costs fast_step() const;
+  Bound exact_token(const ByTier& pages) const;
 
   const Hardware& hardware_;
   const Workload& work_;

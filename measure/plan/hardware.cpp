@@ -29,15 +29,17 @@ struct DevicePreset {
 };
 
 constexpr double kNetworkMicroseconds = 2.7;
+constexpr HostPreset kBlackwellHost{8, 64, 900, 0.6, 50, 2048, 30, 56};
 constexpr HostPreset kHopperHost{8, 64, 450, 0.6, 50, 2048, 30, 56};
 constexpr HostPreset kAmpereHost{8, 32, 300, 0.6, 25, 1024, 15, 28};
 constexpr HostPreset kPcieHost{4, 32, 32, 1, 12.5, 512, 4, 7};
 constexpr HostPreset kDesktopHost{2, 32, 32, 1, 1.25, 128, 2, 7};
 constexpr HostPreset kCpuHost{2, 0, 0, 0, 12.5, 0, 2, 7};
 
-constexpr std::array<DevicePreset, 8> kDevicePresets{{
+constexpr std::array<DevicePreset, 9> kDevicePresets{{
     {"h100", 79, 3350, 989.4, kHopperHost},
     {"h200", 139, 4800, 989.4, kHopperHost},
+    {"b200", 178, 8000, 2250, kBlackwellHost},
     {"a100", 79, 2039, 312, kAmpereHost},
     {"a100-40gb", 39, 1555, 312, kAmpereHost},
     {"l40s", 44, 864, 366.5, kPcieHost},

@@ -160,6 +160,8 @@ Estimate estimate(const SizingQuestion& question, int num_ranks) {
   if (!result.obstacle.empty()) return result;
   if (workload_obstacle(question, Mode::dense, pool).empty())
     result.dense = bounds.engine(Mode::dense, pages);
+  if (workload_obstacle(question, Mode::exact, pool).empty())
+    result.exact = bounds.engine(Mode::exact, pages);
   result.obstacle = workload_obstacle(question, Mode::sfi, pool);
   if (result.obstacle.empty()) result.sfi = bounds.engine(Mode::sfi, pages);
   return result;

@@ -25,7 +25,7 @@ struct Estimate {
   KvBudget budget;
   std::string obstacle;  // why `sfi` is empty, and the remedy
   bool spills = false;   // out of device memory
-  std::optional<Speed> sfi, dense, tensor_parallel;
+  std::optional<Speed> exact, sfi, dense, tensor_parallel;
   int64_t sfi_ring_bytes = 0, dense_ring_bytes = 0;  // in one sequence's slow step
 };
 

@@ -14,8 +14,9 @@ struct Contender {
   std::optional<Speed> Estimate::* speed;
 };
 
-constexpr std::array<Contender, 3> kContenders{
-    {{"sfi", "sfi", &Estimate::sfi},
+constexpr std::array<Contender, 4> kContenders{
+    {{"exact", "exact", &Estimate::exact},
+     {"sfi", "sfi", &Estimate::sfi},
      {"dense", "dense", &Estimate::dense},
      {"dense, tensor parallel", "tensor_parallel", &Estimate::tensor_parallel}}};
 
@@ -82,7 +83,10 @@ std::string describe_bounds(const Sizing& sizing) {
   const Workload& work = sizing.question.work;
   const Estimate& asked = sizing.asked;
   std::string text =
-      fmt::format("Lower bounds on time, at a gap of {}. A real run is slower.\n", work.gap) +
+      fmt::format(
+          "Lower bounds on time, at a gap of {}, and with {:g}% of exact's drafts right.\n"
+          "A real run is slower, unless exact can copy its drafts from the context.\n",
+          work.gap, 100 * work.acceptance) +
       fmt::format(kLine, "", "prefill >=", "mostly", "a token >=", "mostly", "tokens/s <=");
   for (const Contender& contender : kContenders) {
     const std::optional<Speed>& speed = asked.*contender.speed;
@@ -190,6 +194,7 @@ std::string sizing_json(const std::string& model_name, const Sizing& sizing) {
        {"context", work.context},
        {"batch", work.batch},
        {"gap", work.gap},
+       {"acceptance", work.acceptance},
        {"by_ranks", by_ranks},
        {"most_useful_ranks",
         {{"prefill", count(sizing.prefill_ranks)}, {"decode", count(sizing.decode_ranks)}}}});

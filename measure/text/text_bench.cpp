@@ -122,6 +122,7 @@ class TextBench {
       row.num_tokens += outcome.num_generated - 1;
       row.num_slow_steps += outcome.slow_steps - 1;
       row.num_drafted += outcome.drafted;
+      row.num_copied += outcome.copied_tokens;
       if (row.mode == Mode::exact) row.num_accepted += outcome.fast_steps;
       row.disk_bytes += outcome.disk_bytes;
       TextAnswer& own = row.answers.emplace_back();

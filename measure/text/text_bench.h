@@ -44,7 +44,7 @@ struct TextRow {
   // These leave out each answer's first token, which the prompt's last rows give.
   int64_t num_tokens = 0;
   int64_t num_slow_steps = 0;
-  int64_t num_drafted = 0, num_accepted = 0;
+  int64_t num_drafted = 0, num_accepted = 0, num_copied = 0;
   int64_t disk_bytes = 0;
 };
 

@@ -89,6 +89,7 @@ Json text_row_json(const TextRun& run, const TextRow& row) {
           {"gain", or_null(figures.gain)},
           {"gap", figures.gap},
           {"drafted", row.num_drafted},
+          {"copied_tokens", row.num_copied},
           {"acceptance", or_null(figures.acceptance)},
           {"disk_bytes", row.disk_bytes},
           {"done", figures.num_done},

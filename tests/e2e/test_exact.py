@@ -54,6 +54,15 @@ def test_a_stream_with_a_stop_penalties_and_logprobs_is_denses(server, options):
     assert logprobs == pytest.approx(dense.logprobs.token_logprobs, abs=0.01)
 
 
+def test_a_quotation_is_copied_with_no_selection(random_model):
+    """A bias leaves the model one token, which the prompt repeats."""
+    fields = {"max_tokens": 200, "logit_bias": {"97": 100}, "temperature": 0}
+    with Server(random_model, "--fixed-speeds", "1,100", "--budget", 9999, ranks=2) as server:
+        steps = check_own("Reply", server.complete("b" * 300 + "a" * 99, **fields))["sfi"]
+    assert steps["copied_tokens"] == steps["accepted"] == steps["drafted"] > 180
+    assert steps["gather_bytes"] == 0
+
+
 def test_with_fixed_speeds_a_run_repeats_exactly(server):
     def steps(salt):
         reply = server.post("/v1/completions", **probe_body(CASE), logprobs=1, cache_salt=salt)

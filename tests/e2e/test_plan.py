@@ -98,6 +98,16 @@ def test_its_bounds_count_the_bytes_that_the_benchmark_does(random_model, ranks)
         assert most * row["bytes_read"] / row["tokens"] == pytest.approx(1e9, rel=0.01)
 
 
+def test_exact_lies_between_dense_and_sfi_by_its_acceptance(large):
+    def speeds(acceptance):
+        flags = ["--hardware", "b200", "--context", 131072, "--batch", 4, "--gap", 64]
+        bounds = plan(large, *flags, "--acceptance", acceptance)["bounds"]
+        return [bounds[mode]["max_tokens_per_second"] for mode in ("dense", "exact", "sfi")]
+
+    dense, never_right, sfi = speeds(0)
+    assert dense == never_right < speeds(0.7)[1] < speeds(0.9)[1] < speeds(1)[1] <= sfi
+
+
 @pytest.mark.parametrize(
     "change",
     [

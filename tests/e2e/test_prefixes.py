@@ -48,8 +48,8 @@ def test_each_turn_of_a_chat_prefills_only_from_the_last_answers_page(server):
     messages, last_length = [{"role": "user", "content": make_case(9000, seed=1)["prompt"]}], 0
     for turn in range(50):
         reply = server.post("/v1/chat/completions", messages=messages, max_tokens=30, temperature=0)
-        assert cached(reply) == max(last_length - 2, 0) // PAGE * PAGE
-        last_length = reply["usage"]["prompt_tokens"]
+        assert cached(reply) == last_length // PAGE * PAGE
+        last_length = reply["usage"]["total_tokens"] - 1  # the last token has no KV
         messages += [reply["choices"][0]["message"], {"role": "user", "content": f"more {turn}"}]
     messages[0]["content"] = messages[0]["content"][:5000]  # an earlier turn is rewritten
     reply = server.post("/v1/chat/completions", messages=messages, max_tokens=1)

@@ -101,6 +101,21 @@ def test_what_a_plain_request_used_or_uses_stays(random_model, tmp_path):
         assert (cached(server, SECRET), cached(server, OTHER)) == (512, 1024)
 
 
+@pytest.mark.parametrize("spills", [False, True])
+def test_an_answers_pages_are_stored_and_erased_like_a_prompts(random_model, tmp_path, spills):
+    fields = {"max_tokens": 1100, "ignore_eos": True, "sfi": {"trace": True}}
+    flags = ["--kv-device", "2MiB", "--kv-host", 0, "--mode", "dense"] if spills else []
+    with Server(random_model, "--state-dir", tmp_path, *flags) as server:
+        job = ended(server, submit(server, {"prompt": "y"} | fields))
+        answer = server.complete([120], **fields)["sfi"]["token_ids"]
+    assert job["result"]["usage"]["completion_tokens"] == 1100
+    blocks = stored(tmp_path, 4)
+    with Server(random_model, "--state-dir", tmp_path) as server:
+        assert cached(server, [120, *answer]) == 1024
+        assert server.client.delete("/v1/cache").json()["erased_pages"] == 4  # none is the job's
+        assert traces(tmp_path, blocks) == set()
+
+
 def test_a_job_that_expires_takes_its_pages(random_model, tmp_path):
     with Server(random_model, "--state-dir", tmp_path) as server:
         finish(server, SECRET)

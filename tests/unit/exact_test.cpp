@@ -39,7 +39,7 @@ double dense_lead(const SequenceRequest& request, const std::vector<Token>& dens
   generate(tiny_model(), {.observations = &seen}, as_dense(request));
   const auto position = static_cast<int32_t>(request.prompt_end() - 1 + step);
   std::vector<float> logits = seen.logits.at(position);
-  LogitEdits edits(request.settings.penalties);
+  LogitEdits edits(request.settings.penalties, request.edits);
   for (size_t i = 0; i < step; ++i) edits.note_generated(dense[i]);
   for (const LogitEdit& edit : edits.edits()) logits[edit.token] = edit.apply(logits[edit.token]);
   const Sampling& sampling = request.settings.sampling;
@@ -50,13 +50,37 @@ double dense_lead(const SequenceRequest& request, const std::vector<Token>& dens
   return score(dense[step]) - score(other);
 }
 
-TEST(Exact, EqualsDenseOnTwoHundredCases) {
+enum class Source : uint8_t { fast_steps, copies, spoilt_copies, any };
+
+// A random model copies nothing, so it is made to: a bias confines it to three tokens, as is its
+// prompt.
+void make_repetitive(SequenceRequest& request, Source source) {
+  for (Token& token : request.prompt) token %= 3;
+  for (Token token = 0; token < 3; ++token) request.edits.push_back({.token = token, .bias = 60});
+  request = with_names(request);
+  request.make_drafter = {};
+  if (source != Source::any)
+    request.make_drafter =
+        scripted_drafts({0, source == Source::copies ? 1 : 0.5F, 0, false, true});
+}
+
+class ExactBySource : public testing::TestWithParam<Source> {};
+INSTANTIATE_TEST_SUITE_P(All, ExactBySource,
+                         testing::Values(Source::fast_steps, Source::copies, Source::spoilt_copies,
+                                         Source::any));
+
+TEST_P(ExactBySource, EqualsDenseOnTwoHundredCases) {
+  const bool copies = GetParam() != Source::fast_steps;
   Random random(0);
-  int64_t num_ties = 0, num_drafted = 0, num_accepted = 0;
+  int64_t num_ties = 0, num_drafted = 0, num_accepted = 0, num_copied = 0;
   for (uint64_t batch = 0; batch < 40; ++batch) {
     std::vector<SequenceRequest> requests(5);
-    for (uint64_t i = 0; i < 5; ++i) requests[i] = random_exact_request(random, 5 * batch + i);
+    for (uint64_t i = 0; i < 5; ++i) {
+      requests[i] = random_exact_request(random, 5 * batch + i);
+      if (copies) make_repetitive(requests[i], GetParam());
+    }
     ClusterSettings settings{.num_ranks = batch % 2 == 0 ? 1 : 3};
+    if (copies) settings.engine.scheduler.fixed_speeds = {1e9, 1e14};  // rows cost nothing
     if (batch % 8 >= 2) settings.pool_pages = 5;
     if (batch % 8 >= 2) (batch % 8 < 4 ? settings.host_pages : settings.disk_pages) = 40;
     if (batch % 8 >= 6) settings.host_pages = 2;
@@ -80,11 +104,13 @@ TEST(Exact, EqualsDenseOnTwoHundredCases) {
       EXPECT_EQ(answers[i]->outcome.approximated_tokens, 0);
       num_drafted += answers[i]->outcome.drafted;
       num_accepted += answers[i]->outcome.fast_steps;
+      num_copied += answers[i]->outcome.copied_tokens;
     }
   }
-  std::cout << num_accepted << " of " << num_drafted << " drafts accepted; " << num_ties
-            << " near-ties\n";
-  EXPECT_GT(num_accepted, 1000);
+  std::cout << num_accepted << " of " << num_drafted << " drafts accepted, " << num_copied
+            << " of them copied; " << num_ties << " near-ties\n";
+  EXPECT_GT(num_accepted, GetParam() == Source::spoilt_copies ? 300 : 1000);
+  EXPECT_GE(num_copied, copies ? 300 : 0);
   EXPECT_GT(num_drafted - num_accepted, 1000);
   EXPECT_LE(num_ties, 5);
 }
@@ -114,10 +140,9 @@ class Oracle : public Drafter {
  public:
   explicit Oracle(std::vector<Token> answer) : answer_(std::move(answer)) {}
 
-  int32_t count_fast_drafts(const DraftCosts& /*costs*/, int32_t /*most*/) const override {
-    return 0;
-  }
-  void propose(const SequenceText& text, std::vector<Token>& drafts) override {
+  int32_t count_fast_drafts(const DraftCosts& /*costs*/) const override { return 0; }
+  void propose(const SequenceText& text, const DraftCosts& /*costs*/,
+               std::vector<Token>& drafts) override {
     drafts.assign(answer_.begin() + std::ssize(text.answer), answer_.end());
     drafts.resize(1000);
   }
@@ -206,6 +231,36 @@ TEST(Exact, RunsInOneBatchWithTheOtherModesAndOutlivesAnEviction) {
     EXPECT_EQ(together[0]->ids(), generate_all(engine, {requests[0]})[0]->ids());
     for (size_t i = 1; i < requests.size(); ++i)
       EXPECT_EQ(together[i]->ids(), generate_all(engine, {as_dense(requests[i])})[0]->ids());
+  });
+}
+
+TEST(Answers, TheNextTurnPrefillsOnlyWhatFollowsTheirLastFullPage) {
+  for (const auto& [mode, num_ranks] :
+       {std::pair{Mode::exact, 3}, {Mode::dense, 1}, {Mode::sfi, 2}}) {
+    SequenceRequest request = tiny_request(mode, 260, 300);
+    request.make_drafter = scripted_drafts({7, 0.7F});
+    request.settings.options.budget = 2000;
+    with_engine(tiny_model(), {.num_ranks = num_ranks}, [&](Engine& engine) {
+      int64_t num_dense = 0;  // tokens whose KV the last turn left
+      for (int turn = 0; turn < 3; ++turn) {
+        const auto answer = generate_all(engine, {with_names(request)})[0];
+        EXPECT_EQ(answer->outcome.cached_tokens, num_dense / kPageTokens * kPageTokens);
+        expect_same_answer(*answer, *generate(tiny_model(), {}, request));
+        num_dense = request.prompt_end() +
+                    (mode == Mode::sfi ? -request.settings.options.prompt_rows : 299);
+        std::ranges::copy(answer->ids(), std::back_inserter(request.prompt));
+        request.prompt.insert(request.prompt.end(), 9, 'x');
+      }
+    });
+  }
+}
+
+TEST(Exact, SharesAsManyPagesAsDenseMode) {
+  SequenceRequest request = with_names(tiny_request(Mode::exact, 2 * kPageTokens + 3, 2));
+  request.settings.options.prompt_rows = request.settings.options.recent = 32;
+  with_engine(tiny_model(), {}, [&](Engine& engine) {
+    generate_all(engine, {request});
+    EXPECT_EQ(generate_all(engine, {request})[0]->outcome.cached_tokens, 2 * kPageTokens);
   });
 }
 

@@ -199,6 +199,9 @@ class FakeWorkers {
       if (prompts.contains(span.sequence))
         state.stored = state.length = span.first_position;  // it may skip
     }
+    // Only a dense answer's pages may be sealed, so only those get their tokens.
+    if (state.generated > 0 && state.admission.settings.options.mode == Mode::dense)
+      contents_.at(state.table.pages()[span.first_position / kPageTokens].id).push_back(tokens[0]);
     EXPECT_EQ(span.first_unstored, state.stored);
     EXPECT_EQ(span.first_position, state.length);
     EXPECT_EQ(state.table.end_position(), round_up(span.end_position(), kPageTokens));

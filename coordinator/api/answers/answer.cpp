@@ -146,6 +146,7 @@ void Answer::end_choice(const Outcome& outcome) {
   outcome_.fast_steps += outcome.fast_steps;
   outcome_.approximated_tokens += outcome.approximated_tokens;
   outcome_.drafted += outcome.drafted;
+  outcome_.copied_tokens += outcome.copied_tokens;
   outcome_.traffic += outcome.traffic;
   outcome_.prefill_seconds = std::max(outcome_.prefill_seconds, outcome.prefill_seconds);
   outcome_.decode_seconds = std::max(outcome_.decode_seconds, outcome.decode_seconds);
@@ -182,6 +183,7 @@ Json Answer::steps() const {
   if (request_.settings.options.mode == Mode::exact) {
     steps["drafted"] = outcome_.drafted;
     steps["accepted"] = outcome_.fast_steps;
+    steps["copied_tokens"] = outcome_.copied_tokens;
   }
   details_.describe(steps);
   return steps;
