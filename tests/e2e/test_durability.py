@@ -84,7 +84,7 @@ def test_suspects_run_alone_and_one_that_keeps_crashing_fails(probe_model, tmp_p
 
     with start() as server:
         first, _ = submit(server, ENDLESS), submit(server, ENDLESS)
-        job_when(server, first, lambda job: job["progress"]["generated_tokens"] > 0)
+        wait_until(lambda: statuses(server) == ["running", "running"])
         server.kill()
     with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database, database:
         # However fast the machine, none of the short runs below gets further than this.
