@@ -37,6 +37,12 @@ struct StoredPage {
   std::pair<int64_t, int32_t> recency() const { return {use.at, -page.first_position}; }
 };
 
+// The full pages that an ended sequence left in the prefix cache, after those of its prompt.
+struct AnswerPages {
+  std::vector<Digest> names;
+  PageUse use;
+};
+
 // Which idle pages to erase: those that meet every condition.
 struct Erasure {
   std::optional<Tenant> tenant;

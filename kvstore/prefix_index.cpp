@@ -101,6 +101,7 @@ std::optional<Page> PrefixIndex::add_stored(const StoredPage& stored) {
 bool PrefixIndex::adopt(const StoredPage& own) {
   if (entries_.contains(own.name.name)) return false;
   add_stored(own);
+  entries_.at(own.name.name).labelled_at.reset();
   changes_.push_back({own.page, false});
   return true;
 }
@@ -147,13 +148,15 @@ Page PrefixIndex::evict() {
   return erase(idle_.front());
 }
 
-std::vector<StoredPage> PrefixIndex::note_use(const PageNames& names, const PageUse& use,
+std::vector<StoredPage> PrefixIndex::note_use(std::span<const Digest> names, const PageUse& use,
                                               int64_t leeway) {
   std::vector<StoredPage> outdated;
-  for (const Digest& name : names.pages) {
-    Entry& entry = entries_.at(name);
-    const bool is_news =
-        use.at - entry.stored_use_at > leeway || (use.is_plain && !entry.use.is_plain);
+  for (const Digest& name : names) {
+    const auto found = entries_.find(name);
+    if (found == entries_.end()) continue;
+    Entry& entry = found->second;
+    const bool is_news = !entry.labelled_at || use.at - *entry.labelled_at > leeway ||
+                         (use.is_plain && !entry.use.is_plain);
     entry.use = {std::max(entry.use.at, use.at), entry.use.is_plain || use.is_plain};
     if (is_news && entry.num_filled == kPageTokens) outdated.push_back(label(name));
   }
@@ -162,7 +165,7 @@ std::vector<StoredPage> PrefixIndex::note_use(const PageNames& names, const Page
 
 StoredPage PrefixIndex::label(const Digest& name) {
   Entry& entry = entries_.at(name);
-  entry.stored_use_at = entry.use.at;
+  entry.labelled_at = entry.use.at;
   return {entry.page, entry.name, entry.use};
 }
 
@@ -170,7 +173,8 @@ std::vector<Page> PrefixIndex::erase_idle(const Erasure& erasure) {
   std::vector<Page> freed;
   for (const Digest& name : std::vector(idle_.begin(), idle_.end())) {
     const Entry& entry = entries_.at(name);
-    if (erasure.takes(entry.name, entry.use)) freed.push_back(erase(name));
+    if (erasure.takes(entry.name, entry.use) || (erasure.is_for_jobs && !entry.labelled_at))
+      freed.push_back(erase(name));
   }
   return freed;
 }

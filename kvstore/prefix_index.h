@@ -58,8 +58,8 @@ class PrefixIndex {
 
   // Adds a page found on disk as the newest idle page. Returns any of that name that it replaces.
   std::optional<Page> add_stored(const StoredPage& stored);
-  // Adds a full page that a sequence has held as its own, as the newest idle page. Returns false,
-  // and does nothing, if that name is known.
+  // Adds a full page that a sequence has held as its own, as the newest idle page. It has no label
+  // until `note_use` gives it one. Returns false, and does nothing, if that name is known.
   bool adopt(const StoredPage& own);
   // Holds each of a prompt's pages. `make(index)` creates any that is missing, or that is cached on
   // a rank other than `owner_of(index)`. Returns the pages that were replaced for that reason.
@@ -69,11 +69,14 @@ class PrefixIndex {
   std::vector<Page> release(const PageNames& names);
   // Drops the page that has been idle longest. There must be an idle page.
   Page evict();
-  // Records a use of held pages. Returns the full ones whose record on disk needs an update: it is
-  // over `leeway` nanoseconds behind, or this is the first use by a request other than a job.
-  std::vector<StoredPage> note_use(const PageNames& names, const PageUse& use, int64_t leeway);
+  // Records a use of those pages that are known. Returns the full ones whose label needs writing:
+  // they have none, it is over `leeway` nanoseconds behind, or this is the first use by a request
+  // other than a job.
+  std::vector<StoredPage> note_use(std::span<const Digest> names, const PageUse& use,
+                                   int64_t leeway);
   // Returns what to store on disk about a page, and notes that the stored use is now up to date.
   StoredPage label(const Digest& name);
+  // An erasure for jobs also takes every page without a label, since no job lists it yet.
   std::vector<Page> erase_idle(const Erasure& erasure);
   // Forgets the page if it is idle.
   std::optional<Page> forget_if_idle(PageId id);
@@ -90,7 +93,7 @@ class PrefixIndex {
   struct Entry : SharedPage {
     PageName name;
     PageUse use;
-    int64_t stored_use_at = 0;
+    std::optional<int64_t> labelled_at;  // the time of use in its label, if it has one
     int64_t num_holders = 0;
     std::optional<std::list<Digest>::iterator> place_in_idle;
   };

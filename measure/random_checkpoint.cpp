@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "measure/random_model.h"
+#include "common/sizes.h"
 
 namespace sfi {
 namespace {

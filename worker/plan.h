@@ -41,11 +41,16 @@ struct Admission {
   SequenceId sequence = 0;
   SequenceSettings settings;
   int32_t decoding_rank = 0;
-  int32_t num_working_pages = 0;
   std::vector<LogitEdit> edits;    // the biases and penalties at the first token
   std::vector<Token> replayed;     // forced tokens, or those from before an eviction
   std::vector<Token> prompt_tail;  // the prompt's end, where a ban may start to match
   PluginRequest plugin;
+};
+
+// The decoding rank takes this many pages for a sequence's working set, or with 0 gives them back.
+struct WorkingPages {
+  SequenceId sequence = 0;
+  int32_t count = 0;
 };
 
 struct NewPage {
@@ -95,6 +100,7 @@ struct Plan {
   bool last = false;  // the workers finish their writes and return
   std::string task;   // for the ranks' WorkerPlugin, unless it is empty
   std::vector<Admission> admitted;
+  std::vector<WorkingPages> working_pages;
   std::vector<NewPage> pages;
   bool streams = false;       // whether any rank may have more pages in use than its device holds
   std::vector<Span> spans;    // the slow step

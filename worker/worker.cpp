@@ -81,8 +81,14 @@ void Worker::release(SequenceId id) {
   constexpr int64_t kMostKeptBytes = 8 * kMiB;  // an unusual budget must not hold memory for good
   if (sequence.selection && sequence.selection->span().size_bytes() <= kMostKeptBytes)
     spare_selections_.push_back(std::move(*sequence.selection));
-  for (const int64_t offset : sequence.working_page_offsets) store_.give_back_working_page(offset);
+  set_working_pages(sequence, 0);
   sequences_.erase(id);
+}
+
+void Worker::set_working_pages(Sequence& sequence, int32_t count) {
+  for (const int64_t offset : sequence.working_page_offsets) store_.give_back_working_page(offset);
+  sequence.working_page_offsets.resize(count);
+  for (int64_t& offset : sequence.working_page_offsets) offset = store_.take_working_page();
 }
 
 void Worker::run_chores(const Plan& plan, Report& report) try {
@@ -104,8 +110,11 @@ void Worker::take_in(const Plan& plan) {
     if (spare_selections_.empty()) spare_selections_.emplace_back(device_);
     sequence.selection.emplace(std::move(spare_selections_.back())).resize(0);
     spare_selections_.pop_back();
-    for (int64_t i = 0; i < admission.num_working_pages; ++i)
-      sequence.working_page_offsets.push_back(store_.take_working_page());
+  }
+  for (const auto& [id, count] : plan.working_pages) {
+    Sequence& sequence = sequences_.at(id);
+    sequence.working_set = WorkingSet(store_.pool().layout().num_lists(), num_threads_);
+    if (sequence.decoder) set_working_pages(sequence, count);
   }
   for (const NewPage& added : plan.pages) add_page(added);
 }

@@ -31,6 +31,7 @@ class Worker {
   Report run_round(const Plan& plan);
   void let_go(const Plan& plan);
   void release(SequenceId id);
+  void set_working_pages(Sequence& sequence, int32_t count);
   void run_chores(const Plan& plan, Report& report);
   void take_in(const Plan& plan);
   void add_page(const NewPage& added);

@@ -71,6 +71,13 @@ RankEvents Engine::trace(const std::function<void()>& work) {
   return events;
 }
 
+void Engine::store_answer(AnswerPages answer) {
+  if (answer.names.empty()) return;
+  const std::lock_guard lock(mutex_);
+  tasks_.emplace_back([this, pages = std::move(answer)] { scheduler_.store_answer(pages); });
+  changed_.notify_one();
+}
+
 int64_t Engine::erase_idle_pages(const Erasure& erasure) {
   int64_t count = 0;
   between_rounds([&] {
@@ -252,7 +259,7 @@ void Engine::retire_ended() {
     const auto current = next++;
     Active& active = current->second;
     if (!active.ended) continue;
-    scheduler_.remove(current->first);
+    active.outcome.answer_pages = scheduler_.remove(current->first);
     {
       const std::lock_guard lock(mutex_);
       for (Queued* queued : {&queued_, &queued_by_tenant_[active.tenant]}) {

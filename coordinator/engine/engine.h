@@ -74,6 +74,9 @@ class Engine {
   // Returns each rank's timeline while `work` runs. The caller must be the engine's only client.
   RankEvents trace(const std::function<void()>& work);
 
+  // Lets the pages of a job's answer go to the disk. Call it once the job store lists them, so that
+  // no crash can leave a page there that deleting the job would miss. It does not wait.
+  void store_answer(AnswerPages answer);
   // Erases matching idle pages from the prefix cache, and returns their number. Blocks until they,
   // and whatever ended sequences left behind, are off the disks. Throws InputError if that fails.
   int64_t erase_idle_pages(const Erasure& erasure);

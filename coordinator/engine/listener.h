@@ -42,6 +42,7 @@ struct Outcome {
   int64_t disk_bytes = 0;     // its share of the disk reads after the prefill
   double prefill_seconds = 0;
   double decode_seconds = 0;
+  AnswerPages answer_pages;
 };
 
 // Receives one sequence's events, on the engine's thread. It must not block. If a call throws, only

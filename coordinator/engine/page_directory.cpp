@@ -51,17 +51,15 @@ PageUse PageDirectory::use_by(const SequenceRequest& request) const {
 
 // Each update costs a disk write, so a use is recorded on disk only if it is newer by a thousandth
 // of the retention.
-void PageDirectory::note_use(const SequenceRequest& request, const PageNames& names) {
-  std::ranges::copy(prefixes_.note_use(names, use_by(request), retention_ / 1000),
-                    std::back_inserter(sealed_));
+void PageDirectory::note_use(std::span<const Digest> names, const PageUse& use) {
+  std::ranges::copy(prefixes_.note_use(names, use, retention_ / 1000), std::back_inserter(sealed_));
 }
 
 void PageDirectory::admit(SequenceState& state) {
   free(prefixes_.hold(
       state.request.names, [&](int64_t index) { return owner_of(state, index); },
       [&](int64_t index) { return new_page(state, index); }));
-  note_use(state.request, state.request.names);
-  take_room(state.reservation.decoding_rank, state.reservation.num_working_pages);
+  note_use(state.request.names.pages, use_by(state.request));
 }
 
 void PageDirectory::add_pages(SequenceId id, SequenceState& state, int64_t length, Plan& plan) {
@@ -80,33 +78,32 @@ void PageDirectory::add_pages(SequenceId id, SequenceState& state, int64_t lengt
   }
 }
 
-// In sfi mode, fast steps made the answer's KV from part of the context. A job's store lists only
-// its prompt's pages, so deleting the job would leave any others behind.
-void PageDirectory::keep_answer(SequenceState& state) {
+// In sfi mode, fast steps made the answer's KV from part of the context.
+AnswerPages PageDirectory::keep_answer(SequenceState& state) {
   const SequenceRequest& request = state.request;
   const int64_t num_shared = std::ssize(request.names.pages);
   const int64_t num_full = state.stored / kPageTokens;
-  if (state.options().mode == Mode::sfi || request.party.is_job || num_full <= num_shared) return;
+  if (state.options().mode == Mode::sfi || num_full <= num_shared) return {};
   std::vector<Token> tokens(request.prompt.begin() + num_shared * kPageTokens,
                             request.prompt.end());
   tokens.insert(tokens.end(), state.generated.begin(), state.generated.end());
   PageNames names = request.names;
   names.extend(std::span(tokens).first((num_full - num_shared) * kPageTokens));
+  AnswerPages answer{{names.pages.begin() + num_shared, names.pages.end()}, use_by(request)};
   // The last page becomes idle first, and so is the first to make room.
-  for (int64_t index = std::ssize(names.pages) - 1; index >= num_shared; --index) {
-    const auto own = state.own_pages.begin() + (index - num_shared);
-    const StoredPage named{*own, {names.pages[index], names.salt, names.tenant}, use_by(request)};
-    if (!prefixes_.adopt(named)) continue;
-    sealed_.push_back(named);
-    state.own_pages.erase(own);
+  for (int64_t index = std::ssize(answer.names) - 1; index >= 0; --index) {
+    const auto own = state.own_pages.begin() + index;
+    if (prefixes_.adopt({*own, {answer.names[index], names.salt, names.tenant}, answer.use}))
+      state.own_pages.erase(own);
   }
-  note_use(request, names);  // of the pages that an earlier, equal answer left
+  if (!request.party.is_job) note_use(answer.names, answer.use);
+  return answer;
 }
 
 void PageDirectory::release(SequenceState& state) {
   num_in_pool_[state.reservation.decoding_rank] -= state.reservation.num_working_pages;
   free(state.own_pages);
-  note_use(state.request, state.request.names);
+  note_use(state.request.names.pages, use_by(state.request));
   free(prefixes_.release(state.request.names));
 }
 

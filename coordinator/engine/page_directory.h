@@ -26,14 +26,17 @@ class PageDirectory {
   // The pages that are not idle on the fullest rank, working sets included.
   int64_t most_in_use() const;
 
-  // Takes the shared pages of the prompt, and room for the working set. The reservation must be
-  // set.
+  // Takes the shared pages of the prompt. The reservation must be set.
   void admit(SequenceState& state);
+  // Counts more pages in a rank's pool, or fewer, and evicts idle ones to make room.
+  void take_room(int rank, int64_t num_pages);
   // Extends the sequence's page table to cover `length` tokens, and lists the new pages in `plan`.
   void add_pages(SequenceId id, SequenceState& state, int64_t length, Plan& plan);
   // Before `release` of a sequence that has ended: moves its own full pages to the prefix cache, so
-  // that the next turn of a chat need not prefill the answer.
-  void keep_answer(SequenceState& state);
+  // that the next turn of a chat need not prefill the answer. A job's pages are not stored until
+  // `note_use` is called for them.
+  AnswerPages keep_answer(SequenceState& state);
+  void note_use(std::span<const Digest> names, const PageUse& use);
   void release(SequenceState& state);
 
   // The shared page that the sequence's next row belongs in, or null if that page is not shared.
@@ -69,8 +72,6 @@ class PageDirectory {
   int32_t owner_of(const SequenceState& state, int64_t index) const;
   Page new_page(const SequenceState& state, int64_t index);
   PageUse use_by(const SequenceRequest& request) const;
-  void note_use(const SequenceRequest& request, const PageNames& names);
-  void take_room(int rank, int64_t num_pages);
   void free(std::span<const Page> pages);
 
   int64_t pool_pages_, retention_;

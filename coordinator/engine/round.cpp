@@ -14,7 +14,7 @@ std::vector<Report> Engine::run_round(Plan plan) {
     active.admitted_at = active.admitted_at.value_or(start);
   }
   for (const Span& span : plan.spans) {
-    if (!scheduler_.has_copied_drafts(span.sequence)) continue;  // others count as they are made
+    if (scheduler_.is_replaying(span.sequence)) continue;
     active_.at(span.sequence).outcome.drafted += span.num_drafts;
     Metrics::add(metrics_.drafted, span.num_drafts);
   }
@@ -84,13 +84,8 @@ void Engine::record(const WorkerMessage& message, const std::vector<SequenceId>&
 void Engine::record(const GeneratedToken& token) {
   const bool is_new = scheduler_.record(token);
   Active& active = active_.at(token.sequence);
-  if (!is_new || active.ended) return;  // a replay, or a token from after the stop
+  if (!is_new || active.ended) return;  // a draft, a replay, or a token from after the stop
   Outcome& outcome = active.outcome;
-  if (token.is_draft) {
-    ++outcome.drafted;
-    metrics_.drafted.Increment();
-    return;
-  }
   const Clock::time_point now = Clock::now();
   const bool is_first = outcome.num_generated == 0;
   if (is_first) {

@@ -1,5 +1,6 @@
 // Admission, memory and estimates. fair_shares.cpp keeps one client from taking every place,
-// step_builder.cpp chooses the rows of a step, and recovery.cpp deals with failing storage.
+// step_builder.cpp chooses the rows of a step, drafting.cpp plans drafts, and recovery.cpp deals
+// with failing storage.
 #include "coordinator/engine/scheduler.h"
 
 #include <cmath>
@@ -46,12 +47,13 @@ void Scheduler::add(SequenceId id, SequenceRequest request) {
   names.resize(std::min<size_t>(names.size(), state.chunk_rows_left() / kPageTokens));
 }
 
-void Scheduler::remove(SequenceId id) {
+AnswerPages Scheduler::remove(SequenceId id) {
   waiting_.erase(id);
   auto node = running_.extract(id);
-  if (!node) return;
-  pages_.keep_answer(node.mapped());
+  if (!node) return {};
+  AnswerPages answer = pages_.keep_answer(node.mapped());
   release(id, node.mapped());
+  return answer;
 }
 
 void Scheduler::release(SequenceId id, SequenceState& state) {
@@ -76,8 +78,7 @@ int64_t Scheduler::reserved_length(const SequenceState& state) const {
 
 // The pages that the sequence would need on the fullest rank if it were admitted alone.
 int64_t Scheduler::pages_needed(const SequenceState& state) const {
-  return pools_.context_pages(reserved_length(state)) +
-         PoolSize::working_pages(state.options(), state.request.longest());
+  return pools_.context_pages(reserved_length(state)) + state.num_working_pages();
 }
 
 std::optional<Reservation> Scheduler::place(const SequenceState& state,
@@ -86,7 +87,7 @@ std::optional<Reservation> Scheduler::place(const SequenceState& state,
   const PrefixIndex& prefixes = pages_.prefixes();
   return ledger.place(
       {.num_pages = ceil_div(reserved_length(state), kPageTokens),
-       .num_working_pages = PoolSize::working_pages(state.options(), request.longest()),
+       .num_working_pages = state.always_has_working_set() ? state.num_working_pages() : 0,
        .num_written_pages = settings_.pools().written_pages(state.options(), request.longest()),
        .num_held_by_others = prefixes.num_held(request.names),
        .stays_in_device = settings_.keeps_in_device(request)},
@@ -150,13 +151,22 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
   plan.admitted.push_back({id,
                            request.settings,
                            reservation.decoding_rank,
-                           static_cast<int32_t>(reservation.num_working_pages),
                            request.edits,
                            request.forced.empty() ? state.generated : request.forced,
                            {tail, request.prompt.end()},
                            request.plugin});
+  if (reservation.num_working_pages > 0) change_working_set(id, state, 0, plan);
   pages_.add_pages(id, state, request.plugin.supplied_tokens, plan);
   state.stored = state.length = request.plugin.supplied_tokens;
+}
+
+// Makes the pool and the workers follow a reservation that had `num_before` working pages.
+void Scheduler::change_working_set(SequenceId id, SequenceState& state, int64_t num_before,
+                                   Plan& plan) {
+  const Reservation& reservation = state.reservation;
+  pages_.take_room(reservation.decoding_rank, reservation.num_working_pages - num_before);
+  plan.working_pages.push_back({id, static_cast<int32_t>(reservation.num_working_pages)});
+  state.selected_at.reset();
 }
 
 // Reserves pages for the slow steps that are due, and evicts if all sequences lack pages. Returns
@@ -193,6 +203,7 @@ std::optional<Plan> Scheduler::next_plan() {
     admit_waiting(plan);
   }
   plan.released = std::exchange(released_, {});
+  plan_drafts(plan);
   build_step(plan);
   pages_.take_freed(plan);
   plan.streams = streams();
@@ -220,36 +231,9 @@ Plan Scheduler::bare_plan() {
   return plan;
 }
 
-// The reading of the weights is divided among all running sequences. The result refers to this
-// scheduler.
-DraftCosts Scheduler::draft_costs(const SequenceState& state) const {
-  const SfiOptions& options = state.options();
-  const int64_t length = std::max<int64_t>(state.length, state.request.prompt_end());
-  const int64_t support = std::min(length, options.working_set_tokens());
-  const auto seconds = [this, batch = std::ssize(running_)](int64_t num_tokens, int64_t num_rows) {
-    const double weights = cost_.without_unchosen(cost_.weights(), batch * num_rows).bytes;
-    return cost_.seconds(Work{weights / static_cast<double>(batch)} +
-                         cost_.checked_rows(num_tokens, num_rows - 1, batch));
-  };
-  return {cost_.fast_seconds().value_or(seconds(support, 1)),
-          cost_.refresh_seconds(length, support), std::bind_front(seconds, length), options.min_gap,
-          options.max_drafts()};
-}
-
-// The step that checks the drafts adds a token of its own, which must fit in `max_tokens` too.
-void Scheduler::settle_drafts(SequenceState& state) const {
-  DraftCosts costs = draft_costs(state);
-  costs.max_drafts =
-      std::min(costs.max_drafts, state.request.settings.max_tokens - state.num_steps - 1);
-  state.drafts_are_copied = state.drafts.empty();
-  state.drafter->propose({state.request.prompt, std::span(state.generated).first(state.num_steps)},
-                         costs, state.drafts);
-  state.drafts.resize(std::min<size_t>(state.drafts.size(), costs.max_drafts));
-}
-
 bool Scheduler::record(const GeneratedToken& token) {
   SequenceState& state = running_.at(token.sequence);
-  const bool is_new = state.num_steps + std::ssize(state.drafts) >= std::ssize(state.generated);
+  const bool is_new = !token.is_draft && !is_replaying(token.sequence);
   if (token.is_draft) {
     state.drafts.push_back(token.sampled.chosen.token);
   } else {

@@ -63,7 +63,8 @@ class Scheduler {
   // must be positive, and the two together must fit the pools.
   void add(SequenceId id, SequenceRequest request);
   // Removes a sequence that has finished or been cancelled. Call it between rounds.
-  void remove(SequenceId id);
+  AnswerPages remove(SequenceId id);
+  void store_answer(const AnswerPages& answer) { pages_.note_use(answer.names, answer.use); }
 
   // Plans the next round, or returns nothing if there is no work.
   std::optional<Plan> next_plan();
@@ -73,7 +74,7 @@ class Scheduler {
   // sequences that used those pages. They are queued again, and their tokens of this round are
   // void.
   std::vector<SequenceId> lose(const LostPages& pages, const Plan& plan);
-  // Records a token or a draft. Returns false if it only replays one from before an eviction.
+  // Records a token or a draft. Returns true for a token that the client has not had yet.
   bool record(const GeneratedToken& token);
   // Teaches the cost model how long the last plan took.
   void record_times(double slow_step_seconds, double round_seconds, const ColdReads& reads = {});
@@ -91,10 +92,11 @@ class Scheduler {
   int64_t prefilled_tokens(SequenceId id) const;
   int64_t cached_tokens(SequenceId id) const;
   // Whether the drafts that the sequence's slow step checks were made without fast steps.
-  // False during a replay, whose drafts were counted the first time.
-  bool has_copied_drafts(SequenceId id) const {
+  bool has_copied_drafts(SequenceId id) const { return running_.at(id).drafts_are_copied; }
+  // Whether it is making its tokens again after an eviction.
+  bool is_replaying(SequenceId id) const {
     const SequenceState& state = running_.at(id);
-    return state.drafts_are_copied && state.num_steps >= std::ssize(state.generated);
+    return state.num_steps < std::ssize(state.generated);
   }
   // The estimated time until the answer ends, assuming a few more paragraphs. Empty while queued.
   std::optional<double> seconds_left(SequenceId id) const;
@@ -130,9 +132,12 @@ class Scheduler {
   void restart(SequenceStates::iterator running);
   bool streams() const;
   double prefill_seconds(const SequenceState& state) const;
+  void change_working_set(SequenceId id, SequenceState& state, int64_t num_before, Plan& plan);
+  void build_step(Plan& plan);
+  // These three are in drafting.cpp.
   DraftCosts draft_costs(const SequenceState& state) const;
   void settle_drafts(SequenceState& state) const;
-  void build_step(Plan& plan);
+  void plan_drafts(Plan& plan);
 
   const SchedulerSettings settings_;
   PoolSize pools_;  // their current size, which may be below the settings'

@@ -85,6 +85,14 @@ struct SequenceState : Residence {
   }
   int64_t chunk_rows_left() const { return std::max<int64_t>(rows_left() - num_tail_rows(), 0); }
   bool takes_fast_steps() const { return options().mode == Mode::sfi || drafts_wanted > 0; }
+  // Otherwise it has one only while fast steps draft for it.
+  bool always_has_working_set() const {
+    return options().mode == Mode::sfi ||
+           (drafter && (request.settings.support_bins.count > 0 || drafter->is_always_right()));
+  }
+  int64_t num_working_pages() const {
+    return PoolSize::working_pages(options(), request.longest());
+  }
   // A request for support histograms needs selections even if exact mode decides not to draft.
   bool owes_histogram() const {
     return options().mode == Mode::exact && request.settings.support_bins.count > 0 &&

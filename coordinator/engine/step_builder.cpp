@@ -88,8 +88,6 @@ class Scheduler::StepBuilder {
     if (checking_.num_drafts > 0 &&
         checking_.num_drafts + num_drafts > settings_.max_checked_drafts)
       return false;
-    if (state.drafter)
-      state.drafts_wanted = state.drafter->count_fast_drafts(scheduler_.draft_costs(state));
     if (state.refreshes() && !state.keeps_selection()) {
       const int64_t length =
           std::max<int64_t>(state.request.prompt_end(), state.length + 1 + num_drafts);

@@ -81,6 +81,7 @@ void JobRun::on_end(const Answer& answer) {
     answer_ = answer.shared_from_this();
     ending_ = answer.outcome().ending;
     failure_ = answer.outcome().error;
+    answer_pages_ = answer.outcome().answer_pages;
   }
   on_ended_();
 }

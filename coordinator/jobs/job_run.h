@@ -22,6 +22,7 @@ class JobRun : public AnswerSink {
   void read(const std::function<void(const JobEvents&)>& reader);
   // The JSON result of a completed run. Call it from one thread at a time; it may take seconds.
   const std::string& result();
+  const AnswerPages& answer_pages() const { return answer_pages_; }
 
   void on_progress(const Answer& answer) override;
   bool on_delta(const Answer& answer, int64_t index, const Delta& delta) override;
@@ -43,6 +44,7 @@ class JobRun : public AnswerSink {
   std::string result_;
   std::optional<Ending> ending_;
   std::string failure_;
+  AnswerPages answer_pages_;
   size_t num_slow_told_ = 0;  // entries of `slow_at` that are in events already
 };
 

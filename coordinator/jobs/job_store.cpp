@@ -144,17 +144,16 @@ void JobStore::upgrade_from_format_1() {
                 [&](const Database::Row& row) { ids.push_back(row.text(0)); });
   for (const std::string& id : ids) {
     try {
-      add_pages(id, request(id), {});
+      add_pages(id, request(id).page_names({}));
     } catch (const InputError& error) {
       if (!error.code().empty()) throw;  // of the disk; a damaged job fails when its turn comes
     }
   }
 }
 
-void JobStore::add_pages(const std::string& id, const StoredRequest& request,
-                         const Tenant& tenant) {
+void JobStore::add_pages(const std::string& id, std::span<const Digest> names) {
   const int64_t number = database_.integer("SELECT number FROM jobs WHERE id = ?", {id});
-  for (const Digest& name : request.page_names(tenant))
+  for (const Digest& name : names)
     database_.run("INSERT OR IGNORE INTO pages VALUES (?, ?)", {blob_of(name), number});
 }
 
@@ -233,7 +232,7 @@ void JobStore::add(const JobSummary& job, const StoredRequest& request,
         {job.id, job.url, fingerprint_, job.created_at, job.progress.prompt_tokens,
          stored_key(job.tenant, idempotency), idempotency.digest, blob_of(job.tenant)});
     database_.run("INSERT INTO requests VALUES (?, ?, ?)", {job.id, request.settings, tokens});
-    add_pages(job.id, request, job.tenant);
+    add_pages(job.id, request.page_names(job.tenant));
   });
 }
 
@@ -338,8 +337,10 @@ void JobStore::update(std::span<const JobSummary> jobs) {
   });
 }
 
-void JobStore::finish(const JobSummary& job, std::string_view result, const JobEvents& events) {
+void JobStore::finish(const JobSummary& job, std::string_view result, const JobEvents& events,
+                      std::span<const Digest> answer_pages) {
   database_.transaction([&] {
+    add_pages(job.id, answer_pages);
     write_summary(job);
     database_.run("DELETE FROM requests WHERE id = ?", {job.id});
     database_.run("INSERT INTO outputs VALUES (?, ?, ?, ?)",

@@ -64,7 +64,8 @@ class JobStore {
   // is no longer a suspect.
   void update(std::span<const JobSummary> jobs);
   // `result` is JSON if the job completed, and otherwise empty.
-  void finish(const JobSummary& job, std::string_view result, const JobEvents& events);
+  void finish(const JobSummary& job, std::string_view result, const JobEvents& events,
+              std::span<const Digest> answer_pages = {});
   // Both overwrite the deleted data on disk, and add the pages that no job uses any more to
   // `unused_pages`. The second returns whether it erased any job.
   void erase(const std::string& id);
@@ -75,7 +76,7 @@ class JobStore {
 
  private:
   void upgrade_from_format_1();
-  void add_pages(const std::string& id, const StoredRequest& request, const Tenant& tenant);
+  void add_pages(const std::string& id, std::span<const Digest> names);
   void write_summary(const JobSummary& job);
   void check_room(int64_t bytes);
 

@@ -244,7 +244,10 @@ void Jobs::store_ended() {
     if (run.ending() != Ending::stop && run.ending() != Ending::length) continue;
     const JobSummary job = ended_as(JobStatus::completed, run.summary());
     const std::string& result = run.result();
-    run.read([&](const JobEvents& events) { store_.finish(job, result, events); });
+    run.read([&](const JobEvents& events) {
+      store_.finish(job, result, events, run.answer_pages().names);
+    });
+    engine_.store_answer(run.answer_pages());
     running_.erase(current);
     if (job.progress.generated_tokens >= kManyTokens)
       ::malloc_trim(0);  // its choices were many small blocks

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "common/log.h"
+#include "measure/bench/draft_limit.h"
 #include "measure/bench/stopwatch.h"
 #include "measure/random_model.h"
 #include "model/parameter_counts.h"
@@ -48,6 +49,7 @@ class Bench {
         const MachineLimits before = limits;
         measure(*row);
         if (settings_.splits_time && repeat + 1 == settings_.repeats) split_time(*row);
+        if (row->mode == Mode::exact && repeat == 0) find_allowed_gain(*row);
         limits = measure_limits(engine_, trial_bytes, with_disk);
         row->limits.push_back(
             {{std::midpoint(before.bytes_per_second, limits.bytes_per_second),
@@ -63,6 +65,13 @@ class Bench {
     BenchRow traced = row;
     for (const std::vector<TraceEvent>& events : engine_.trace([&] { measure(traced); }))
       row.splits.emplace_back(events, timed_from_, timed_to_);
+  }
+
+  void find_allowed_gain(BenchRow& row) {
+    std::vector<SequenceRequest> batch(row.batch);
+    for (int64_t i = 0; i < row.batch; ++i) batch[i] = request_for(row, i);
+    if (const std::optional<StepTimes> times = time_steps(engine_, std::move(batch)))
+      row.allowed_gain = times->gain_by_fast_steps(settings_.acceptance);
   }
 
   SequenceRequest request_for(const BenchRow& row, int64_t index) const {

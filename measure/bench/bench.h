@@ -50,7 +50,8 @@ struct BenchRow {
   std::vector<double> seconds;  // of each repeat
   // For each repeat, the mean of those measured just before and just after it.
   std::vector<MachineLimits> limits;
-  double gap = 1;  // tokens for each slow step
+  double gap = 1;                      // tokens for each slow step
+  std::optional<double> allowed_gain;  // in exact mode: see draft_limit.h
   // The fewest bytes read and operations that the work needs, over all ranks.
   double bytes = 0;
   double flops = 0;

@@ -166,6 +166,9 @@ std::string describe_rows(const std::vector<BenchRow>& rows) {
         held_as(row).empty() ? "" : "  " + held_as(row));
     for (size_t rank = 0; rank < row.splits.size(); ++rank)
       text += fmt::format("  rank {}: {}\n", rank, row.splits[rank].as_text());
+    if (row.allowed_gain)
+      text += fmt::format("  the costs of its steps and the acceptance allow {:.2f}x\n",
+                          *row.allowed_gain);
     if (!reads_disk(row)) continue;
     text += fmt::format(
         "  each slow step reads {:.0f}% of the KV from the disk, at {:.0f}% of its {:.2f} GB/s\n",
@@ -254,6 +257,7 @@ std::string BenchReport::as_json() const {
     if (!row.fast_seconds.empty()) entry["fast_step_seconds"] = median(row.fast_seconds);
     for (const TimeSplit& split : row.splits) entry["by_rank"].push_back(split.as_json());
     if (const auto gain = gain_over_dense(row, rows)) entry["gain_over_dense"] = *gain;
+    if (row.allowed_gain) entry["allowed_gain"] = *row.allowed_gain;
     all_rows.push_back(std::move(entry));
   }
   return dump_json({{"model", model},

@@ -1,9 +1,11 @@
 #include "measure/text/text_bench.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "common/log.h"
 #include "common/progress.h"
+#include "measure/bench/draft_limit.h"
 #include "measure/bench/stopwatch.h"
 #include "model/parameter_counts.h"
 
@@ -91,6 +93,31 @@ class TextBench {
     row.tokens_per_second.push_back(seconds > 0 ? num_tokens / seconds : 0);
   }
 
+  // Fast steps' acceptance takes a run to measure, so that is left out where they could not win.
+  void find_allowed_gain(TextRow& row, const TextRow& dense) {
+    std::vector<std::vector<SequenceRequest>> batches;
+    for (int64_t member = 0; member < row.batch; ++member) {
+      const std::vector<TextRequest> requests = document_.requests(row.task, member);
+      batches.resize(requests.size());
+      for (size_t index = 0; index < requests.size(); ++index)
+        batches[index].push_back(request_for(requests[index].prompt, Mode::exact, member));
+    }
+    if (!step_times_.contains(row.batch)) step_times_[row.batch] = time_steps(engine_, batches[0]);
+    const std::optional<StepTimes>& times = step_times_.at(row.batch);
+    if (!times) return;
+    std::vector<SequenceText> texts;
+    for (const SequenceRequest& request : batches | std::views::join)
+      texts.push_back({request.prompt, dense.answers.at(texts.size()).tokens});
+    double gain = times->gain_by_copying(texts);
+    if (times->gain_by_fast_steps(1) > gain) {
+      double chance = 0;
+      for (const auto& batch : batches)
+        chance += measure_fast_acceptance(engine_, batch) / static_cast<double>(batches.size());
+      gain = std::max(gain, times->gain_by_fast_steps(chance));
+    }
+    row.allowed_gain = gain;
+  }
+
  private:
   SequenceRequest request_for(std::vector<Token> prompt, Mode mode, int64_t member) const {
     SequenceRequest request{
@@ -167,6 +194,7 @@ class TextBench {
   const ServedModel& model_;
   const BenchDocument& document_;
   const TextBenchSettings& settings_;
+  std::map<int64_t, std::optional<StepTimes>> step_times_;  // by batch
 };
 
 }  // namespace
@@ -190,11 +218,18 @@ TextRun run_text_bench(Engine& engine, const HeldModel& held, const ServedModel&
   const int64_t num_copies = settings.separate_documents ? std::ranges::max(settings.batches) : 1;
   for (int64_t member = 1; member < num_copies; ++member) bench.prefill(member);
 
+  const auto dense_of = [&](size_t index) -> const TextRow& {
+    return run.rows[index - index % settings.modes.size()];
+  };
   // Repeats are the outer loop, so that a busy spell on the machine does not fall on one row.
   for (int repeat = 0; repeat < settings.repeats; ++repeat) {
     log_info("repeat {} of {}", repeat + 1, settings.repeats);
     for (size_t index = 0; index < run.rows.size(); ++index)
-      bench.measure(run.rows[index], run.rows[index - index % settings.modes.size()]);
+      bench.measure(run.rows[index], dense_of(index));
+  }
+  for (size_t index = 0; index < run.rows.size(); ++index) {
+    if (run.rows[index].mode == Mode::exact)
+      bench.find_allowed_gain(run.rows[index], dense_of(index));
   }
   return run;
 }

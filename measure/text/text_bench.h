@@ -46,6 +46,7 @@ struct TextRow {
   int64_t num_slow_steps = 0;
   int64_t num_drafted = 0, num_accepted = 0, num_copied = 0;
   int64_t disk_bytes = 0;
+  std::optional<double> allowed_gain;  // in exact mode: see draft_limit.h
 };
 
 // One document in one Storage.

@@ -48,9 +48,10 @@ std::string text_run_table(const TextRun& run, double peak_flops) {
       run.context, name_of(run.storage.weights), name_of(run.storage.kv), num_prefilled,
       run.prefill_seconds, static_cast<double>(num_prefilled) / run.prefill_seconds,
       100 * prefill_share_of_peak(run, peak_flops), run.cached_tokens);
-  constexpr std::string_view kRow = "{:<9}{:<7}{:>5}{:>10} {:>13} {:>7}{:>7}{:>10}{:>11}  {}\n";
-  text += fmt::format(kRow, "task", "mode", "batch", "tokens/s", "range", "gain", "gap", "accepted",
-                      "task done", "same as dense");
+  constexpr std::string_view kRow =
+      "{:<9}{:<7}{:>5}{:>10} {:>13} {:>7}{:>9}{:>7}{:>10}{:>11}  {}\n";
+  text += fmt::format(kRow, "task", "mode", "batch", "tokens/s", "range", "gain", "allowed", "gap",
+                      "accepted", "task done", "same as dense");
   for (const TextRow& row : run.rows) {
     const TextFigures figures(run, row);
     const auto [slowest, fastest] = std::ranges::minmax(row.tokens_per_second);
@@ -59,6 +60,7 @@ std::string text_run_table(const TextRun& run, double peak_flops) {
         kRow, name_of(row.task), mode_name(row.mode), row.batch,
         fmt::format("{:.1f}", figures.speed), fmt::format("{:.1f}-{:.1f}", slowest, fastest),
         figures.gain && !is_dense ? fmt::format("{:.2f}x", *figures.gain) : "",
+        row.allowed_gain ? fmt::format("{:.2f}x", *row.allowed_gain) : "",
         is_dense ? "" : fmt::format("{:.3g}", figures.gap),
         figures.acceptance ? fmt::format("{:.0f}%", 100 * *figures.acceptance) : "",
         fmt::format("{} of {}", figures.num_done, row.answers.size()),
@@ -87,6 +89,7 @@ Json text_row_json(const TextRun& run, const TextRow& row) {
           {"tokens_per_second", figures.speed},
           {"repeats", row.tokens_per_second},
           {"gain", or_null(figures.gain)},
+          {"allowed_gain", or_null(row.allowed_gain)},
           {"gap", figures.gap},
           {"drafted", row.num_drafted},
           {"copied_tokens", row.num_copied},

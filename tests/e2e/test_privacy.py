@@ -106,14 +106,30 @@ def test_an_answers_pages_are_stored_and_erased_like_a_prompts(random_model, tmp
     fields = {"max_tokens": 1100, "ignore_eos": True, "sfi": {"trace": True}}
     flags = ["--kv-device", "2MiB", "--kv-host", 0, "--mode", "dense"] if spills else []
     with Server(random_model, "--state-dir", tmp_path, *flags) as server:
-        job = ended(server, submit(server, {"prompt": "y"} | fields))
+        job = ended(server, submit(server, {"prompt": [121]} | fields))
         answer = server.complete([120], **fields)["sfi"]["token_ids"]
-    assert job["result"]["usage"]["completion_tokens"] == 1100
-    blocks = stored(tmp_path, 4)
+    blocks = stored(tmp_path, 8)
     with Server(random_model, "--state-dir", tmp_path) as server:
         assert cached(server, [120, *answer]) == 1024
+        follow_up = [121, *job["result"]["sfi"]["token_ids"]]
+        second = ended(server, submit(server, {"prompt": follow_up, "max_tokens": 1}))
+        assert second["result"]["usage"]["prompt_tokens_details"]["cached_tokens"] == 1024
+        delete(server, second["id"])
+        assert blocks <= kv_blocks(tmp_path)
+        delete(server, job["id"])
         assert server.client.delete("/v1/cache").json()["erased_pages"] == 4  # none is the job's
         assert traces(tmp_path, blocks) == set()
+
+
+def test_the_pages_of_an_unfinished_answer_go_with_their_job(random_model, tmp_path):
+    flags = ["--kv-device", "2MiB", "--kv-host", 0, "--mode", "dense"]
+    with Server(random_model, "--state-dir", tmp_path, *flags) as server:
+        job_id = submit(server, ENDLESS)
+        blocks = stored(tmp_path, 2)  # they have spilled
+        server.post(f"/v1/jobs/{job_id}/cancel")
+        delete(server, job_id)
+        assert traces(tmp_path, blocks) == set()
+        assert server.client.delete("/v1/cache").json()["erased_pages"] == 0
 
 
 def test_a_job_that_expires_takes_its_pages(random_model, tmp_path):

@@ -70,15 +70,22 @@ TEST(ContextCopier, ContinuesALongestMatch) {
   for (int round = 0; round < 30; ++round) {
     const std::vector<Token> all = random.integers(400, 0, random.between(1, 6));
     const auto prompt = std::span(all).first(random.between(1, 200));
+    auto first_long = prompt.size();
+    while (first_long < all.size() &&
+           longest_match({all.begin(), all.begin() + static_cast<int64_t>(first_long)}) < 8)
+      ++first_long;
     ContextCopier copier;
     for (size_t end = prompt.size(); end <= all.size(); end += random.between(1, 9)) {
       if (random.chance(0.02)) end = prompt.size();  // a replay
       const std::vector<Token> text(all.begin(), all.begin() + static_cast<int64_t>(end));
       copier.catch_up({prompt, std::span(text).subspan(prompt.size())});
-      ASSERT_EQ(copier.chance(0) > 0, longest_match(text) >= 3);
-      if (copier.chance(0) == 0) continue;
-      EXPECT_EQ(longest_match(text, copier.drafts(1)[0]), longest_match(text));
-      ++num_matches;
+      const bool had_long_match = end > first_long;
+      if (longest_match(text) < 3) continue;
+      ASSERT_GT(copier.chance(0), 0);
+      if (!had_long_match) {  // or else a resumed one may go first
+        EXPECT_EQ(longest_match(text, copier.drafts(1)[0]), longest_match(text));
+        ++num_matches;
+      }
     }
   }
   EXPECT_GT(num_matches, 1000);
@@ -107,6 +114,27 @@ TEST(DraftPolicy, CopiesAQuotationAndLosesLittleOnMatchesThatLeadNowhere) {
   EXPECT_GT(copying_gain(prompt, {prompt.begin() + 5000, prompt.begin() + 6000}),
             2.2);  // at best 2.5
   EXPECT_GT(copying_gain(prompt, random.integers(1000, 0, 15)), 0.98);
+}
+
+// Every `period` tokens, the source has `dropped` where the answer has `added`.
+double gain_with_edits(int period, const std::vector<Token>& dropped,
+                       const std::vector<Token>& added) {
+  Random random(0);
+  std::vector<Token> prompt, answer;
+  for (int line = 0; line < 60; ++line) {
+    const std::vector<Token> kept = random.integers(period + random.between(-2, 2), 10, 5000);
+    for (const auto* part : {&kept, &dropped})
+      prompt.insert(prompt.end(), part->begin(), part->end());
+    for (const auto* part : {&kept, &added})
+      answer.insert(answer.end(), part->begin(), part->end());
+  }
+  return copying_gain(prompt, answer);
+}
+
+TEST(DraftPolicy, GoesOnCopyingPastEditsAndEndsItsSpansBeforeThem) {
+  EXPECT_GT(gain_with_edits(14, {1}, {2}), 2.1);         // a renamed variable; at best 2.27
+  EXPECT_GT(gain_with_edits(14, {1, 2}, {3}), 1.95);     // a joined line
+  EXPECT_GT(gain_with_edits(14, {1}, {2, 3, 4}), 1.65);  // a longer name
 }
 
 TEST(StepCost, LearnsWhatEachSizeOfCheckingStepCosts) {

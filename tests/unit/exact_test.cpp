@@ -166,6 +166,34 @@ TEST(Exact, ChecksDraftsThatNoFastStepMade) {
   }
 }
 
+// Drafts with fast steps for every other ten tokens.
+class Fitful : public Drafter {
+ public:
+  int32_t count_fast_drafts(const DraftCosts& /*costs*/) const override {
+    return num_tokens_ / 10 % 2 == 1 ? 3 : 0;
+  }
+  void propose(const SequenceText& /*text*/, const DraftCosts& /*costs*/,
+               std::vector<Token>& /*drafts*/) override {}
+  void observe(int32_t /*num_drafted*/, int32_t num_accepted) override {
+    num_tokens_ += num_accepted + 1;
+  }
+
+ private:
+  int32_t num_tokens_ = 0;
+};
+
+TEST(Exact, AWorkingSetThatIsTakenAgainDraftsAsWellAsTheFirst) {
+  SequenceRequest request = tiny_request(Mode::exact, 300, 100);
+  request.settings.options.budget = 1000;  // all of it, so that every draft is right
+  request.make_drafter = [] { return std::make_unique<Fitful>(); };
+  for (const int num_ranks : {1, 3}) {
+    const auto exact = generate(tiny_model(), {.num_ranks = num_ranks}, request);
+    EXPECT_EQ(exact->ids(), generate(tiny_model(), {}, as_dense(request))->ids());
+    EXPECT_GT(exact->outcome.drafted, 30);
+    EXPECT_EQ(exact->outcome.fast_steps, exact->outcome.drafted);
+  }
+}
+
 TEST(Exact, SelectsOnceInMinGapTokensWhileItsDraftsAreRight) {
   const auto num_selections = [](float acceptance) {
     SequenceRequest request = tiny_request(Mode::exact, 600, 50);

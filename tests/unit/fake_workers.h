@@ -65,7 +65,7 @@ class FakeWorkers {
     Admission admission;
     PageTable table;
 
-    int32_t stored = 0, length = 0, generated = 0;
+    int32_t stored = 0, length = 0, generated = 0, num_working_pages = 0;
     Token last_token = 0;
     bool fast = false;
     bool is_spoilt = false;
@@ -83,8 +83,8 @@ class FakeWorkers {
       EXPECT_TRUE(is_held ? idle_.erase(page.id) == 1 : idle_.insert(page.id).second);
     }
     for (const SequenceId id : plan.released) {
-      const Admission admission = running_.extract(id).mapped().admission;
-      held_[admission.decoding_rank] -= admission.num_working_pages;
+      const State state = running_.extract(id).mapped();
+      held_[state.admission.decoding_rank] -= state.num_working_pages;
     }
     for (const Page& page : plan.freed) {
       EXPECT_EQ(contents_.erase(page.id), 1);
@@ -98,7 +98,11 @@ class FakeWorkers {
     for (const Admission& admission : plan.admitted) {
       EXPECT_FALSE(running_.contains(admission.sequence));
       running_[admission.sequence].admission = admission;
-      held_[admission.decoding_rank] += admission.num_working_pages;
+    }
+    for (const auto& [id, count] : plan.working_pages) {
+      State& state = running_.at(id);
+      held_[state.admission.decoding_rank] += count - std::exchange(state.num_working_pages, count);
+      EXPECT_LE(std::ranges::max(held_), planned_pages_);
     }
     for (const NewPage& added : plan.pages)
       EXPECT_EQ(contents_.contains(added.page.id), added.is_in_pool);
@@ -128,7 +132,7 @@ class FakeWorkers {
     for (int rank = 0; rank < settings_.num_ranks; ++rank) {
       int64_t count = std::ssize(needed[rank]);
       for (const auto& [id, state] : running_)
-        count += state.admission.decoding_rank == rank ? state.admission.num_working_pages : 0;
+        count += state.admission.decoding_rank == rank ? state.num_working_pages : 0;
       EXPECT_LE(count, settings_.pools().device_pages());
     }
   }

@@ -184,6 +184,47 @@ TEST(Scheduler, AHitOnTheOldestPagesOfAFullPoolKeepsThemAndIdleOnesGoFromTheEnd)
   EXPECT_EQ(prefilled_for("b", 10), 4);
 }
 
+TEST(Scheduler, ExactModeHoldsAWorkingSetOnlyWhileFastStepsDraftAndThereIsRoom) {
+  struct Switch : Drafter {
+    const int32_t& count;
+
+    explicit Switch(const int32_t& given) : count(given) {}
+    int32_t count_fast_drafts(const DraftCosts& /*costs*/) const override { return count; }
+    void propose(const SequenceText& /*text*/, const DraftCosts& /*costs*/,
+                 std::vector<Token>& /*drafts*/) override {}
+    void observe(int32_t /*num_drafted*/, int32_t /*num_accepted*/) override {}
+  };
+  // Each of the three takes one page of context, and would take one for its working set.
+  Scheduler scheduler({.pool_pages = 5, .heads = kHeads, .cost = kCost});
+  int32_t count = 0, position = 10;
+  for (SequenceId id = 0; id < 3; ++id) {
+    SequenceRequest request = request_of(position, 20, Mode::exact);
+    request.make_drafter = [&] { return std::make_unique<Switch>(count); };
+    scheduler.add(id, request);
+  }
+  // Returns the pages taken for working sets, or given back, and the drafts asked for.
+  const auto round = [&] {
+    const Plan plan = scheduler.next_plan().value();
+    EXPECT_EQ(plan.spans.size(), 3);
+    std::pair<std::vector<int32_t>, int32_t> seen;
+    for (const WorkingPages& change : plan.working_pages) seen.first.push_back(change.count);
+    for (const Span& span : plan.spans) {
+      seen.second += span.drafts_wanted;
+      scheduler.record(
+          {.sequence = span.sequence, .position = position, .slow = true, .next_is_slow = true});
+    }
+    ++position;
+    return seen;
+  };
+  using testing::ElementsAre, testing::Pair;
+  EXPECT_THAT(round(), Pair(ElementsAre(), 0));
+  count = 4;
+  EXPECT_THAT(round(), Pair(ElementsAre(1, 1), 8));
+  EXPECT_THAT(round(), Pair(ElementsAre(), 8));
+  count = 0;
+  EXPECT_THAT(round(), Pair(ElementsAre(0, 0), 0));
+}
+
 TEST(Scheduler, AHugeMaxTokensReservesNoMoreThanTheAllowance) {
   FakeWorkers workers({.pool_pages = 50, .heads = kHeads});
   for (SequenceId id = 0; id < 10; ++id) workers.scheduler.add(id, request_of(10, 12'000));

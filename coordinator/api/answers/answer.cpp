@@ -148,6 +148,8 @@ void Answer::end_choice(const Outcome& outcome) {
   outcome_.drafted += outcome.drafted;
   outcome_.copied_tokens += outcome.copied_tokens;
   outcome_.traffic += outcome.traffic;
+  if (!outcome.answer_pages.names.empty()) outcome_.answer_pages.use = outcome.answer_pages.use;
+  std::ranges::copy(outcome.answer_pages.names, std::back_inserter(outcome_.answer_pages.names));
   outcome_.prefill_seconds = std::max(outcome_.prefill_seconds, outcome.prefill_seconds);
   outcome_.decode_seconds = std::max(outcome_.decode_seconds, outcome.decode_seconds);
   if (++num_ended_ == std::ssize(progress_)) std::exchange(sink_, nullptr)->on_end(*this);

@@ -1,0 +1,56 @@
+// The scheduler's part in exact mode's drafts: their costs, and the working sets that they need.
+#include "coordinator/engine/scheduler.h"
+
+namespace sfi {
+
+// The reading of the weights is divided among all running sequences. The result refers to this
+// scheduler.
+DraftCosts Scheduler::draft_costs(const SequenceState& state) const {
+  const SfiOptions& options = state.options();
+  const int64_t length = std::max<int64_t>(state.length, state.request.prompt_end());
+  const int64_t support = std::min(length, options.working_set_tokens());
+  const auto seconds = [this, batch = std::ssize(running_)](int64_t num_tokens, int64_t num_rows) {
+    const double weights = cost_.without_unchosen(cost_.weights(), batch * num_rows).bytes;
+    return cost_.seconds(Work{weights / static_cast<double>(batch)} +
+                         cost_.checked_rows(num_tokens, num_rows - 1, batch));
+  };
+  return {cost_.fast_seconds().value_or(seconds(support, 1)),
+          cost_.refresh_seconds(length, support), std::bind_front(seconds, length), options.min_gap,
+          options.max_drafts()};
+}
+
+// The step that checks the drafts adds a token of its own, which must fit in `max_tokens` too.
+void Scheduler::settle_drafts(SequenceState& state) const {
+  DraftCosts costs = draft_costs(state);
+  costs.max_drafts =
+      std::min(costs.max_drafts, state.request.settings.max_tokens - state.num_steps - 1);
+  state.drafts_are_copied = state.drafts.empty();
+  state.drafter->propose({state.request.prompt, std::span(state.generated).first(state.num_steps)},
+                         costs, state.drafts);
+  state.drafts.resize(std::min<size_t>(state.drafts.size(), costs.max_drafts));
+}
+
+// Decides how many tokens fast steps draft after each slow step that this plan may have. A sequence
+// takes a working set for that if there is room, and gives it back when the drafting stops.
+void Scheduler::plan_drafts(Plan& plan) {
+  for (auto& [id, state] : running_) {
+    if (!state.drafter) continue;
+    pages_.catch_up(state);
+    const bool may_end_prefill =
+        state.is_prefilling() &&
+        state.chunk_rows_left() <= settings_.max_chunk_rows * settings_.streamed_chunk_factor;
+    if (!state.slow_step_due && !may_end_prefill) continue;
+    state.drafts_wanted = state.drafter->count_fast_drafts(draft_costs(state));
+    if (state.always_has_working_set()) continue;
+    const int64_t num_held = state.reservation.num_working_pages;
+    const int64_t num_wanted = state.refreshes() ? state.num_working_pages() : 0;
+    if (num_wanted == num_held) continue;
+    if (ledger_.try_set_working_pages(state.reservation, num_wanted)) {
+      change_working_set(id, state, num_held, plan);
+    } else {
+      state.drafts_wanted = 0;
+    }
+  }
+}
+
+}  // namespace sfi
