@@ -53,30 +53,21 @@ std::optional<Reservation> PageLedger::place(Reservation wanted,
   return wanted;
 }
 
-bool PageLedger::try_change(Reservation& reservation, const Reservation& changed) {
+bool PageLedger::try_grow(Reservation& reservation, int64_t num_pages) {
+  if (num_pages <= reservation.num_pages) return true;
+  Reservation grown = reservation;
+  grown.num_pages = num_pages;
   for (int rank = 0; rank < num_ranks(); ++rank) {
-    if (reserved_[rank] + pages_on(rank, changed) - pages_on(rank, reservation) > pool_pages_ ||
-        reserved_in_device_[rank] + device_pages_on(rank, changed) -
+    if (reserved_[rank] + pages_on(rank, grown) - pages_on(rank, reservation) > pool_pages_ ||
+        reserved_in_device_[rank] + device_pages_on(rank, grown) -
                 device_pages_on(rank, reservation) >
             device_pages_) {
       return false;
     }
   }
   remove(reservation);
-  add(reservation = changed);
+  add(reservation = grown);
   return true;
-}
-
-bool PageLedger::try_grow(Reservation& reservation, int64_t num_pages) {
-  Reservation grown = reservation;
-  grown.num_pages = num_pages;
-  return num_pages <= reservation.num_pages || try_change(reservation, grown);
-}
-
-bool PageLedger::try_set_working_pages(Reservation& reservation, int64_t num_pages) {
-  Reservation changed = reservation;
-  changed.num_working_pages = num_pages;
-  return try_change(reservation, changed);
 }
 
 }  // namespace sfi

@@ -47,7 +47,6 @@ class PageLedger {
   void remove(const Reservation& reservation) { count(reservation, -1); }
   // Grows a reservation that was added to at least `num_pages`. Returns false if there is no room.
   bool try_grow(Reservation& reservation, int64_t num_pages);
-  bool try_set_working_pages(Reservation& reservation, int64_t num_pages);
 
   // The number of sequences that each rank decodes.
   const std::vector<int64_t>& num_decoding() const { return num_decoding_; }
@@ -56,7 +55,6 @@ class PageLedger {
   int num_ranks() const { return static_cast<int>(reserved_.size()); }
   int64_t pages_on(int rank, const Reservation& reservation) const;
   int64_t device_pages_on(int rank, const Reservation& reservation) const;
-  bool try_change(Reservation& reservation, const Reservation& changed);
   void count(const Reservation& reservation, int64_t sign);
 
   int64_t pool_pages_, device_pages_;

@@ -18,15 +18,6 @@ struct TaskRun {
   int64_t first, count;
 };
 
-// The limits are measured. The flash kernel is the faster one for each query, but it pads the
-// queries to whole vectors, and staging the KV costs as much as five more.
-bool flash_is_faster(const KernelSet& kernels, const HeadShape& heads, int64_t num_queries) {
-  if (kernels.mixes_pairs(heads)) return num_queries >= 48;
-  const int64_t lanes = kernels.vector.f32.lanes;
-  if (lanes != 8 || heads.kv_type == KvType::int8) return num_queries >= 20;
-  return 8 * (round_up(num_queries, lanes) + 5) < 11 * num_queries;
-}
-
 // Tasks that each cover all of their group's pages. Later rows see more, so they come first.
 std::vector<AttentionTask> cut_by_queries(const AttentionArgs& args, const KernelSet& kernels) {
   const int64_t panel_queries =
@@ -37,7 +28,7 @@ std::vector<AttentionTask> cut_by_queries(const AttentionArgs& args, const Kerne
     if (queries == 0) continue;
     const int64_t parts = ceil_div(queries, kMaxTaskQueries);
     const int64_t size = round_up(ceil_div(queries, parts), panel_queries);
-    const bool flash = flash_is_faster(kernels, args.heads, queries);
+    const bool flash = queries >= kernels.least_flash_queries(args.heads);
     for (int64_t first = (queries - 1) / size * size; first >= 0; first -= size) {
       for (int64_t kv_head = 0; kv_head < args.heads.num_kv_heads; ++kv_head) {
         tasks.push_back({&args, &group, kv_head, first, std::min(size, queries - first), 0,

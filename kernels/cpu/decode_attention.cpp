@@ -6,6 +6,9 @@
 namespace sfi::cpu {
 namespace {
 
+// Of each run, prefetched while the other half of the work goes on.
+constexpr int64_t kLeadBytes = 1024;
+
 // Tokens that are read in step with those of three other runs.
 struct TokenRun {
   int64_t page_index;
@@ -22,15 +25,20 @@ class DecodeTask {
         rows_(kernels.decode(task.args->heads, task.num_queries)),
         task_(task),
         size_(task.head_dim()),
-        queries_(scratch.get(task.num_queries * (2 * size_ + kMixLine))),
-        sums_(queries_ + task.num_queries * size_),
-        logits_(sums_ + task.num_queries * size_),
+        num_padded_(round_up(task.num_queries, rows_.group_size)),
+        queries_(scratch.get(num_padded_ * (2 * size_ + kMixLine))),
+        sums_(queries_ + num_padded_ * size_),
+        logits_(sums_ + num_padded_ * size_),
         softmax_(task.num_queries) {
     const float scale = task.scale();
+    std::fill(queries_, sums_, 0.0F);
     for (int64_t query = 0; query < task.num_queries; ++query) {
       const float* values = task.query_values(query);
       for (int64_t i = 0; i < size_; ++i) sums_[i] = values[i] * scale;
-      rows_.pack_input(sums_, size_, DType::bf16, queries_ + query * size_);
+      const int64_t in_group = query % rows_.group_size;
+      rows_.pack_input(sums_, size_, DType::bf16,
+                       queries_ + (query - in_group) * size_ +
+                           in_group * (vector_.f32.lanes / rows_.group_size));
       last_position_ = std::max(last_position_, task.row(query).position);
     }
     std::fill_n(sums_, task.num_queries * size_, 0.0F);
@@ -76,6 +84,7 @@ class DecodeTask {
       mix.runs[run] = task_.values(runs[run].page_index) + offset;
     }
     rows_.dot(dot);
+    for (int64_t run = 0; run < kRuns; ++run) prefetch_bytes(mix.runs[run], kLeadBytes);
     const int64_t count = round_up(steps * kRuns, kLogitsMultiple);
     for (int64_t query = 0; query < task_.num_queries; ++query) {
       float* line = logits_ + query * kMixLine;
@@ -86,6 +95,9 @@ class DecodeTask {
       if (shrink == 1) continue;
       for (int64_t i = 0; i < size_; ++i) sums_[query * size_ + i] *= shrink;
     }
+    const int64_t next = runs.back().page_index + 1;
+    for (int64_t page = next; page < std::min(next + kRuns, task_.end_page); ++page)
+      prefetch_bytes(task_.keys(page), kLeadBytes);
     rows_.mix(mix);
   }
 
@@ -119,9 +131,10 @@ class DecodeTask {
   DecodeKernels rows_;
   const AttentionTask& task_;
   int64_t size_;
-  float* queries_;  // [queries][head_dim], scaled and packed
-  float* sums_;     // [queries][head_dim]
-  float* logits_;   // [queries][kMixLine], the runs interleaved
+  int64_t num_padded_;  // the queries, rounded up to whole groups
+  float* queries_;      // [queries][head_dim], scaled and packed
+  float* sums_;         // [queries][head_dim]
+  float* logits_;       // [queries][kMixLine], the runs interleaved
   std::vector<RunningSoftmax> softmax_;
   int32_t last_position_ = 0;
 };

@@ -110,26 +110,19 @@ class FlashTask {
     next_values_ = task_.values(page_index) + next % kPageTokens * task_.row_size();
   }
 
-  // Goes a few rows at a time while there are tokens to fetch. The processor would stall on a
-  // longer burst of prefetches.
-  void multiply(PanelArgs product) {
-    constexpr int64_t kRows = 3 * kBlockRows;
+  void multiply(const PanelArgs& product) {
     constexpr int64_t kMostTokens = 6;  // a lone panel then fetches the whole tile
     const int64_t share = ceil_div(kMostTokens, std::ssize(panels_));
-    for (; num_fetched_ < kTileTokens && product.num_rows > 0; product.num_rows -= kRows) {
+    matrix_.multiply_fetching(product, [&](int64_t /*row*/) {
       const int64_t count = std::min(share, kTileTokens - num_fetched_);
+      if (count == 0) return false;
       const int64_t offset = num_fetched_ * task_.row_size();
       const int64_t bytes = count * task_.row_size() * int64_t{sizeof(Bf16)};
       prefetch_bytes(next_keys_ + offset, bytes);
       prefetch_bytes(next_values_ + offset, bytes);
       num_fetched_ += count;
-      PanelArgs part = product;
-      part.num_rows = std::min(kRows, product.num_rows);
-      matrix_.multiply(part);
-      product.a += kRows * product.a_row_stride;
-      product.c += kRows * product.width;
-    }
-    if (product.num_rows > 0) matrix_.multiply(product);
+      return true;
+    });
   }
 
   // The sum over values runs along tokens, so their pairs are the same element of two tokens.

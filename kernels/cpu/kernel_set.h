@@ -68,6 +68,9 @@ struct PanelArgs {
   bool accumulate;
 };
 
+// Rows of a product between two bursts of prefetches. The processor would stall on a longer burst.
+inline constexpr int64_t kFetchedRows = 3 * kBlockRows;
+
 // Padded, so that the rows do not all fall in one set of the cache.
 inline constexpr int64_t kMixLine = kRuns * kPageTokens + 16;
 inline constexpr int64_t kPairedMixMultiple = 64;
@@ -97,6 +100,18 @@ struct MatrixKernels {
   // On pairs, for several rows and a head size that is a multiple of kPairedMixMultiple. It rounds
   // the weights to bf16, and its sums are in order.
   void (*mix)(const MixArgs& args) = nullptr;
+
+  // Goes kFetchedRows at a time while `fetch(first_row)`, which prefetches, returns true.
+  template <typename Fetch>
+  void multiply_fetching(PanelArgs product, Fetch fetch) const {
+    const int64_t num_rows = product.num_rows;
+    for (int64_t row = 0; row < num_rows; row += product.num_rows) {
+      product.num_rows = std::min(fetch(row) ? kFetchedRows : num_rows, num_rows - row);
+      multiply(product);
+      product.a += product.num_rows * product.a_row_stride;
+      product.c += product.num_rows * product.width;
+    }
+  }
 };
 
 // A softmax in progress.
@@ -123,6 +138,8 @@ struct DecodeKernels {
   void (*mix)(const MixArgs& args);
   void (*unmix)(const float* sums, int64_t head_dim, float factor, float* output);
   void (*squared_norms)(const Bf16* keys, int64_t num_tokens, int64_t head_dim, float* norms);
+  // So many queries divide each vector's lanes between them. `dot` then computes whole groups.
+  int64_t group_size = 1;
 };
 
 // The rest, always in f32. The Selector's loops work on whole lines of kPageTokens.
@@ -142,6 +159,7 @@ struct VectorKernels {
   // Parts a line of interleaved runs.
   void (*split_runs)(const float* line, int64_t steps, float* const* runs);
   DecodeKernels decode_bf16, decode_int8;
+  DecodeKernels decode_in_four_lanes, decode_in_two_lanes;  // a query; for bf16 on AVX2 only
   void (*softmax_tile)(const SoftmaxTileArgs& args);
   // Turns `count` rows of `size` elements into f32 rows that are `stride` apart.
   void (*widen_rows)(const Bf16* rows, int64_t count, int64_t size, float* to, int64_t stride);
@@ -183,10 +201,21 @@ struct KernelSet {
   bool mixes_pairs(const HeadShape& heads) const {
     return bf16 && heads.kv_type == KvType::bf16 && heads.head_dim % kPairedMixMultiple == 0;
   }
+
+  // The rest choose between kernels, by limits that were measured.
+  bool is_avx2() const { return vector.f32.lanes == 8 && !bf16; }
+  // On AVX2, widening the weights for the panels costs as much as ten rows.
+  int64_t least_panel_rows(DType type) const { return is_avx2() && type == DType::bf16 ? 65 : 14; }
+  int64_t least_flash_queries(const HeadShape& heads) const {
+    if (mixes_pairs(heads)) return 48;
+    return is_avx2() && heads.kv_type == KvType::bf16 ? 60 : 20;
+  }
   DecodeKernels decode(const HeadShape& heads, int64_t num_queries = 1) const {
     constexpr int64_t kMinPairedQueries = 6;
 
     if (heads.kv_type == KvType::int8) return vector.decode_int8;
+    if (is_avx2() && num_queries == 8) return vector.decode_in_two_lanes;
+    if (is_avx2() && num_queries >= 4) return vector.decode_in_four_lanes;
     DecodeKernels kernels = vector.decode_bf16;
     kernels.pack_input = matrix(DType::bf16, heads.head_dim).pack_input;
     kernels.dot = matrix(DType::bf16, heads.head_dim).dot;

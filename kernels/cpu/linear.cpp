@@ -16,7 +16,6 @@ constexpr int64_t kDotOutputs = 4096;   // weight rows between stores of results
 constexpr int64_t kPanelOutputs = 48;   // weight rows of one task
 constexpr int64_t kPanelFloats = 4608;  // of a panel at a time: it stays in the L1 cache
 constexpr int64_t kMaxPackedRows = 528;
-constexpr int64_t kFetchedRows = 3 * kBlockRows;  // of weights, between calls of the kernel
 
 // Consecutive outputs of one projection; with Combine::gate, of both.
 struct Block {
@@ -240,18 +239,6 @@ class PanelProduct {
     return {next_block, 0, 0};
   }
 
-  // The first panel goes a few rows at a time, so that the next slab is fetched meanwhile.
-  void multiply_fetching(PanelArgs product, const Slab& next) const {
-    const int64_t num_rows = product.num_rows;
-    for (int64_t row = 0; row < num_rows; row += kFetchedRows) {
-      prefetch(next, row);
-      product.num_rows = std::min(kFetchedRows, num_rows - row);
-      kernels_.multiply(product);
-      product.a += kFetchedRows * product.a_row_stride;
-      product.c += kFetchedRows * product.width;
-    }
-  }
-
   void multiply(const Block& block, const Block& next_block, Scratch& scratch) const {
     const int64_t tile_size = kPanelOutputs * panel_rows_;
     const int64_t tiles_stride = num_operands(args_) * tile_size;
@@ -279,11 +266,10 @@ class PanelProduct {
                                   depth,
                                   width,
                                   first > 0};
-          if (panel == 0) {
-            multiply_fetching(product, slab_after({block, operand, first}, next_block));
-          } else {
-            kernels_.multiply(product);
-          }
+          kernels_.multiply_fetching(product, [&](int64_t row) {
+            if (panel == 0) prefetch(slab_after({block, operand, first}, next_block), row);
+            return panel == 0;
+          });
         }
       }
     }
@@ -306,18 +292,13 @@ class PanelProduct {
   float* panels_;  // [panel][depth][width]
 };
 
-// Measured. On AVX2, widening the weights for the panels costs as much as ten rows.
-int64_t least_panel_rows(const KernelSet& kernels, DType type) {
-  return kernels.vector.f32.lanes == 8 && type == DType::bf16 ? 65 : 14;
-}
-
 }  // namespace
 
 void linear(const Context& context, const LinearArgs& args) {
   const Weight& first = args.projections[0].matrix;
   const bool one_type = std::ranges::all_of(
       args.projections, [&](const Projection& other) { return other.matrix.type == first.type; });
-  if (args.input.count < least_panel_rows(context.kernels, first.type) && one_type &&
+  if (args.input.count < context.kernels.least_panel_rows(first.type) && one_type &&
       first.columns % kSizeMultiple == 0) {
     stream_weights(context, context.kernels.matrix(first.type, first.columns), args);
     return;

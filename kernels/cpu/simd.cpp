@@ -33,6 +33,7 @@
 #include "kernels/cpu/simd_math-inl.h"
 #include "kernels/cpu/simd_matrix-inl.h"
 #include "kernels/cpu/simd_attention-inl.h"
+#include "kernels/cpu/simd_grouped-inl.h"
 #include "kernels/cpu/simd_int8-inl.h"
 #include "kernels/cpu/simd_selector-inl.h"
 // clang-format on
@@ -53,6 +54,12 @@ std::optional<VectorKernels> vector_kernels() {
       .split_runs = split_runs,
       .decode_bf16 = {pack_input, dot, mix, unmix, squared_norms},
       .decode_int8 = {pack_for_int8, dot_int8, mix_int8, unmix_int8, int8_squared_norms},
+#if HWY_TARGET == HWY_AVX2
+      .decode_in_four_lanes = {pack_grouped<4>, dot_grouped<4>, mix, unmix, squared_norms,
+                               kLanes / 4},
+      .decode_in_two_lanes = {pack_grouped<2>, dot_grouped<2>, mix, unmix, squared_norms,
+                              kLanes / 2},
+#endif
       .softmax_tile = softmax_tile,
       .widen_rows = widen_rows,
       .int8_to_floats = int8_to_floats,

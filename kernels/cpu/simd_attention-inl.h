@@ -36,8 +36,18 @@ inline void split_runs(const float* line, int64_t steps, float* const* runs) {
   }
 }
 
-// Values are taken a few at a time, so that every pass but the first finds them in the L1 cache.
-constexpr int64_t kMixSteps = 4;
+// Keys and values are taken a few at a time, so that every pass but the first finds them in the L1
+// cache.
+constexpr int64_t kTileSteps = 8;
+
+// Calls `work` with the size as a constant if it is a usual head size, and otherwise with 0. At
+// those sizes the loops are so short that counting them takes a fifth of their time.
+template <typename Work>
+HWY_INLINE void with_size(int64_t size, Work work) {
+  if (size == 64) return work(std::integral_constant<int64_t, 64>());
+  if (size == 128) return work(std::integral_constant<int64_t, 128>());
+  work(std::integral_constant<int64_t, 0>());
+}
 
 // `kRows` rows of weights, on 2 * kLoads vectors of each value from element `at` on.
 template <typename T, int kRows, int kLoads>
@@ -48,55 +58,58 @@ HWY_INLINE void mix_block(const MixArgs& args, int64_t first_row, int64_t first_
   for (int row = 0; row < kRows; ++row) {
     for (int v = 0; v < 2 * kLoads; ++v) totals[row][v] = load(sums + row * size + v * kLanes);
   }
-  // AVX2 has no registers to keep weights in, so hide from the compiler that it has loaded them.
-  const float* weights[kLoads];
-  for (const float*& each : weights) {
-    each = args.weights + first_row * kMixLine;
-    asm volatile("" : "+r"(each));
-  }
-
-  const int64_t end = std::min(first_step + kMixSteps, args.steps);
-  int64_t step = first_step;
+  const float* weights = args.weights + first_row * kMixLine + first_step * kRuns;
+  const float* const end = weights + std::min(kTileSteps, args.steps - first_step) * kRuns;
+  int64_t offset = first_step * row_stride<T>(size) + at;
   do {
     for (int64_t run = 0; run < kRuns; ++run) {
-      const T* value = reinterpret_cast<const T*>(args.runs[run]) + step * row_stride<T>(size) + at;
+      const T* value = reinterpret_cast<const T*>(args.runs[run]) + offset;
       for (int64_t v = 0; v < kLoads; ++v) {
         const Vec first = load_half<0>(value + v * 2 * kLanes);
         const Vec second = load_half<1>(value + v * 2 * kLanes);
-
+        // The passes read a tile in bursts, which the hardware's prefetcher does not keep up with.
+        if (v == 0) __builtin_prefetch(value + kTileSteps * row_stride<T>(size));
+        weights = afresh(weights);  // AVX2 has no registers to keep them in
         for (int64_t row = 0; row < kRows; ++row) {
-          const Vec weight = splat(weights[v][row * kMixLine + step * kRuns + run]);
+          const Vec weight = splat(weights[row * kMixLine + run]);
           totals[row][2 * v] = hn::MulAdd(weight, first, totals[row][2 * v]);
           totals[row][2 * v + 1] = hn::MulAdd(weight, second, totals[row][2 * v + 1]);
+          pin(totals[row][2 * v]);
+          pin(totals[row][2 * v + 1]);
         }
       }
     }
-  } while (++step < end);
+    offset += row_stride<T>(size);
+    weights += kRuns;
+  } while (weights != end);
   for (int row = 0; row < kRows; ++row) {
     for (int v = 0; v < 2 * kLoads; ++v) store(totals[row][v], sums + row * size + v * kLanes);
   }
 }
 
 template <typename T, int kRows>
-HWY_INLINE void mix_rows(const MixArgs& args, int64_t row, int64_t step) {
+HWY_NOINLINE void mix_rows(const MixArgs& given, int64_t row, int64_t step) {
+  const MixArgs args = given;  // a copy that the stores cannot alias
   int64_t at = 0;
-  for (; at + 4 * kLanes <= args.head_dim; at += 4 * kLanes)
-    mix_block<T, kRows, 2>(args, row, step, at);
-  if (at < args.head_dim) mix_block<T, kRows, 1>(args, row, step, at);
+  if constexpr (kRows < 4 || kLanes > 8) {
+    for (; at + 4 * kLanes <= args.head_dim; at += 4 * kLanes)
+      mix_block<T, kRows, 2>(args, row, step, at);
+  }
+  for (; at < args.head_dim; at += 2 * kLanes) mix_block<T, kRows, 1>(args, row, step, at);
 }
 
-// Up to kMixSteps values of each run.
+// Up to kTileSteps values of each run.
 template <typename T>
 HWY_INLINE void mix_steps(const MixArgs& args, int64_t step) {
   int64_t row = 0;
-  for (; row < in_threes(args.num_rows); row += 3) mix_rows<T, 3>(args, row, step);
-  for (; args.num_rows - row >= 2; row += 2) mix_rows<T, 2>(args, row, step);
-  if (row < args.num_rows) mix_rows<T, 1>(args, row, step);
+  for (; args.num_rows - row > 6; row += 4) mix_rows<T, 4>(args, row, step);
+  constexpr std::array kForRest{mix_rows<T, 1>, mix_rows<T, 2>, mix_rows<T, 3>,
+                                mix_rows<T, 4>, mix_rows<T, 5>, mix_rows<T, 6>};
+  kForRest[args.num_rows - row - 1](args, row, step);
 }
 
-inline void mix(const MixArgs& given) {
-  const MixArgs args = given;  // a copy that the stores cannot alias
-  for (int64_t step = 0; step < args.steps; step += kMixSteps) mix_steps<Bf16>(args, step);
+inline void mix(const MixArgs& args) {
+  for (int64_t step = 0; step < args.steps; step += kTileSteps) mix_steps<Bf16>(args, step);
 }
 
 inline void unmix(const float* sums, int64_t head_dim, float factor, float* output) {

@@ -12,8 +12,8 @@ inline void dot_int8(const DotArgs& args) { dot_rows<int8_t>(args); }
 // A value's scale goes into its weights, so that its bytes need only be converted.
 inline void mix_int8(const MixArgs& given) {
   const MixArgs args = given;  // a copy that the stores cannot alias
-  for (int64_t first = 0; first < args.steps; first += kMixSteps) {
-    for (int64_t step = first; step < std::min(first + kMixSteps, args.steps); ++step) {
+  for (int64_t first = 0; first < args.steps; first += kTileSteps) {
+    for (int64_t step = first; step < std::min(first + kTileSteps, args.steps); ++step) {
       const int8_t* rows[kRuns];
       for (int run = 0; run < kRuns; ++run)
         rows[run] = int8_bytes(args.runs[run]) + step * int8_row_bytes(args.head_dim);

@@ -48,19 +48,38 @@ constexpr int64_t row_stride(int64_t size) {
   return std::is_same_v<T, int8_t> ? int8_row_bytes(size) : size;
 }
 
-// One half of 2 * kLanes elements. For bf16 the halves are the even and the odd elements, which
-// take one instruction each and no shuffle.
+// The even or the odd bf16 elements of `words`, which take one instruction each and no shuffle.
+template <int kHalf>
+HWY_INLINE Vec half_of(hn::Vec<Words> words) {
+  return hn::BitCast(kFloats, kHalf == 0 ? hn::ShiftLeft<16>(words)
+                                         : hn::And(words, hn::Set(kWords, 0xFFFF0000U)));
+}
+
+// One half of 2 * kLanes elements: for bf16 as above, and otherwise the first or the second.
 template <int kHalf, typename T>
 HWY_INLINE Vec load_half(const T* from) {
   if constexpr (std::is_same_v<T, Bf16>) {
     const hn::Repartition<uint16_t, Floats> halves;
-    const auto words =
-        hn::BitCast(kWords, hn::LoadU(halves, reinterpret_cast<const uint16_t*>(from)));
-    return hn::BitCast(kFloats, kHalf == 0 ? hn::ShiftLeft<16>(words)
-                                           : hn::And(words, hn::Set(kWords, 0xFFFF0000U)));
+    return half_of<kHalf>(
+        hn::BitCast(kWords, hn::LoadU(halves, reinterpret_cast<const uint16_t*>(from))));
   } else {
     return load(from + kHalf * kLanes);
   }
+}
+
+// Keeps `value` in a register, and the work on it in the order written. Where a loop needs all 16
+// of AVX2's registers, the compiler would otherwise reorder it and spill.
+HWY_INLINE void pin([[maybe_unused]] Vec& value) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("" : "+x"(value.raw));
+#endif
+}
+
+// Hides that memory at `address` was loaded before, so that the compiler keeps no copy of it.
+template <typename T>
+HWY_INLINE const T* afresh(const T* address) {
+  asm volatile("" : "+r"(address));
+  return address;
 }
 
 template <typename Tag>
@@ -73,12 +92,18 @@ HWY_INLINE Four folded(Tag /*tag*/, hn::Vec<Tag> value) {
   }
 }
 
+HWY_INLINE Vec interleaved_sums(Vec a, Vec b) {
+  return hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b));
+}
+
+// In each block of four lanes, the sums of that block of a, b, c and d.
+HWY_INLINE Vec block_sums_of(Vec a, Vec b, Vec c, Vec d) {
+  return interleaved_sums(interleaved_sums(a, c), interleaved_sums(b, d));
+}
+
 // The sums of the lanes of a, b, c and d.
 HWY_INLINE Four sums_of(Vec a, Vec b, Vec c, Vec d) {
-  const Vec ac = hn::Add(hn::InterleaveLower(kFloats, a, c), hn::InterleaveUpper(kFloats, a, c));
-  const Vec bd = hn::Add(hn::InterleaveLower(kFloats, b, d), hn::InterleaveUpper(kFloats, b, d));
-  return folded(
-      kFloats, hn::Add(hn::InterleaveLower(kFloats, ac, bd), hn::InterleaveUpper(kFloats, ac, bd)));
+  return folded(kFloats, block_sums_of(a, b, c, d));
 }
 
 // 2^x for x up to 127, within 3e-7 of the value. It is exactly 0 below 2^-110, which keeps

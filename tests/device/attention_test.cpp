@@ -161,7 +161,7 @@ TEST_P(Attention, TailsOfSeveralSequencesSelectInOneGroup) {
 }
 
 TEST_P(Attention, ChecksAnyNumberOfDrafts) {
-  for (const int rows : {6, 7, 8, 11, 15, 47, 48}) {
+  for (const int rows : {5, 6, 7, 8, 9, 11, 12, 14, 15, 20, 47, 48, 59, 60}) {
     const HeadShape heads{1, 1, rows % 2 == 0 ? 64 : 128};
     EXPECT_TRUE(matches_plain(Problem(heads, {{rows, 1030 + 7 * rows}}))) << rows;
   }
