@@ -61,6 +61,7 @@ void read_options(const JsonField& object, SfiOptions& options,
     const JsonField field = object.at(key);
     const auto spec = std::ranges::find(specs, key, &OptionSpec::name);
     options.has_own_prompt_rows |= key == "prompt_rows";
+    options.has_own_budget |= key == "budget";
     if (key == "mode") {
       options.mode = parse_mode(field.string(), field.path());
     } else if (spec == specs.end()) {

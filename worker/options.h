@@ -33,6 +33,7 @@ struct SfiOptions {
   int32_t max_gap = 64;
   int32_t prompt_rows = 2;
   bool has_own_prompt_rows = false;  // if false, fit_prompt_rows chooses `prompt_rows`
+  bool has_own_budget = false;       // if false, the engine may raise `budget` in exact mode
   SelectorOptions selector;
 
   float follow = 0.3F;

@@ -30,6 +30,9 @@ void add_option_flags(CLI::App& app, SfiOptions& options, bool with_mode) {
     add_number(app, flag_of(spec.name), *std::get<int32_t*>(spec.value), spec.help, spec.min,
                spec.max);
   }
+  app.get_option("--budget")->each([&options](const std::string&) {
+    options.has_own_budget = true;
+  });
 }
 
 }  // namespace

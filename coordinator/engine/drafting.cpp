@@ -3,6 +3,24 @@
 
 namespace sfi {
 
+// A larger support makes more of the fast steps' drafts right, and costs little while it is small
+// beside the context, the weights and the pool. Histograms would show the change, so they rule it
+// out.
+void SchedulerSettings::raise_budget(SequenceRequest& request) const {
+  constexpr int64_t kMostBudget = 8192;
+  SfiOptions raised = request.settings.options;
+  if (raised.mode != Mode::exact || raised.has_own_budget ||
+      request.settings.support_bins.count > 0)
+    return;
+  const PoolSize pools = pools_for(request);
+  const auto like_weights = static_cast<int64_t>(cost.weight_bytes / cost.token_bytes);
+  raised.budget =
+      static_cast<int32_t>(std::min({request.prompt_end() / 8, like_weights / 4,
+                                     pools.device_pages() * kPageTokens / 16, kMostBudget}));
+  if (raised.budget > SfiOptions().budget && request.longest() <= pools.max_length(raised))
+    request.settings.options = raised;
+}
+
 // The reading of the weights is divided among all running sequences. The result refers to this
 // scheduler.
 DraftCosts Scheduler::draft_costs(const SequenceState& state) const {
@@ -31,7 +49,7 @@ void Scheduler::settle_drafts(SequenceState& state) const {
 }
 
 // Decides how many tokens fast steps draft after each slow step that this plan may have. A sequence
-// takes a working set for that if there is room, and gives it back when the drafting stops.
+// takes its working set for that. At other times those pages hold context or the prefix cache.
 void Scheduler::plan_drafts(Plan& plan) {
   for (auto& [id, state] : running_) {
     if (!state.drafter) continue;
@@ -41,15 +59,7 @@ void Scheduler::plan_drafts(Plan& plan) {
         state.chunk_rows_left() <= settings_.max_chunk_rows * settings_.streamed_chunk_factor;
     if (!state.slow_step_due && !may_end_prefill) continue;
     state.drafts_wanted = state.drafter->count_fast_drafts(draft_costs(state));
-    if (state.always_has_working_set()) continue;
-    const int64_t num_held = state.reservation.num_working_pages;
-    const int64_t num_wanted = state.refreshes() ? state.num_working_pages() : 0;
-    if (num_wanted == num_held) continue;
-    if (ledger_.try_set_working_pages(state.reservation, num_wanted)) {
-      change_working_set(id, state, num_held, plan);
-    } else {
-      state.drafts_wanted = 0;
-    }
+    pages_.hold_working_set(id, state, state.always_has_working_set() || state.refreshes(), plan);
   }
 }
 

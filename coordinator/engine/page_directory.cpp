@@ -62,6 +62,14 @@ void PageDirectory::admit(SequenceState& state) {
   note_use(state.request.names.pages, use_by(state.request));
 }
 
+void PageDirectory::hold_working_set(SequenceId id, SequenceState& state, bool holds, Plan& plan) {
+  const int64_t count = holds ? state.reservation.num_working_pages : 0;
+  if (count == state.num_working_pages) return;
+  take_room(state.reservation.decoding_rank, count - std::exchange(state.num_working_pages, count));
+  plan.working_pages.push_back({id, static_cast<int32_t>(count)});
+  state.selected_at.reset();
+}
+
 void PageDirectory::add_pages(SequenceId id, SequenceState& state, int64_t length, Plan& plan) {
   const std::vector<Digest>& names = state.request.names.pages;
   for (; state.num_pages * kPageTokens < length; ++state.num_pages) {
@@ -101,7 +109,7 @@ AnswerPages PageDirectory::keep_answer(SequenceState& state) {
 }
 
 void PageDirectory::release(SequenceState& state) {
-  num_in_pool_[state.reservation.decoding_rank] -= state.reservation.num_working_pages;
+  num_in_pool_[state.reservation.decoding_rank] -= state.num_working_pages;
   free(state.own_pages);
   note_use(state.request.names.pages, use_by(state.request));
   free(prefixes_.release(state.request.names));

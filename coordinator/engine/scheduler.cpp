@@ -78,7 +78,8 @@ int64_t Scheduler::reserved_length(const SequenceState& state) const {
 
 // The pages that the sequence would need on the fullest rank if it were admitted alone.
 int64_t Scheduler::pages_needed(const SequenceState& state) const {
-  return pools_.context_pages(reserved_length(state)) + state.num_working_pages();
+  return pools_.context_pages(reserved_length(state)) +
+         PoolSize::working_pages(state.options(), state.request.longest());
 }
 
 std::optional<Reservation> Scheduler::place(const SequenceState& state,
@@ -87,7 +88,7 @@ std::optional<Reservation> Scheduler::place(const SequenceState& state,
   const PrefixIndex& prefixes = pages_.prefixes();
   return ledger.place(
       {.num_pages = ceil_div(reserved_length(state), kPageTokens),
-       .num_working_pages = state.always_has_working_set() ? state.num_working_pages() : 0,
+       .num_working_pages = PoolSize::working_pages(state.options(), request.longest()),
        .num_written_pages = settings_.pools().written_pages(state.options(), request.longest()),
        .num_held_by_others = prefixes.num_held(request.names),
        .stays_in_device = settings_.keeps_in_device(request)},
@@ -155,18 +156,9 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
                            request.forced.empty() ? state.generated : request.forced,
                            {tail, request.prompt.end()},
                            request.plugin});
-  if (reservation.num_working_pages > 0) change_working_set(id, state, 0, plan);
+  pages_.hold_working_set(id, state, state.always_has_working_set(), plan);
   pages_.add_pages(id, state, request.plugin.supplied_tokens, plan);
   state.stored = state.length = request.plugin.supplied_tokens;
-}
-
-// Makes the pool and the workers follow a reservation that had `num_before` working pages.
-void Scheduler::change_working_set(SequenceId id, SequenceState& state, int64_t num_before,
-                                   Plan& plan) {
-  const Reservation& reservation = state.reservation;
-  pages_.take_room(reservation.decoding_rank, reservation.num_working_pages - num_before);
-  plan.working_pages.push_back({id, static_cast<int32_t>(reservation.num_working_pages)});
-  state.selected_at.reset();
 }
 
 // Reserves pages for the slow steps that are due, and evicts if all sequences lack pages. Returns

@@ -38,6 +38,8 @@ struct SchedulerSettings {
   PoolSize pools_for(const SequenceRequest& request) const {
     return keeps_in_device(request) ? PoolSize{num_ranks, pool_pages - cold_pages} : pools();
   }
+  // Chooses exact mode's `budget`, unless the request has its own.
+  void raise_budget(SequenceRequest& request) const;
 };
 
 // A sequence that cannot go on.
@@ -132,7 +134,6 @@ class Scheduler {
   void restart(SequenceStates::iterator running);
   bool streams() const;
   double prefill_seconds(const SequenceState& state) const;
-  void change_working_set(SequenceId id, SequenceState& state, int64_t num_before, Plan& plan);
   void build_step(Plan& plan);
   // These three are in drafting.cpp.
   DraftCosts draft_costs(const SequenceState& state) const;

@@ -46,11 +46,12 @@ struct SequenceRequest {
 // The part of a sequence's state that is built after admission and reset by an eviction.
 struct Residence {
   Reservation reservation;
-  int64_t num_pages = 0;        // in its page table
-  std::vector<Page> own_pages;  // the pages after its shared prefix
-  int32_t stored = 0;           // tokens whose KV is in pages
-  int32_t length = 0;           // tokens whose KV is in pages or in the working set
-  int32_t num_steps = 0;        // tokens sampled since admission; lags `generated` during a replay
+  int64_t num_working_pages = 0;  // that it holds now: all that are reserved, or none
+  int64_t num_pages = 0;          // in its page table
+  std::vector<Page> own_pages;    // the pages after its shared prefix
+  int32_t stored = 0;             // tokens whose KV is in pages
+  int32_t length = 0;             // tokens whose KV is in pages or in the working set
+  int32_t num_steps = 0;  // tokens sampled since admission; lags `generated` during a replay
   bool slow_step_due = false;
   bool lacks_pages = false;  // the slow step that is due must wait for pages
   int64_t last_plan = -1;    // the last plan that had rows of this sequence
@@ -89,9 +90,6 @@ struct SequenceState : Residence {
   bool always_has_working_set() const {
     return options().mode == Mode::sfi ||
            (drafter && (request.settings.support_bins.count > 0 || drafter->is_always_right()));
-  }
-  int64_t num_working_pages() const {
-    return PoolSize::working_pages(options(), request.longest());
   }
   // A request for support histograms needs selections even if exact mode decides not to draft.
   bool owes_histogram() const {

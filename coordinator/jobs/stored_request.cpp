@@ -60,6 +60,7 @@ Json body_of(const Request& request) {
     body["sfi"][spec.name] =
         std::visit([](const auto* value) { return number(*value); }, spec.value);
   }
+  if (options.mode == Mode::exact && !options.has_own_budget) body["sfi"].erase("budget");
   return body;
 }
 

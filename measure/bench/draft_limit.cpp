@@ -56,15 +56,16 @@ class SlowStopwatch : public Stopwatch {
   size_t count_;
 };
 
-// The step before the fast one has no drafts, and so differs from the first by its refresh alone.
+// Of the three spans from fast steps, the second has a refresh as steady drafting does, and the
+// third has none. The steps before those two gather a first support, and are not counted.
 std::vector<TimedStep> list_steps(int64_t batch_size) {
   std::vector<TimedStep> steps;
   for (size_t cycle = 0; cycle < kCycles; ++cycle) {
     for (const int32_t count : {0, 1, 2, 3, kFastDrafts, 15, 31}) {
       if (count <= 1 || count * batch_size <= kMostDraftsInAll) steps.push_back({count});
     }
-    const int32_t most = steps.back().num_drafts;
-    steps.insert(steps.end(), {{0}, {std::min(kFastDrafts, most), true}});
+    const TimedStep fast{std::min(kFastDrafts, steps.back().num_drafts), true};
+    steps.insert(steps.end(), {{0}, fast, fast, fast});
   }
   return steps;
 }
@@ -94,10 +95,8 @@ double StepTimes::slow(int32_t num_drafts) const {
   auto after = checking.upper_bound(num_drafts);
   if (after == checking.end()) --after;
   const auto before = std::prev(after);
-  // Noise must not make more drafts look cheaper than fewer.
-  const double slope =
-      std::max(after->second - before->second, 0.0) / (after->first - before->first);
-  return std::max(before->second + slope * (num_drafts - before->first), checking.begin()->second);
+  return before->second + (after->second - before->second) * (num_drafts - before->first) /
+                              (after->first - before->first);
 }
 
 // The Selector runs every `min_gap` tokens, and after a span whose first draft was wrong.
@@ -159,14 +158,17 @@ std::optional<StepTimes> time_steps(Engine& engine, std::vector<SequenceRequest>
     if (!steps[i].is_fast && !refreshes(i)) samples[steps[i].num_drafts].push_back(seconds_of(i));
   }
   if (ends.size() <= steps.size() / kCycles + 1) return std::nullopt;
-  StepTimes times{.min_gap = options.min_gap, .max_drafts = options.max_drafts()};
-  for (const auto& [count, seconds] : samples) times.checking[count] = median(seconds);
+  StepTimes times{.min_gap = options.min_gap,
+                  .max_drafts = std::min(options.max_drafts(), 2 * samples.rbegin()->first + 1)};
+  double least = 0;  // noise must not make more drafts look cheaper than fewer
+  for (const auto& [count, seconds] : samples)
+    times.checking[count] = least = std::max(least, median(seconds));
   std::vector<double> fast, refresh;
-  for (size_t i = 0; i + 1 < ends.size(); ++i) {
+  for (size_t i = 1; i + 1 < ends.size(); ++i) {
     const int32_t count = steps[i].num_drafts;
-    const double extra = std::max(seconds_of(i) - times.slow(count), 0.0);
-    if (refreshes(i)) refresh.push_back(extra);
-    if (steps[i].is_fast && count > 0) fast.push_back(extra / count);
+    if (!steps[i].is_fast || refreshes(i) || count == 0) continue;
+    fast.push_back(std::max(seconds_of(i) - times.slow(count), 0.0) / count);
+    refresh.push_back(std::max(seconds_of(i - 1) - seconds_of(i), 0.0));
   }
   times.fast = fast.empty() ? times.slow(0) : median(fast);
   times.refresh = median(refresh);

@@ -150,6 +150,7 @@ void compare_passages(const EvalParts& parts, std::span<Passage> passages,
     run_passages<MassListener>(parts, engine, passages.first(1), {first, end - first}, results,
                                [](Passage&, SequenceRequest& request) {
                                  request.settings.options.mode = Mode::exact;
+                                 request.settings.options.has_own_budget = true;
                                  request.plugin.observer = kObserveSupport;
                                  request.make_drafter =
                                      scripted_drafts({.count = INT32_MAX, .is_always_right = true});

@@ -153,6 +153,8 @@ class TextBench {
       if (row.mode == Mode::exact) row.num_accepted += outcome.fast_steps;
       row.disk_bytes += outcome.disk_bytes;
       TextAnswer& own = row.answers.emplace_back();
+      own.request.assign(batch[member].prompt.begin() + std::ssize(document_.tokens()),
+                         batch[member].prompt.end());
       for (const auto& step : reply.steps) own.tokens.push_back(step.token.sampled.chosen.token);
       const bool has_end_token = reply.steps.back().token.finish == Finish::end_token;
       own.text = model_.tokenizer().decode(
@@ -202,7 +204,7 @@ class TextBench {
 TextRun run_text_bench(Engine& engine, const HeldModel& held, const ServedModel& model,
                        const BenchDocument& document, const TextBenchSettings& settings) {
   TextBench bench(engine, model, document, settings);
-  TextRun run{.context = std::ssize(document.tokens())};
+  TextRun run{.document = document.tokens(), .context = std::ssize(document.tokens())};
   for (const int64_t batch : settings.batches) {
     for (const TextTask task : settings.tasks) {
       for (const Mode mode : settings.modes)

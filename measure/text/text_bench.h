@@ -23,6 +23,7 @@ struct TextBenchSettings {
 };
 
 struct TextAnswer {
+  std::vector<Token> request;  // what follows the document in the prompt
   std::string text;
   std::vector<Token> tokens;
   bool is_done = false;
@@ -52,6 +53,7 @@ struct TextRow {
 // One document in one Storage.
 struct TextRun {
   Storage storage;
+  std::vector<Token> document;
   int64_t context = 0;
   // Of the document's first copy.
   int64_t cached_tokens = 0;

@@ -77,7 +77,8 @@ Json text_row_json(const TextRun& run, const TextRow& row) {
   const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
   Json answers = Json::array();
   for (const TextAnswer& answer : row.answers) {
-    answers.push_back({{"text", answer.text},
+    answers.push_back({{"request_ids", answer.request},
+                       {"text", answer.text},
                        {"done", answer.is_done},
                        {"differs_at", or_null(answer.differs_at)},
                        {"dense_lead", answer.differs_at ? Json(answer.dense_lead) : Json()}});
@@ -127,12 +128,14 @@ std::string TextReport::as_json() const {
                          {"cached_tokens", run.cached_tokens},
                          {"prefill_seconds", run.prefill_seconds},
                          {"prefill_share_of_peak", prefill_share_of_peak(run, peak_flops)},
-                         {"rows", rows}});
+                         {"rows", rows},
+                         {"token_ids", run.document}});
   }
   return dump_json({{"model", model},
                     {"device", device},
                     {"ranks", num_ranks},
                     {"peak_flops", peak_flops},
+                    {"max_tokens", settings.max_tokens},
                     {"separate_documents", settings.separate_documents},
                     {"peak_memory_bytes", peak_memory_bytes},
                     {"documents", documents}}) +

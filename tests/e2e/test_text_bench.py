@@ -1,11 +1,15 @@
 """`sfi bench --file`."""
 
 import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from support.models import GRANITE_350M, download
-from support.processes import only_error, run
+from support.processes import ROOT, Server, only_error, run
 from support.texts import LICENCES
 
 TEXT = LICENCES / "GPL-3"
@@ -60,6 +64,34 @@ def test_a_text_is_the_same_however_it_was_saved_and_may_end_early(random_model,
     )
     assert len(text.encode()) < plain["context"] == windows["context"] < 4096
     assert plain["rows"][0]["answers"] == windows["rows"][0]["answers"]
+
+
+def test_a_peer_gets_the_same_requests(random_model, tmp_path):
+    flags = [*QUICK, "--tokens", 16, "--task", "facts", "--mode", "exact", "--json"]
+    report = run("bench", "--model", random_model, "--file", TEXT, *flags).stdout
+    (tmp_path / "report.json").write_text(report)
+    dense, exact = json.loads(report)["documents"][0]["rows"]
+    assert dense["allowed_gain"] is None
+    assert exact["allowed_gain"] >= 1
+
+    class Peer(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            answer = server.complete(asked["prompt"], max_tokens=asked["n_predict"], temperature=0)
+            timings = {"predicted_n": answer["usage"]["completion_tokens"], "predicted_ms": 5000}
+            self.send_response(200)
+            self.end_headers()
+            reply = {"content": answer["choices"][0]["text"], "timings": timings}
+            self.wfile.write(json.dumps(reply).encode())
+
+    with Server(random_model) as server, HTTPServer(("127.0.0.1", 0), Peer) as peer:
+        threading.Thread(target=peer.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{peer.server_port}"
+        script = [sys.executable, ROOT / "scripts/compare_text.py", tmp_path / "report.json", url]
+        facts, whole = subprocess.check_output(script, text=True).splitlines()[-2:]
+        peer.shutdown()
+    assert facts.split() == ["facts", "3.0", f"{exact['tokens_per_second']:.1f}", "True"]
+    assert whole.endswith(f" {exact['tokens_per_second'] / 3:.2f}x")
 
 
 def test_the_table(random_model):

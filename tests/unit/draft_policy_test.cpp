@@ -80,7 +80,10 @@ TEST(ContextCopier, ContinuesALongestMatch) {
       const std::vector<Token> text(all.begin(), all.begin() + static_cast<int64_t>(end));
       copier.catch_up({prompt, std::span(text).subspan(prompt.size())});
       const bool had_long_match = end > first_long;
-      if (longest_match(text) < 3) continue;
+      if (longest_match(text) < 3) {
+        EXPECT_TRUE(had_long_match || copier.chance(0) == 0);
+        continue;
+      }
       ASSERT_GT(copier.chance(0), 0);
       if (!had_long_match) {  // or else a resumed one may go first
         EXPECT_EQ(longest_match(text, copier.drafts(1)[0]), longest_match(text));

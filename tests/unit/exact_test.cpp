@@ -183,7 +183,8 @@ class Fitful : public Drafter {
 };
 
 TEST(Exact, AWorkingSetThatIsTakenAgainDraftsAsWellAsTheFirst) {
-  SequenceRequest request = tiny_request(Mode::exact, 300, 100);
+  // The context takes one of the working set's pages while those are given back.
+  SequenceRequest request = tiny_request(Mode::exact, kPageTokens - 27, 100);
   request.settings.options.budget = 1000;  // all of it, so that every draft is right
   request.make_drafter = [] { return std::make_unique<Fitful>(); };
   for (const int num_ranks : {1, 3}) {

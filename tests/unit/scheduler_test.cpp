@@ -184,7 +184,7 @@ TEST(Scheduler, AHitOnTheOldestPagesOfAFullPoolKeepsThemAndIdleOnesGoFromTheEnd)
   EXPECT_EQ(prefilled_for("b", 10), 4);
 }
 
-TEST(Scheduler, ExactModeHoldsAWorkingSetOnlyWhileFastStepsDraftAndThereIsRoom) {
+TEST(Scheduler, ExactModeHoldsAWorkingSetOnlyWhileFastStepsDraft) {
   struct Switch : Drafter {
     const int32_t& count;
 
@@ -194,8 +194,7 @@ TEST(Scheduler, ExactModeHoldsAWorkingSetOnlyWhileFastStepsDraftAndThereIsRoom) 
                  std::vector<Token>& /*drafts*/) override {}
     void observe(int32_t /*num_drafted*/, int32_t /*num_accepted*/) override {}
   };
-  // Each of the three takes one page of context, and would take one for its working set.
-  Scheduler scheduler({.pool_pages = 5, .heads = kHeads, .cost = kCost});
+  Scheduler scheduler({.pool_pages = 6, .heads = kHeads, .cost = kCost});
   int32_t count = 0, position = 10;
   for (SequenceId id = 0; id < 3; ++id) {
     SequenceRequest request = request_of(position, 20, Mode::exact);
@@ -219,10 +218,29 @@ TEST(Scheduler, ExactModeHoldsAWorkingSetOnlyWhileFastStepsDraftAndThereIsRoom) 
   using testing::ElementsAre, testing::Pair;
   EXPECT_THAT(round(), Pair(ElementsAre(), 0));
   count = 4;
-  EXPECT_THAT(round(), Pair(ElementsAre(1, 1), 8));
-  EXPECT_THAT(round(), Pair(ElementsAre(), 8));
+  EXPECT_THAT(round(), Pair(ElementsAre(1, 1, 1), 12));
+  EXPECT_THAT(round(), Pair(ElementsAre(), 12));
   count = 0;
-  EXPECT_THAT(round(), Pair(ElementsAre(0, 0), 0));
+  EXPECT_THAT(round(), Pair(ElementsAre(0, 0, 0), 0));
+}
+
+TEST(Scheduler, ExactModesBudgetGrowsWithThePromptWhileItIsCheapAndNobodySetIt) {
+  const auto budget = [](
+                          int64_t length, int64_t pool_pages,
+                          const std::function<void(SequenceSettings&)>& change = [](auto&) {}) {
+    SequenceRequest request{.prompt = std::vector<Token>(length), .settings = {.max_tokens = 1}};
+    change(request.settings);
+    SchedulerSettings{.pool_pages = pool_pages, .cost = kCost}.raise_budget(request);
+    return request.settings.options.budget;
+  };
+  EXPECT_EQ(budget(8000, 1000), 2048);
+  EXPECT_EQ(budget(20'000, 1000), 2500);
+  EXPECT_EQ(budget(100'000, 1000), 2918);  // a quarter of the weights
+  EXPECT_EQ(budget(20'000, 150), 2400);    // a sixteenth of the pool
+  EXPECT_EQ(budget(100'000, 401), 2048);   // the prompt leaves no room for more
+  EXPECT_EQ(budget(20'000, 1000, [](auto& given) { given.options.has_own_budget = true; }), 2048);
+  EXPECT_EQ(budget(20'000, 1000, [](auto& given) { given.options.mode = Mode::sfi; }), 2048);
+  EXPECT_EQ(budget(20'000, 1000, [](auto& given) { given.support_bins.count = 8; }), 2048);
 }
 
 TEST(Scheduler, AHugeMaxTokensReservesNoMoreThanTheAllowance) {
