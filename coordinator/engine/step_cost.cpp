@@ -66,11 +66,19 @@ Work StepCost::refresh(int64_t length, int64_t support) const {
           2 * static_cast<double>(support) * model_.token_bytes};
 }
 
-// A size that has not been timed gets the benefit of any doubt about the cost of arithmetic, or
-// else it might never be tried.
+// A size that has not been timed is taken to be like those that have, since a long span that is
+// tried in vain costs many steps' time. It keeps a little of the benefit of any doubt about the
+// cost of arithmetic, or else one slow measurement might end all drafting.
 double StepCost::draft_factor(size_t size_class) const {
+  if (const std::optional<double> own = draft_factors_.at(size_class)) return *own;
   const double doubt = std::clamp(byte_variance_ + flop_variance_ - 2 * covariance_, 0.0, 1.0);
-  return draft_factors_.at(size_class).value_or(std::exp(-std::sqrt(doubt)));
+  double weight = 0.3, sum = -weight * std::sqrt(doubt) / 2;
+  for (const std::optional<double>& factor : draft_factors_) {
+    if (!factor) continue;
+    sum += std::log(*factor);
+    ++weight;
+  }
+  return std::exp(sum / weight);
 }
 
 Work StepCost::checked_rows(int64_t position, int64_t num_drafts, int64_t num_sequences) const {
@@ -82,8 +90,9 @@ Work StepCost::checked_rows(int64_t position, int64_t num_drafts, int64_t num_se
 // normalised least mean squares filter. A share that is small beside the noise teaches little.
 void StepCost::observe_checking(const Work& work, double measured_seconds,
                                 const Checking& checking) {
-  constexpr double kRate = 0.4, kNoise = 0.05;
+  constexpr double kNoise = 0.05;
   const size_t size_class = size_class_of(checking.num_sequences, checking.num_drafts);
+  const double rate = draft_factors_.at(size_class) ? 0.4 : 0.9;
   const double factor = draft_factor(size_class);
   const double drafts = factor * checking.flops * seconds_per_flop_;
   const double refreshes = refresh_factor_ * checking.refresh_bytes * seconds_per_byte_;
@@ -92,7 +101,7 @@ void StepCost::observe_checking(const Work& work, double measured_seconds,
       refreshes;
   const double error = std::log(std::clamp(measured_seconds / predicted, 0.5, 2.0));
   const double step =
-      kRate * error / (std::pow(std::hypot(drafts, refreshes) / predicted, 2) + kNoise) / predicted;
+      rate * error / (std::pow(std::hypot(drafts, refreshes) / predicted, 2) + kNoise) / predicted;
   draft_factors_[size_class] = std::clamp(factor * std::exp(step * drafts), 0.01, 100.0);
   refresh_factor_ = std::clamp(refresh_factor_ * std::exp(step * refreshes), 0.1, 10.0);
 }

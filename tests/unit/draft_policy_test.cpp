@@ -157,6 +157,16 @@ TEST(StepCost, LearnsWhatEachSizeOfCheckingStepCosts) {
   EXPECT_NEAR(predicted(16), 3, 0.05);
 }
 
+TEST(StepCost, ExpectsOfALongSpanWhatShortOnesHaveShown) {
+  StepCost cost({.weight_bytes = 1e9, .row_flops = 1e9});
+  cost.fix({1e9, 4e9});
+  for (const int count : {2, 4, 8}) {  // each draft takes twice as long as its arithmetic
+    cost.observe(cost.weights() + cost.rows(0, count + 1), 1.25 + count / 2.0, {},
+                 {1, count, cost.rows(1, count).flops});
+  }
+  EXPECT_NEAR(cost.seconds(cost.weights() + cost.checked_rows(0, 48, 1)), 25.25, 4);
+}
+
 TEST(StepCost, ForgetsTheTimeOfFastStepsThatNoLongerRun) {
   StepCost cost({.weight_bytes = 1e6});
   cost.observe_fast(100);
