@@ -9,7 +9,7 @@
 namespace sfi::cpu {
 namespace {
 
-constexpr int64_t kMaxTaskQueries = 384;  // their panels stay in the L2 cache
+constexpr int64_t kMaxTaskQueries = 384;  // they and their sums stay in the L2 cache
 constexpr int64_t kTasksPerThread = 3;
 constexpr int64_t kQueriesWorthThreads = 512;
 
@@ -20,19 +20,17 @@ struct TaskRun {
 
 // Tasks that each cover all of their group's pages. Later rows see more, so they come first.
 std::vector<AttentionTask> cut_by_queries(const AttentionArgs& args, const KernelSet& kernels) {
-  const int64_t panel_queries =
-      kPanelVectors * kernels.matrix(DType::bf16, args.heads.head_dim).lanes;
   std::vector<AttentionTask> tasks;
   for (const AttentionGroup& group : std::span(args.groups.address(), args.groups.size())) {
     const int64_t queries = int64_t{group.num_rows} * args.heads.group_size();
     if (queries == 0) continue;
     const int64_t parts = ceil_div(queries, kMaxTaskQueries);
-    const int64_t size = round_up(ceil_div(queries, parts), panel_queries);
-    const bool flash = queries >= kernels.least_flash_queries(args.heads);
+    const int64_t size = round_up(ceil_div(queries, parts), kBlockRows);
+    const bool tiled = queries >= kernels.least_tiled_queries(args.heads);
     for (int64_t first = (queries - 1) / size * size; first >= 0; first -= size) {
       for (int64_t kv_head = 0; kv_head < args.heads.num_kv_heads; ++kv_head) {
         tasks.push_back({&args, &group, kv_head, first, std::min(size, queries - first), 0,
-                         group.num_pages, flash, 0});
+                         group.num_pages, tiled, 0});
       }
     }
   }
@@ -94,7 +92,7 @@ void CpuDevice::attend(const AttentionArgs& args) {
 
   context_.threads.for_each(std::ssize(tasks), [&](int64_t index, Scratch& scratch) {
     const AttentionTask& task = tasks[index];
-    (task.flash ? run_flash_task : run_decode_task)(context_.kernels, task, scratch,
+    (task.tiled ? run_tiled_task : run_decode_task)(context_.kernels, task, scratch,
                                                     results + task.result_offset);
   });
   const int64_t grain = num_results < kQueriesWorthThreads ? std::ssize(runs) + 1 : 1;

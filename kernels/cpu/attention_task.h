@@ -13,7 +13,7 @@ struct AttentionTask {
   int64_t kv_head;
   int64_t first_query, num_queries;
   int64_t first_page, end_page;  // within the group
-  bool flash;
+  bool tiled;
   int64_t result_offset;  // of [num_queries][head_dim + 1]: the output, then the log-sum-exp
 
   int64_t head_dim() const { return args->heads.head_dim; }
@@ -49,8 +49,8 @@ struct AttentionTask {
 void run_decode_task(const KernelSet& kernels, const AttentionTask& task, Scratch& scratch,
                      float* results);
 
-// For many queries: tiles of the page against panels of queries.
-void run_flash_task(const KernelSet& kernels, const AttentionTask& task, Scratch& scratch,
+// For more queries: matrix products with each tile of tokens.
+void run_tiled_task(const KernelSet& kernels, const AttentionTask& task, Scratch& scratch,
                     float* results);
 
 }  // namespace sfi::cpu

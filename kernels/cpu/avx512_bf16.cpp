@@ -1,6 +1,7 @@
 // MatrixKernels on pairs of bf16, with `vdpbf16ps`. The tests compile this file a second time with
 // SFI_EMULATE_AVX512, so that it runs on any processor through SIMDe.
 #include <algorithm>
+#include <boost/mp11/algorithm.hpp>
 #include <cstring>
 
 #include "kernels/cpu/kernel_set.h"
@@ -31,10 +32,7 @@ using Floats = SFI_VECTOR(__m512);
 using Pairs = SFI_VECTOR(__m512bh);
 
 constexpr int64_t kLanes = 16;
-constexpr int kMaxDotInputs = 6;
-// With more inputs than this, a second product for each no longer hides behind memory.
-constexpr int kMaxPreciseInputs = 3;
-constexpr int64_t kPairedSteps = 4;  // of values at a time
+constexpr int64_t kBlockVectors = 4;
 
 SFI_AVX512 inline Pairs load_pairs(const void* from) {
   Pairs pairs;
@@ -75,25 +73,25 @@ SFI_AVX512 void pack_input(const float* row, int64_t size, DType /*type*/, float
   }
 }
 
-// One row of each run against kInputs inputs, each in kParts parts.
+// Four rows against kInputs inputs, each in kParts parts.
 template <int kInputs, int kParts>
-SFI_AVX512 __attribute__((always_inline)) inline void dot_step(const DotArgs& args,
-                                                               int64_t first_input, int64_t step) {
+SFI_AVX512 __attribute__((always_inline)) inline void dot_step(
+    const float* inputs, const std::array<const void*, kRuns>& rows, int64_t at, int64_t size,
+    float* output, int64_t output_stride, Prefetcher* ahead) {
   Floats sums[kInputs][kRuns];
   SFI_UNROLL
   for (int i = 0; i < kInputs * kRuns; ++i) sums[i / kRuns][i % kRuns] = _mm512_setzero_ps();
-  const float* inputs = args.inputs + first_input * args.size;
-  int64_t at = step * args.size;
-  const int64_t end = at + args.size;
+  const int64_t end = at + size;
   do {
     Pairs elements[kRuns];
     SFI_UNROLL
-    for (int run = 0; run < kRuns; ++run)
-      elements[run] = load_pairs(static_cast<const Bf16*>(args.runs[run]) + at);
+    for (int run = 0; run < kRuns; ++run) {
+      elements[run] = load_pairs(static_cast<const Bf16*>(rows[run]) + at);
+      if (ahead != nullptr) ahead->step();
+    }
     SFI_UNROLL
     for (int i = 0; i < kInputs * kParts; ++i) {
-      const Pairs input =
-          load_pairs(inputs + i % kInputs * args.size + i / kInputs * (args.size >> 1));
+      const Pairs input = load_pairs(inputs + i % kInputs * size + i / kInputs * (size >> 1));
       SFI_UNROLL
       for (int run = 0; run < kRuns; ++run)
         sums[i % kInputs][run] = _mm512_dpbf16_ps(sums[i % kInputs][run], elements[run], input);
@@ -104,33 +102,43 @@ SFI_AVX512 __attribute__((always_inline)) inline void dot_step(const DotArgs& ar
   SFI_UNROLL
   for (int i = 0; i < kInputs; ++i) {
     const Four products = sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
-    std::memcpy(args.output + (first_input + i) * args.output_stride + step * kRuns, &products,
-                sizeof products);
+    std::memcpy(output + i * output_stride, &products, sizeof products);
   }
+}
+
+template <int kInputs, int kParts>
+SFI_AVX512 void dot_of(const DotArgs args, int64_t first) {
+  for (int64_t step = 0; step < args.steps; ++step) {
+    dot_step<kInputs, kParts>(args.inputs + first * args.size, args.runs, step * args.size,
+                              args.size, args.output + first * args.output_stride + step * kRuns,
+                              args.output_stride, nullptr);
+  }
+}
+
+// More inputs than kMaxPreciseRows come here only with the few rows that `dot_block` leaves.
+void dot(const DotArgs& args) {
+  if (args.num_inputs == 1) return dot_of<1, 2>(args, 0);
+  if (args.num_inputs == 2) return dot_of<2, 2>(args, 0);
+  if (args.num_inputs == kMaxPreciseRows) return dot_of<kMaxPreciseRows, 2>(args, 0);
+  for (int64_t input = 0; input < args.num_inputs; ++input) dot_of<1, 1>(args, input);
 }
 
 template <int kInputs>
-SFI_AVX512 void dot_precisely(const DotArgs args) {
-  for (int64_t step = 0; step < args.steps; ++step) dot_step<kInputs, 2>(args, 0, step);
-}
-
-// The last kLast inputs follow whole passes of kMaxDotInputs.
-template <int kLast>
-SFI_AVX512 void dot_in_passes(const DotArgs args) {
-  for (int64_t step = 0; step < args.steps; ++step) {
-    for (int64_t input = 0; input < args.num_inputs - kLast; input += kMaxDotInputs)
-      dot_step<kMaxDotInputs, 1>(args, input, step);
-    dot_step<kLast, 1>(args, args.num_inputs - kLast, step);
+SFI_AVX512 void dot_block_of(const DotBlockArgs args, Prefetcher& given) {
+  Prefetcher ahead = given;
+  const auto* row = static_cast<const Bf16*>(args.rows);
+  const std::array<const void*, kRuns> rows{row, row + args.size, row + 2 * args.size,
+                                            row + 3 * args.size};
+  for (int64_t first = 0; first < kDotBlockOutputs; first += kRuns) {
+    dot_step<kInputs, 1>(args.inputs, rows, first * args.size, args.size, args.output + first,
+                         args.output_stride, &ahead);
   }
+  given = ahead;
 }
 
-void dot(const DotArgs& args) {
-  constexpr std::array kFew{dot_precisely<1>, dot_precisely<2>, dot_precisely<kMaxPreciseInputs>};
-  constexpr std::array kMany{dot_in_passes<1>, dot_in_passes<2>, dot_in_passes<3>,
-                             dot_in_passes<4>, dot_in_passes<5>, dot_in_passes<kMaxDotInputs>};
-  if (args.num_inputs == 0) return;
-  const int64_t last = args.num_inputs - 1;
-  (last < kMaxPreciseInputs ? kFew.at(last) : kMany.at(last % kMaxDotInputs))(args);
+void dot_block(const DotBlockArgs& args, Prefetcher& ahead) {
+  boost::mp11::mp_with_index<kBlockRows>(args.num_inputs - 1,
+                                         [&](auto last) { dot_block_of<last + 1>(args, ahead); });
 }
 
 // A row of bf16 is already a row of pairs, and bf16 holds any int8 exactly.
@@ -148,114 +156,46 @@ SFI_AVX512 void to_words(DType type, const void* elements, int64_t count, float*
   }
 }
 
-// PanelArgs' product, on rows of `c` that lie `c_stride` apart.
 template <int kRows, int kVectors>
-SFI_AVX512 inline void multiply_block(const PanelArgs& args, int64_t first_row,
-                                      int64_t c_stride = kVectors * kLanes) {
-  float* c = args.c + first_row * c_stride;
-  Floats sums[kRows][kVectors];
-  SFI_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const float* own = c + i / kVectors * c_stride + i % kVectors * kLanes;
-    sums[i / kVectors][i % kVectors] = args.accumulate ? _mm512_loadu_ps(own) : _mm512_setzero_ps();
+SFI_AVX512 void multiply_block_of(const ProductArgs& given, Prefetcher& given_ahead) {
+  const ProductArgs args = given;  // copies that the stores cannot alias
+  Prefetcher ahead = given_ahead;
+  Floats sums[kRows][kVectors]{};
+  float* c = args.c;
+  if (args.accumulate) {
+    SFI_UNROLL
+    for (int row = 0; row < kRows; ++row, c = afresh(c + args.c_stride)) {
+      SFI_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = _mm512_loadu_ps(c + v * kLanes);
+    }
   }
-  const float* a = args.a + first_row * args.a_row_stride;
+  const float* a = args.a;
   const float* b = args.b;
-  for (int64_t k = 0; k < args.depth; ++k, a += args.a_depth_stride, b += kVectors * kLanes) {
+  do {
     SFI_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Pairs element = splat_pair(a[row * args.a_row_stride]);
+      const Pairs element = splat_pair(a[row * args.a_stride]);
       SFI_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
+      for (int v = 0; v < kVectors; ++v)
         sums[row][v] = _mm512_dpbf16_ps(sums[row][v], element, load_pairs(b + v * kLanes));
-      }
     }
-  }
+    for (int i = 0; i < prefetches_per_word(kLanes); ++i) ahead.step();
+    b += args.b_stride;
+  } while (++a != args.a + args.depth);
+  c = afresh(args.c);
   SFI_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i)
-    _mm512_storeu_ps(c + i / kVectors * c_stride + i % kVectors * kLanes,
-                     sums[i / kVectors][i % kVectors]);
-}
-
-// `vdpbf16ps` is slow to finish, so take eight rows at once where there are that many.
-template <int kVectors>
-SFI_AVX512 void multiply_panel(const PanelArgs& args) {
-  int64_t row = 0;
-  for (; args.num_rows - row >= 2 * kBlockRows; row += 2 * kBlockRows) {
-    multiply_block<2 * kBlockRows, kVectors>(args, row);
+  for (int row = 0; row < kRows; ++row, c = afresh(c + args.c_stride)) {
+    SFI_UNROLL
+    for (int v = 0; v < kVectors; ++v) _mm512_storeu_ps(c + v * kLanes, sums[row][v]);
   }
-  if (row < args.num_rows) multiply_block<kBlockRows, kVectors>(args, row);
+  given_ahead = ahead;
 }
 
-void multiply(const PanelArgs& args) {
-  if (args.width == kLanes) multiply_panel<1>(args);
-  if (args.width == 2 * kLanes) multiply_panel<2>(args);
-  if (args.width == 3 * kLanes) multiply_panel<3>(args);
-}
-
-// A word holds one element of two tokens, from neighbouring runs.
-SFI_AVX512 inline void pair_values(const MixArgs& args, int64_t step, int64_t first, float* words) {
-  using Halves = uint16_t __attribute__((vector_size(64)));
-  SFI_UNROLL
-  for (int i = 0; i < kRuns; ++i, words += 2 * kLanes) {
-    const int64_t at = step * args.head_dim + first + i % 2 * (2 * kLanes);
-    Halves a, b;
-    std::memcpy(&a, args.runs[i & 2] + at, sizeof a);
-    std::memcpy(&b, args.runs[i | 1] + at, sizeof b);
-    __builtin_prefetch(args.runs[i & 2] + at + kPairedSteps * args.head_dim);
-    __builtin_prefetch(args.runs[i | 1] + at + kPairedSteps * args.head_dim);
-    const Halves low =
-        __builtin_shufflevector(a, b, 0, 32, 1, 33, 2, 34, 3, 35, 4, 36, 5, 37, 6, 38, 7, 39, 8, 40,
-                                9, 41, 10, 42, 11, 43, 12, 44, 13, 45, 14, 46, 15, 47);
-    const Halves high =
-        __builtin_shufflevector(a, b, 16, 48, 17, 49, 18, 50, 19, 51, 20, 52, 21, 53, 22, 54, 23,
-                                55, 24, 56, 25, 57, 26, 58, 27, 59, 28, 60, 29, 61, 30, 62, 31, 63);
-    std::memcpy(words, &low, sizeof low);
-    std::memcpy(words + kLanes, &high, sizeof high);
-  }
-}
-
-// In place. Lines are set as far as a multiple of kLogitsMultiple.
-SFI_AVX512 inline void pair_weights(float* line, int64_t count) {
-  using Words = uint32_t __attribute__((vector_size(64)));
-  using Narrow = uint16_t __attribute__((vector_size(32)));
-  for (int64_t at = 0; at < count; at += kLanes) {
-    Words bits;
-    std::memcpy(&bits, line + at, sizeof bits);
-    const Narrow rounded = __builtin_convertvector((bits + 0x8000U) >> 16U, Narrow);
-    std::memcpy(line + at / 2, &rounded, sizeof rounded);
-  }
-}
-
-SFI_AVX512 void mix(const MixArgs& args) {
-  constexpr int kVectors = kPairedMixMultiple / kLanes;
-  constexpr int64_t kWordsPerStep = kRuns / 2;
-  for (int64_t row = 0; row < args.num_rows; ++row)
-    pair_weights(args.weights + row * kMixLine, args.steps * kRuns);
-  alignas(64) float words[kPairedSteps * kWordsPerStep * kPairedMixMultiple];
-  for (int64_t step = 0; step < args.steps; step += kPairedSteps) {
-    const int64_t count = std::min(kPairedSteps, args.steps - step);
-    for (int64_t first = 0; first < args.head_dim; first += kPairedMixMultiple) {
-      for (int64_t i = 0; i < count; ++i)
-        pair_values(args, step + i, first, words + i * kWordsPerStep * kPairedMixMultiple);
-      const PanelArgs panel{args.weights + step * kWordsPerStep,
-                            kMixLine,
-                            1,
-                            words,
-                            args.sums + first,
-                            args.num_rows,
-                            count * kWordsPerStep,
-                            kPairedMixMultiple,
-                            true};
-      int64_t row = 0;
-      for (; args.num_rows - row >= 6; row += 6)
-        multiply_block<6, kVectors>(panel, row, args.head_dim);
-      for (; args.num_rows - row >= 3; row += 3)
-        multiply_block<3, kVectors>(panel, row, args.head_dim);
-      if (args.num_rows - row == 2) multiply_block<2, kVectors>(panel, row, args.head_dim);
-      if (args.num_rows - row == 1) multiply_block<1, kVectors>(panel, row, args.head_dim);
-    }
-  }
+void multiply_block(const ProductArgs& args, Prefetcher& ahead) {
+  boost::mp11::mp_with_index<kBlockRows * kBlockVectors>(
+      (args.width / kLanes - 1) * kBlockRows + args.num_rows - 1, [&](auto shape) {
+        multiply_block_of<shape % kBlockRows + 1, shape / kBlockRows + 1>(args, ahead);
+      });
 }
 
 SFI_AVX512 double burn(int64_t rounds) {
@@ -271,7 +211,8 @@ SFI_AVX512 double burn(int64_t rounds) {
   return 4.0 * kChains * kLanes * static_cast<double>(rounds);
 }
 
-constexpr MatrixKernels kKernels{kLanes, 2, pack_input, dot, to_words, multiply, burn, mix};
+constexpr MatrixKernels kKernels{kLanes,   kBlockVectors* kLanes, 2,   pack_input, dot, dot_block,
+                                 to_words, multiply_block,        burn};
 
 }  // namespace
 #endif

@@ -18,10 +18,14 @@ namespace sfi::cpu {
 // Lengths that `dot` and the attention loops take are multiples of this.
 inline constexpr int64_t kSizeMultiple = 32;
 inline constexpr int64_t kLogitsMultiple = 64;
-// Rows of a matrix that one pass of `multiply` covers.
-inline constexpr int64_t kBlockRows = 4;
-// Vectors across a full panel.
-inline constexpr int kPanelVectors = 3;
+// The most rows whose sums one pass of a product keeps in registers.
+inline constexpr int64_t kBlockRows = 6;
+// With more rows than this, products on pairs of bf16 round their f32 operands. Fewer rows leave
+// time for a second product, with what the rounding lost.
+inline constexpr int64_t kMaxPreciseRows = 3;
+inline constexpr int64_t kTileTokens = 64;
+inline constexpr int64_t kMostLanes = 16;
+inline constexpr int64_t kCacheLineBytes = 64;
 // Loops that are bound by memory read this many runs of rows, far apart, in step. A core's hardware
 // prefetcher then keeps more reads in flight than one run, or prefetch instructions, can.
 inline constexpr int64_t kRuns = 4;
@@ -36,6 +40,42 @@ struct Runs {
   int64_t num_repeated(int64_t run) const { return std::min(run * steps - first(run), steps); }
 };
 
+// Hides where `address` came from. The compiler then keeps no copy of what was loaded from it, and
+// does not work out a whole block's addresses ahead, only to spill them.
+template <typename T>
+inline T* afresh(T* address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+// Fetches memory that will soon be read, a little at each turn of an inner loop.
+// A burst would stall the processor, and then leave the memory idle.
+struct Prefetcher {
+  const void* at = nullptr;
+  int64_t stride = 0;  // in bytes, up to a cache line
+
+  void step() {
+    __builtin_prefetch(at);
+    at = static_cast<const std::byte*>(at) + stride;
+  }
+};
+
+// For each word of a product's depth. Wider vectors get through their operands sooner.
+constexpr int prefetches_per_word(int64_t lanes) { return lanes == kMostLanes ? 2 : 1; }
+
+// Calls `work(first, count)` for as few blocks of rows as can be. They are of even sizes, since a
+// small block is inefficient.
+template <typename Work>
+void for_row_blocks(int64_t num_rows, Work work) {
+  for (int64_t first = 0; first < num_rows;) {
+    const int64_t left = num_rows - first;
+    int64_t count = left >= 3 * kBlockRows ? kBlockRows : left;
+    if (count > kBlockRows) count = left > 2 * kBlockRows ? (left + 2) / 3 : (left + 1) / 2;
+    work(first, count);
+    first += count;
+  }
+}
+
 // output[i][step][run] = inputs[i] . runs[run][step], reading the rows from memory once.
 struct DotArgs {
   const float* inputs;  // rows from `pack_input`, `size` floats apart
@@ -48,32 +88,34 @@ struct DotArgs {
   int64_t output_stride;  // between inputs
 };
 
-// Where panel `index` starts, when `count` columns are cut into as few panels as can be. They share
-// the vectors evenly, since a panel of one vector runs at half the speed.
-constexpr int64_t panel_start(int64_t count, int64_t lanes, int64_t index) {
-  const int64_t num_vectors = ceil_div(count, lanes);
-  return std::min(num_vectors * index / ceil_div(num_vectors, kPanelVectors) * lanes, count);
-}
+// output[i][j] = inputs[i] . rows[j], for up to kBlockRows inputs and kDotBlockOutputs rows.
+inline constexpr int64_t kDotBlockOutputs = 2 * kRuns;
+struct DotBlockArgs {
+  const float* inputs;  // as in DotArgs
+  int64_t num_inputs;
+  DType type;
+  const void* rows;  // [kDotBlockOutputs][size]
+  int64_t size;
+  float* output;
+  int64_t output_stride;
+};
 
 // c[i][:] (+)= the sum over k of a[i][k] * b[k][:]. Elements of `a` and `b` are 32-bit words, each
 // holding `values_per_word` steps of the sum.
-struct PanelArgs {
-  const float* a;
-  int64_t a_row_stride, a_depth_stride;
-  const float* b;    // [depth][width]
-  float* c;          // [num_rows][width]
-  int64_t num_rows;  // a multiple of kBlockRows
-  int64_t depth;
-  int64_t width;  // 1 to kPanelVectors times `lanes`
+struct ProductArgs {
+  const float* a;  // [num_rows][depth]
+  int64_t a_stride;
+  const float* b;  // [depth][width]
+  int64_t b_stride;
+  float* c;  // [num_rows][width]
+  int64_t c_stride;
+  int64_t num_rows, depth;
+  int64_t width;  // a multiple of `lanes`
   bool accumulate;
 };
 
-// Rows of a product between two bursts of prefetches. The processor would stall on a longer burst.
-inline constexpr int64_t kFetchedRows = 3 * kBlockRows;
-
 // Padded, so that the rows do not all fall in one set of the cache.
 inline constexpr int64_t kMixLine = kRuns * kPageTokens + 16;
-inline constexpr int64_t kPairedMixMultiple = 64;
 
 // sums[i][:] += the sum of weights[i][step][run] * runs[run][step][:], reading the values once.
 struct MixArgs {
@@ -88,28 +130,36 @@ struct MixArgs {
 // Matrix products, either in f32 or on pairs of bf16.
 struct MatrixKernels {
   int64_t lanes;
+  int64_t block_width;  // the most columns of `multiply_block`
   int64_t values_per_word;
   // Lays out a row for `dot` against a matrix of `type`.
   void (*pack_input)(const float* row, int64_t size, DType type, float* packed);
   void (*dot)(const DotArgs& args);
+  // Only on 16 lanes. It steps `ahead` once for every kSizeMultiple elements of each row.
+  void (*dot_block)(const DotBlockArgs& args, Prefetcher& ahead);
   // Turns matrix elements into words for `multiply`.
   void (*to_words)(DType type, const void* elements, int64_t count, float* words);
-  void (*multiply)(const PanelArgs& args);
+  // On up to kBlockRows rows.
+  void (*multiply_block)(const ProductArgs& args, Prefetcher& ahead);
   // Arithmetic on registers alone. Returns the operations done.
   double (*burn)(int64_t rounds);
-  // On pairs, for several rows and a head size that is a multiple of kPairedMixMultiple. It rounds
-  // the weights to bf16, and its sums are in order.
-  void (*mix)(const MixArgs& args) = nullptr;
 
-  // Goes kFetchedRows at a time while `fetch(first_row)`, which prefetches, returns true.
-  template <typename Fetch>
-  void multiply_fetching(PanelArgs product, Fetch fetch) const {
-    const int64_t num_rows = product.num_rows;
-    for (int64_t row = 0; row < num_rows; row += product.num_rows) {
-      product.num_rows = std::min(fetch(row) ? kFetchedRows : num_rows, num_rows - row);
-      multiply(product);
-      product.a += product.num_rows * product.a_row_stride;
-      product.c += product.num_rows * product.width;
+  // How often `multiply` steps its Prefetcher.
+  int64_t num_steps(int64_t num_rows, int64_t depth, int64_t width) const {
+    return ceil_div(num_rows, kBlockRows) * ceil_div(width, block_width) * depth *
+           prefetches_per_word(lanes);
+  }
+  void multiply(const ProductArgs& args, Prefetcher& ahead) const {
+    ProductArgs block = args;
+    for (int64_t column = 0; column < args.width; column += block_width) {
+      block.b = args.b + column;
+      block.width = std::min(block_width, args.width - column);
+      for_row_blocks(args.num_rows, [&](int64_t first, int64_t count) {
+        block.a = args.a + first * args.a_stride;
+        block.c = args.c + first * args.c_stride + column;
+        block.num_rows = count;
+        multiply_block(block, ahead);
+      });
     }
   }
 };
@@ -120,15 +170,26 @@ struct RunningSoftmax {
   float sum = 0;
 };
 
-// One tile of flash attention, with a column for each query. Logits are in base 2.
+// Adds a tile's logits, which are in base 2, to each row's softmax.
 struct SoftmaxTileArgs {
-  float* logits;  // [num_tokens][width]; become weights
-  int64_t num_tokens;
-  int64_t width;
-  float* highest;  // [width]
-  float* sums;     // [width]
-  float* output;   // [head_dim][width], rescaled to the new highest
+  float* logits;  // [num_rows][kTileTokens]; become weights
+  int64_t stride;
+  int64_t num_rows;
+  bool to_pairs;   // whether the weights are pairs of bf16
+  float* highest;  // [num_rows]
+  float* sums;     // [num_rows][kMostLanes], each row in parts
+  float* output;   // [num_rows][head_dim], rescaled to the new highest
   int64_t head_dim;
+};
+
+// to[word][row] = from[row][word]. It reads and writes rows up to a multiple of the lanes.
+struct TransposeArgs {
+  const void* from;
+  int64_t from_stride;  // in words
+  int64_t num_rows, num_words;
+  float* to;
+  int64_t to_stride;
+  bool widens;  // whether each word is a pair of bf16, which becomes two rows of f32
 };
 
 // Decoding's loops over the stored rows of one KV type. `dot` takes keys as its runs.
@@ -161,8 +222,13 @@ struct VectorKernels {
   DecodeKernels decode_bf16, decode_int8;
   DecodeKernels decode_in_four_lanes, decode_in_two_lanes;  // a query; for bf16 on AVX2 only
   void (*softmax_tile)(const SoftmaxTileArgs& args);
-  // Turns `count` rows of `size` elements into f32 rows that are `stride` apart.
-  void (*widen_rows)(const Bf16* rows, int64_t count, int64_t size, float* to, int64_t stride);
+  // These three step `ahead` once for each cache line that they read. The last two turn `count`
+  // rows of `size` elements into rows of f32, or each two into a row of pairs, `stride` apart.
+  void (*transpose)(const TransposeArgs& args, Prefetcher& ahead);
+  void (*widen_values)(const Bf16* rows, int64_t count, int64_t size, float* to, int64_t stride,
+                       Prefetcher& ahead);
+  void (*pair_values)(const Bf16* rows, int64_t count, int64_t size, float* to, int64_t stride,
+                      Prefetcher& ahead);
   // The elements of one int8 row: exactly, and rounded to bf16.
   void (*int8_to_floats)(const Bf16* row, int64_t head_dim, float* elements);
   void (*int8_to_pairs)(const Bf16* row, int64_t head_dim, float* words);
@@ -198,32 +264,24 @@ struct KernelSet {
   const MatrixKernels& panels(DType type, int64_t size) const {
     return matrix(type == DType::int8 ? DType::bf16 : type, size);
   }
-  bool mixes_pairs(const HeadShape& heads) const {
-    return bf16 && heads.kv_type == KvType::bf16 && heads.head_dim % kPairedMixMultiple == 0;
-  }
 
   // The rest choose between kernels, by limits that were measured.
   bool is_avx2() const { return vector.f32.lanes == 8 && !bf16; }
-  // On AVX2, widening the weights for the panels costs as much as ten rows.
-  int64_t least_panel_rows(DType type) const { return is_avx2() && type == DType::bf16 ? 65 : 14; }
-  int64_t least_flash_queries(const HeadShape& heads) const {
-    if (mixes_pairs(heads)) return 48;
-    return is_avx2() && heads.kv_type == KvType::bf16 ? 60 : 20;
+  // Widening the weights for the panels costs as much as ten rows, and padding up to a vector more.
+  int64_t least_panel_rows(DType type) const {
+    if (bf16 && type == DType::int8) return 14;
+    return vector.f32.dot_block != nullptr || (is_avx2() && type == DType::bf16) ? 65 : 14;
   }
-  DecodeKernels decode(const HeadShape& heads, int64_t num_queries = 1) const {
-    constexpr int64_t kMinPairedQueries = 6;
-
+  int64_t least_tiled_queries(const HeadShape& heads) const {
+    if (heads.kv_type == KvType::int8) return 20;
+    if (bf16) return 1;
+    return vector.f32.lanes == kMostLanes ? 9 : 16;
+  }
+  const DecodeKernels& decode(const HeadShape& heads, int64_t num_queries = 1) const {
     if (heads.kv_type == KvType::int8) return vector.decode_int8;
     if (is_avx2() && num_queries == 8) return vector.decode_in_two_lanes;
     if (is_avx2() && num_queries >= 4) return vector.decode_in_four_lanes;
-    DecodeKernels kernels = vector.decode_bf16;
-    kernels.pack_input = matrix(DType::bf16, heads.head_dim).pack_input;
-    kernels.dot = matrix(DType::bf16, heads.head_dim).dot;
-    if (mixes_pairs(heads) && num_queries >= kMinPairedQueries) {
-      kernels.mix = bf16->mix;
-      kernels.unmix = vector.decode_int8.unmix;  // whose sums are in order too
-    }
-    return kernels;
+    return vector.decode_bf16;
   }
 };
 

@@ -12,10 +12,10 @@
 namespace sfi::cpu {
 namespace {
 
-constexpr int64_t kDotOutputs = 4096;   // weight rows between stores of results
-constexpr int64_t kPanelOutputs = 48;   // weight rows of one task
-constexpr int64_t kPanelFloats = 4608;  // of a panel at a time: it stays in the L1 cache
-constexpr int64_t kMaxPackedRows = 528;
+constexpr int64_t kDotOutputs = 4096;    // weight rows between stores of results
+constexpr int64_t kPanelOutputs = 48;    // weight rows of one task
+constexpr int64_t kPanelFloats = 16384;  // of a panel at a time
+constexpr int64_t kMaxPackedRows = 512;
 
 // Consecutive outputs of one projection; with Combine::gate, of both.
 struct Block {
@@ -149,16 +149,45 @@ void stream_block(const Context& context, const MatrixKernels& kernels, const Li
   finish(context.kernels.vector, args, tiles, results, num_rows * stride);
 }
 
+// For more rows, memory would lie idle during the later passes over each stretch of weights. So
+// those passes prefetch the next stretch. `block.count` is a multiple of kDotBlockOutputs.
+void stream_block_in_passes(const Context& context, const MatrixKernels& kernels,
+                            const LinearArgs& args, const float* inputs, const Block& block,
+                            Scratch& scratch) {
+  const int64_t num_rows = args.input.count;
+  const int64_t stride = block.count + Scratch::kLineFloats;
+  float* results = scratch.get(num_operands(args) * num_rows * stride);
+  for (int64_t operand = 0; operand < num_operands(args); ++operand) {
+    const Weight& matrix = block.projection[operand].matrix;
+    const int64_t pace =
+        ceil_div(kSizeMultiple * size_of(matrix.type), ceil_div(num_rows, kBlockRows));
+    for (int64_t output = 0; output < block.count; output += kDotBlockOutputs) {
+      Prefetcher ahead{element_address(matrix, block.first + output + kDotBlockOutputs, 0), pace};
+      for_row_blocks(num_rows, [&](int64_t first, int64_t count) {
+        kernels.dot_block({inputs + first * matrix.columns, count, matrix.type,
+                           element_address(matrix, block.first + output, 0), matrix.columns,
+                           results + (operand * num_rows + first) * stride + output, stride},
+                          ahead);
+      });
+    }
+  }
+  const Tile tile{block, results, 0, num_rows, stride, 1};
+  finish(context.kernels.vector, args, {&tile, 1}, results, num_rows * stride);
+}
+
 void stream_weights(const Context& context, const MatrixKernels& kernels, const LinearArgs& args) {
   const Weight& first = args.projections[0].matrix;
   const int64_t size = first.columns;
   const int64_t num_rows = args.input.count;
-  float* inputs = context.shared.get((num_rows + 1) * size);
-  for (int64_t row = 0; row < num_rows; ++row) {
-    kernels.pack_input(input_row(args, row, inputs + num_rows * size), size, first.type,
-                       inputs + row * size);
-  }
+  float* inputs = context.shared.get(num_rows * size);
+  context.threads.for_ranges(num_rows, kBlockRows,
+                             [&](int64_t begin, int64_t end, Scratch& scratch) {
+                               for (int64_t row = begin; row < end; ++row)
+                                 kernels.pack_input(input_row(args, row, scratch.get(size)), size,
+                                                    first.type, inputs + row * size);
+                             });
 
+  const bool in_passes = kernels.dot_block != nullptr && num_rows > kMaxPreciseRows;
   // Each thread takes one stretch of the outputs, so that its runs are long.
   const std::vector<Block> blocks = cut_blocks(args, kDotOutputs);
   const int64_t total = blocks.back().output_column + blocks.back().count;
@@ -167,8 +196,13 @@ void stream_weights(const Context& context, const MatrixKernels& kernels, const 
     for (const Block& block : blocks) {
       const int64_t offset = std::max<int64_t>(begin - block.output_column, 0);
       const int64_t count = std::min(end - block.output_column, block.count) - offset;
-      if (count > 0)
-        stream_block(context, kernels, args, inputs, block.part(offset, count), scratch);
+      if (count <= 0) continue;
+      const int64_t most = in_passes ? count / kDotBlockOutputs * kDotBlockOutputs : 0;
+      if (most > 0)
+        stream_block_in_passes(context, kernels, args, inputs, block.part(offset, most), scratch);
+      if (most < count)
+        stream_block(context, kernels, args, inputs, block.part(offset + most, count - most),
+                     scratch);
     }
   });
 }
@@ -181,7 +215,7 @@ class PanelProduct {
         args_(args),
         size_(args.projections[0].matrix.columns),
         depth_(size_ / kernels.values_per_word),
-        panel_rows_(kPanelVectors * kernels.lanes),
+        panel_rows_(kernels.block_width),
         num_panels_(ceil_div(args.input.count, panel_rows_)),
         slab_depth_(round_up(ceil_div(depth_, ceil_div(depth_ * panel_rows_, kPanelFloats)), 16)),
         panels_(context.shared.get(num_panels_ * depth_ * panel_rows_)) {}
@@ -199,14 +233,10 @@ class PanelProduct {
   }
 
  private:
-  // A part of a block's weights, from word `first` of each row on.
-  struct Slab {
-    const Block& block;
-    int64_t operand, first;
-  };
-
+  // The panels share the vectors evenly, since a narrow one is inefficient.
   int64_t first_row(int64_t panel) const {
-    return panel_start(args_.input.count, kernels_.lanes, panel);
+    const int64_t num_vectors = ceil_div(args_.input.count, kernels_.lanes);
+    return std::min(num_vectors * panel / num_panels_ * kernels_.lanes, args_.input.count);
   }
   int64_t rows_in(int64_t panel) const { return first_row(panel + 1) - first_row(panel); }
   int64_t width_of(int64_t panel) const { return round_up(rows_in(panel), kernels_.lanes); }
@@ -221,22 +251,13 @@ class PanelProduct {
     }
   }
 
-  // kFetchedRows of the slab's rows, from `row` on.
-  void prefetch(const Slab& slab, int64_t row) const {
-    const Weight& matrix = slab.block.projection[slab.operand].matrix;
-    const int64_t count = std::min(slab_depth_, depth_ - slab.first) * kernels_.values_per_word;
-    for (int64_t i = row; i < std::min(row + kFetchedRows, slab.block.count); ++i) {
-      prefetch_bytes(
-          element_address(matrix, slab.block.first + i, slab.first * kernels_.values_per_word),
-          count * size_of(matrix.type));
-    }
-  }
-
-  Slab slab_after(const Slab& slab, const Block& next_block) const {
-    if (slab.first + slab_depth_ < depth_)
-      return {slab.block, slab.operand, slab.first + slab_depth_};
-    if (slab.operand + 1 < num_operands(args_)) return {slab.block, slab.operand + 1, 0};
-    return {next_block, 0, 0};
+  // For all the weights of an operand of `block`, while those before them are multiplied.
+  Prefetcher prefetcher(const Block& block, int64_t operand) const {
+    const Weight& matrix = block.projection[operand].matrix;
+    const int64_t bytes = block.count * size_ * size_of(matrix.type);
+    const int64_t steps = kernels_.num_steps(block.count, depth_, args_.input.count);
+    return {element_address(matrix, block.first, 0),
+            std::min(ceil_div(bytes, steps), kCacheLineBytes)};
   }
 
   void multiply(const Block& block, const Block& next_block, Scratch& scratch) const {
@@ -247,6 +268,8 @@ class PanelProduct {
     float* tiles = words + kPanelOutputs * words_stride;
     for (int64_t operand = 0; operand < num_operands(args_); ++operand) {
       const Weight& matrix = block.projection[operand].matrix;
+      Prefetcher ahead = operand + 1 < num_operands(args_) ? prefetcher(block, operand + 1)
+                                                           : prefetcher(next_block, 0);
       for (int64_t first = 0; first < depth_; first += slab_depth_) {
         const int64_t depth = std::min(slab_depth_, depth_ - first);
         for (int64_t i = 0; i < block.count; ++i) {
@@ -257,19 +280,10 @@ class PanelProduct {
         }
         for (int64_t panel = 0; panel < num_panels_; ++panel) {
           const int64_t width = width_of(panel);
-          const PanelArgs product{words,
-                                  words_stride,
-                                  1,
-                                  panel_data(panel) + first * width,
-                                  tiles + panel * tiles_stride + operand * tile_size,
-                                  round_up(block.count, kBlockRows),
-                                  depth,
-                                  width,
-                                  first > 0};
-          kernels_.multiply_fetching(product, [&](int64_t row) {
-            if (panel == 0) prefetch(slab_after({block, operand, first}, next_block), row);
-            return panel == 0;
-          });
+          kernels_.multiply({words, words_stride, panel_data(panel) + first * width, width,
+                             tiles + panel * tiles_stride + operand * tile_size, width, block.count,
+                             depth, width, first > 0},
+                            ahead);
         }
       }
     }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "kernels/cpu/kernel_set.h"
 #include "kernels/selector_ops.h"
 
 namespace sfi::cpu {
@@ -86,7 +87,6 @@ inline float total_lse(const SelectorArgs& args, DeviceSpan<const float> all_lse
 
 // Into the L2 cache, for memory that is read once some arithmetic has been done.
 inline void prefetch_bytes(const void* from, int64_t count) {
-  constexpr int64_t kCacheLineBytes = 64;
   for (int64_t at = 0; at < count; at += kCacheLineBytes)
     __builtin_prefetch(static_cast<const std::byte*>(from) + at, 0, 2);
   asm volatile("");  // GCC drops calls of a function that only prefetches

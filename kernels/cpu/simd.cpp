@@ -10,10 +10,11 @@
 
 #include <algorithm>
 #include <array>
-
+#include <boost/mp11/algorithm.hpp>
 #include <cmath>
 #include <cstring>
 #include <numbers>
+#include <utility>
 
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/row_math.h"
@@ -33,6 +34,7 @@
 #include "kernels/cpu/simd_math-inl.h"
 #include "kernels/cpu/simd_matrix-inl.h"
 #include "kernels/cpu/simd_attention-inl.h"
+#include "kernels/cpu/simd_tile-inl.h"
 #include "kernels/cpu/simd_grouped-inl.h"
 #include "kernels/cpu/simd_int8-inl.h"
 #include "kernels/cpu/simd_selector-inl.h"
@@ -45,33 +47,25 @@ std::optional<VectorKernels> vector_kernels() {
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
   return std::nullopt;
 #else
-  return VectorKernels{
-      .name = kLanes == 16 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
-      .f32 = {kLanes, 1, pack_input, dot, to_words, multiply, burn},
-      .gate = gate,
-      .pair_rows = pair_rows,
-      .softmax_line = softmax_line,
-      .split_runs = split_runs,
-      .decode_bf16 = {pack_input, dot, mix, unmix, squared_norms},
-      .decode_int8 = {pack_for_int8, dot_int8, mix_int8, unmix_int8, int8_squared_norms},
+  return VectorKernels {
+    .name = kLanes == 16 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
+    .f32 = {kLanes,   kBlockVectors * kLanes,
+            1,        pack_input,
+            dot,      kLanes == 16 ? dot_block : nullptr,
+            to_words, multiply_block,
+            burn},
+    .gate = gate, .pair_rows = pair_rows, .softmax_line = softmax_line, .split_runs = split_runs,
+    .decode_bf16 = {pack_input, dot, mix, unmix, squared_norms},
+    .decode_int8 = {pack_for_int8, dot_int8, mix_int8, unmix_int8, int8_squared_norms},
 #if HWY_TARGET == HWY_AVX2
-      .decode_in_four_lanes = {pack_grouped<4>, dot_grouped<4>, mix, unmix, squared_norms,
-                               kLanes / 4},
-      .decode_in_two_lanes = {pack_grouped<2>, dot_grouped<2>, mix, unmix, squared_norms,
-                              kLanes / 2},
+    .decode_in_four_lanes = {pack_grouped<4>, dot_grouped<4>, mix,
+                             unmix,           squared_norms,  kLanes / 4},
+    .decode_in_two_lanes = {pack_grouped<2>, dot_grouped<2>, mix, unmix, squared_norms, kLanes / 2},
 #endif
-      .softmax_tile = softmax_tile,
-      .widen_rows = widen_rows,
-      .int8_to_floats = int8_to_floats,
-      .int8_to_pairs = int8_to_pairs,
-      .position_prior = position_prior,
-      .weigh = weigh,
-      .add_lines = add_lines,
-      .fuse = fuse_line,
-      .suppress = suppress,
-      .push_apart = push_apart,
-      .find_at_least = find_at_least,
-      .read = read,
+    .softmax_tile = softmax_tile, .transpose = transpose, .widen_values = widen_values,
+    .pair_values = pair_values, .int8_to_floats = int8_to_floats, .int8_to_pairs = int8_to_pairs,
+    .position_prior = position_prior, .weigh = weigh, .add_lines = add_lines, .fuse = fuse_line,
+    .suppress = suppress, .push_apart = push_apart, .find_at_least = find_at_least, .read = read,
   };
 #endif
 }

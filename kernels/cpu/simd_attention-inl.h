@@ -121,51 +121,18 @@ inline void unmix(const float* sums, int64_t head_dim, float factor, float* outp
   }
 }
 
-// Works in blocks of kBlockRows, which never pass the end of a page.
+// Works in blocks of four rows, which never pass the end of a page.
 inline void squared_norms(const Bf16* keys, int64_t num_tokens, int64_t head_dim, float* norms) {
-  for (int64_t first = 0; first < num_tokens; first += kBlockRows) {
-    Vec sums[kBlockRows] = {splat(0), splat(0), splat(0), splat(0)};
+  for (int64_t first = 0; first < num_tokens; first += 4) {
+    Vec sums[4] = {splat(0), splat(0), splat(0), splat(0)};
     for (int64_t at = 0; at < head_dim; at += 2 * kLanes) {
-      for (int row = 0; row < kBlockRows; ++row) {
+      for (int row = 0; row < 4; ++row) {
         const Vec even = load_half<0>(keys + (first + row) * head_dim + at);
         const Vec odd = load_half<1>(keys + (first + row) * head_dim + at);
         sums[row] = hn::MulAdd(odd, odd, hn::MulAdd(even, even, sums[row]));
       }
     }
     hn::StoreU(sums_of(sums[0], sums[1], sums[2], sums[3]), kFour, norms + first);
-  }
-}
-
-inline void widen_rows(const Bf16* rows, int64_t count, int64_t size, float* to, int64_t stride) {
-  for (int64_t row = 0; row < count; ++row, rows += size, to += stride) {
-    for (int64_t at = 0; at < size; at += kSizeMultiple) {
-      for (int64_t i = 0; i < kSizeMultiple; i += kLanes) store(load(rows + at + i), to + at + i);
-    }
-  }
-}
-
-inline void softmax_tile(const SoftmaxTileArgs& args) {
-  const int64_t width = args.width;
-  for (int64_t column = 0; column < width; column += kLanes) {
-    float* const begin = args.logits + column;
-    float* const end = begin + args.num_tokens * width;
-    const Vec before = load(args.highest + column);
-    Vec highest = before;
-    for (const float* at = begin; at != end; at += width) highest = hn::Max(highest, load(at));
-    Vec sum = splat(0);
-    for (float* at = begin; at != end; at += width) {
-      const Vec weight = exp2(hn::Sub(load(at), highest));
-      store(weight, at);
-      sum = hn::Add(sum, weight);
-    }
-    const Vec shrink = exp2(hn::Sub(before, highest));
-    store(highest, args.highest + column);
-    store(hn::MulAdd(load(args.sums + column), shrink, sum), args.sums + column);
-    if (hn::AllTrue(kFloats, hn::Eq(before, highest))) continue;
-    for (int64_t i = 0; i < args.head_dim; ++i) {
-      float* output = args.output + i * width + column;
-      store(hn::Mul(load(output), shrink), output);
-    }
   }
 }
 

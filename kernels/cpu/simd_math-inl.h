@@ -48,6 +48,12 @@ constexpr int64_t row_stride(int64_t size) {
   return std::is_same_v<T, int8_t> ? int8_row_bytes(size) : size;
 }
 
+// 2 * kLanes elements, as they are stored.
+HWY_INLINE hn::Vec<Words> load_words(const Bf16* from) {
+  const hn::Repartition<uint16_t, Floats> halves;
+  return hn::BitCast(kWords, hn::LoadU(halves, reinterpret_cast<const uint16_t*>(from)));
+}
+
 // The even or the odd bf16 elements of `words`, which take one instruction each and no shuffle.
 template <int kHalf>
 HWY_INLINE Vec half_of(hn::Vec<Words> words) {
@@ -59,9 +65,7 @@ HWY_INLINE Vec half_of(hn::Vec<Words> words) {
 template <int kHalf, typename T>
 HWY_INLINE Vec load_half(const T* from) {
   if constexpr (std::is_same_v<T, Bf16>) {
-    const hn::Repartition<uint16_t, Floats> halves;
-    return half_of<kHalf>(
-        hn::BitCast(kWords, hn::LoadU(halves, reinterpret_cast<const uint16_t*>(from))));
+    return half_of<kHalf>(load_words(from));
   } else {
     return load(from + kHalf * kLanes);
   }
@@ -73,13 +77,6 @@ HWY_INLINE void pin([[maybe_unused]] Vec& value) {
 #if HWY_TARGET == HWY_AVX2
   asm volatile("" : "+x"(value.raw));
 #endif
-}
-
-// Hides that memory at `address` was loaded before, so that the compiler keeps no copy of it.
-template <typename T>
-HWY_INLINE const T* afresh(const T* address) {
-  asm volatile("" : "+r"(address));
-  return address;
 }
 
 template <typename Tag>
@@ -106,20 +103,36 @@ HWY_INLINE Four sums_of(Vec a, Vec b, Vec c, Vec d) {
   return folded(kFloats, block_sums_of(a, b, c, d));
 }
 
-// 2^x for x up to 127, within 3e-7 of the value. It is exactly 0 below 2^-110, which keeps
-// subnormal numbers, slow on some processors, out of later products.
+// 2^x for x from -0.5 to 0.5.
+template <bool kRough>
+HWY_INLINE Vec exp2_near_zero(Vec x) {
+  if constexpr (kRough) {
+    const Vec power = hn::MulAdd(x, splat(5.500893e-2F), splat(2.4221096e-1F));
+    return hn::MulAdd(x, hn::MulAdd(x, power, splat(6.932829e-1F)), splat(1));
+  } else {
+    Vec power = hn::MulAdd(x, splat(1.32647e-3F), splat(9.671513e-3F));
+    power = hn::MulAdd(x, power, splat(5.550734e-2F));
+    power = hn::MulAdd(x, power, splat(2.4022242e-1F));
+    return hn::MulAdd(x, hn::MulAdd(x, power, splat(6.93147e-1F)), splat(1));
+  }
+}
+
+// 2^x for x up to 127, within 3e-7 of the value, or 1.1e-4 for a result that is rounded to bf16.
+// It is exactly 0 below 2^-110, which keeps subnormal numbers, slow on some processors, out of
+// later products.
+template <bool kRough = false>
 HWY_INLINE Vec exp2(Vec x) {
+#if HWY_TARGET == HWY_AVX3
+  const Vec whole = hn::Round(x);
+  const Vec scaled{_mm512_scalef_ps(exp2_near_zero<kRough>(hn::Sub(x, whole)).raw, whole.raw)};
+#else
   const Vec rounder = splat(0x1.8p23F);  // adding it leaves the nearest integer in the low bits
   const Vec shifted = hn::Add(x, rounder);
-  const Vec fraction = hn::Sub(x, hn::Sub(shifted, rounder));
-  Vec power = hn::MulAdd(fraction, splat(1.32647e-3F), splat(9.671513e-3F));
-  power = hn::MulAdd(fraction, power, splat(5.550734e-2F));
-  power = hn::MulAdd(fraction, power, splat(2.4022242e-1F));
-  power = hn::MulAdd(fraction, power, splat(6.93147e-1F));
-  power = hn::MulAdd(fraction, power, splat(1));
-  const auto scaled =
-      hn::Add(hn::BitCast(kWords, power), hn::ShiftLeft<23>(hn::BitCast(kWords, shifted)));
-  return hn::IfThenZeroElse(hn::Lt(x, splat(-110)), hn::BitCast(kFloats, scaled));
+  const Vec power = exp2_near_zero<kRough>(hn::Sub(x, hn::Sub(shifted, rounder)));
+  const Vec scaled = hn::BitCast(kFloats, hn::Add(hn::BitCast(kWords, power),
+                                                  hn::ShiftLeft<23>(hn::BitCast(kWords, shifted))));
+#endif
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-110)), scaled);
 }
 
 HWY_INLINE Vec exp(Vec x) { return exp2(hn::Mul(x, splat(kLog2E))); }

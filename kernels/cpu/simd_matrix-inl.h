@@ -23,6 +23,16 @@ inline void pack_input(const float* row, int64_t size, DType type, float* packed
 template <int kHalf, int kInputs, typename T>
 HWY_INLINE void dot_half(const float* inputs, int64_t size, const T* const* rows, int64_t at,
                          Vec (&sums)[kInputs][kRuns]) {
+  if constexpr (kLanes == 16) {  // with the registers to hold all the rows' elements
+    Vec elements[kRuns];
+    for (int run = 0; run < kRuns; ++run) elements[run] = load_half<kHalf>(rows[run] + at);
+    for (int i = 0; i < kInputs; ++i) {
+      const Vec input = load(inputs + i * size + at + kHalf * kLanes);
+      for (int run = 0; run < kRuns; ++run)
+        sums[i][run] = hn::MulAdd(elements[run], input, sums[i][run]);
+    }
+    return;
+  }
   for (int run = 0; run < kRuns; ++run) {
     const Vec elements = load_half<kHalf>(rows[run] + at);
     for (int i = 0; i < kInputs; ++i) {
@@ -88,6 +98,44 @@ inline void dot(const DotArgs& args) {
   if (args.type == DType::int8) dot_rows<Int8>(args);
 }
 
+template <int kInputs, typename T>
+HWY_NOINLINE void dot_block_of(const DotBlockArgs& given, Prefetcher& given_ahead) {
+  const DotBlockArgs args = given;  // copies that the stores cannot alias
+  Prefetcher ahead = given_ahead;
+  for (int64_t first = 0; first < kDotBlockOutputs; first += kRuns) {
+    const T* rows[kRuns];
+    Vec sums[kInputs][kRuns];
+    for (int run = 0; run < kRuns; ++run) {
+      rows[run] = static_cast<const T*>(args.rows) + (first + run) * args.size;
+      for (int i = 0; i < kInputs; ++i) sums[i][run] = splat(0);
+    }
+    int64_t at = 0;
+    do {
+      dot_half<0>(args.inputs, args.size, rows, at, sums);
+      dot_half<1>(args.inputs, args.size, rows, at, sums);
+      for (int run = 0; run < kRuns; ++run) ahead.step();
+      at += 2 * kLanes;
+    } while (at < args.size);
+    for (int i = 0; i < kInputs; ++i) {
+      hn::StoreU(sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]), kFour,
+                 args.output + i * args.output_stride + first);
+    }
+  }
+  given_ahead = ahead;
+}
+
+inline void dot_block([[maybe_unused]] const DotBlockArgs& args,
+                      [[maybe_unused]] Prefetcher& ahead) {
+#if HWY_TARGET == HWY_AVX3
+  boost::mp11::mp_with_index<kBlockRows>(args.num_inputs - 1, [&](auto last) {
+    if (args.type == DType::bf16) dot_block_of<last + 1, Bf16>(args, ahead);
+    if (args.type == DType::f16) dot_block_of<last + 1, F16>(args, ahead);
+    if (args.type == DType::f32) dot_block_of<last + 1, float>(args, ahead);
+    if (args.type == DType::int8) dot_block_of<last + 1, Int8>(args, ahead);
+  });
+#endif
+}
+
 template <typename T>
 void widen(const T* from, int64_t count, float* to) {
   int64_t i = 0;
@@ -102,48 +150,44 @@ inline void to_words(DType type, const void* elements, int64_t count, float* wor
   if (type == DType::int8) widen(static_cast<const Int8*>(elements), count, words);
 }
 
-// `kRows` rows of the product, from row `first` on.
+// With kBlockRows, these make the accumulators that the registers hold.
+constexpr int64_t kBlockVectors = kLanes == 16 ? 4 : 2;
+
 template <int kRows, int kVectors>
-HWY_INLINE void multiply_rows(const PanelArgs& args, int64_t first) {
-  constexpr int64_t kWidth = kVectors * kLanes;
-  float* c = args.c + first * kWidth;
+HWY_NOINLINE void multiply_block_of(const ProductArgs& given, Prefetcher& given_ahead) {
+  const ProductArgs args = given;  // copies that the stores cannot alias
+  Prefetcher ahead = given_ahead;
   Vec sums[kRows][kVectors];
-  for (int row = 0; row < kRows; ++row) {
-    for (int v = 0; v < kVectors; ++v) {
-      sums[row][v] = args.accumulate ? load(c + row * kWidth + v * kLanes) : splat(0);
-    }
+  float* c = args.c;
+  for (int row = 0; row < kRows; ++row, c = afresh(c + args.c_stride)) {
+    for (int v = 0; v < kVectors; ++v)
+      sums[row][v] = args.accumulate ? load(c + v * kLanes) : splat(0);
   }
-  const float* a = args.a + first * args.a_row_stride;
+  const float* a = args.a;
   const float* b = args.b;
-  for (int64_t k = 0; k < args.depth; ++k, a += args.a_depth_stride, b += kWidth) {
+  do {
     Vec columns[kVectors];
     for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
     for (int row = 0; row < kRows; ++row) {
-      const Vec element = splat(a[row * args.a_row_stride]);
+      const Vec element = splat(a[row * args.a_stride]);
       for (int v = 0; v < kVectors; ++v)
         sums[row][v] = hn::MulAdd(element, columns[v], sums[row][v]);
     }
+    for (int i = 0; i < prefetches_per_word(kLanes); ++i) ahead.step();
+    b += args.b_stride;
+  } while (++a != args.a + args.depth);
+  c = afresh(args.c);
+  for (int row = 0; row < kRows; ++row, c = afresh(c + args.c_stride)) {
+    for (int v = 0; v < kVectors; ++v) store(sums[row][v], c + v * kLanes);
   }
-  for (int row = 0; row < kRows; ++row) {
-    for (int v = 0; v < kVectors; ++v) store(sums[row][v], c + row * kWidth + v * kLanes);
-  }
+  given_ahead = ahead;
 }
 
-// A narrow panel takes six rows at a time, since eight sums do not hide the multiplier's latency.
-template <int kVectors>
-void multiply_panel(const PanelArgs args) {
-  int64_t first = 0;
-  if constexpr (kVectors < kPanelVectors) {
-    for (; first < args.num_rows / 12 * 12; first += 6) multiply_rows<6, kVectors>(args, first);
-  }
-  for (; first < args.num_rows; first += kBlockRows)
-    multiply_rows<kBlockRows, kVectors>(args, first);
-}
-
-inline void multiply(const PanelArgs& args) {
-  if (args.width == kLanes) multiply_panel<1>(args);
-  if (args.width == 2 * kLanes) multiply_panel<2>(args);
-  if (args.width == 3 * kLanes) multiply_panel<3>(args);
+inline void multiply_block(const ProductArgs& args, Prefetcher& ahead) {
+  boost::mp11::mp_with_index<kBlockRows * kBlockVectors>(
+      (args.width / kLanes - 1) * kBlockRows + args.num_rows - 1, [&](auto shape) {
+        multiply_block_of<shape % kBlockRows + 1, shape / kBlockRows + 1>(args, ahead);
+      });
 }
 
 inline void gate(float* gates, const float* ups, int64_t count) {

@@ -161,7 +161,7 @@ TEST_P(Attention, TailsOfSeveralSequencesSelectInOneGroup) {
 }
 
 TEST_P(Attention, ChecksAnyNumberOfDrafts) {
-  for (const int rows : {5, 6, 7, 8, 9, 11, 12, 14, 15, 20, 47, 48, 59, 60}) {
+  for (const int rows : {4, 5, 6, 7, 8, 9, 11, 12, 14, 15, 16, 20, 47, 48, 49, 60}) {
     const HeadShape heads{1, 1, rows % 2 == 0 ? 64 : 128};
     EXPECT_TRUE(matches_plain(Problem(heads, {{rows, 1030 + 7 * rows}}))) << rows;
   }
@@ -212,8 +212,9 @@ TEST_P(Attention, ALibraryTakesThePagesThatNeedNoMask) {
 
 TEST_P(Attention, OtherHeadSizesWorkOrAreRefused) {
   for (const int head_dim : {16, 32, 80, 96}) {
-    const std::string refused =
-        refusal([&] { Bench(GetParam())->check_supports({.heads = {4, 2, head_dim}}); });
+    const std::string refused = refusal([&] {
+      Bench(GetParam())->check_supports({.heads = {4, 2, head_dim}});
+    });
     if (refused.find("--device cpu") != std::string::npos) continue;
     for (const KvType type : {KvType::bf16, KvType::int8}) {
       EXPECT_TRUE(matches_plain(Problem({4, 2, head_dim, type}, {{19, 300}, {2, 290, true}})))
