@@ -267,7 +267,8 @@ struct KernelSet {
 
   // The rest choose between kernels, by limits that were measured.
   bool is_avx2() const { return vector.f32.lanes == 8 && !bf16; }
-  // Widening the weights for the panels costs as much as ten rows, and padding up to a vector more.
+  // Panels pay for staging the weights and for padding the rows. They win early only against loops
+  // that lack the registers, or that must widen each weight in every pass.
   int64_t least_panel_rows(DType type) const {
     if (bf16 && type == DType::int8) return 14;
     return vector.f32.dot_block != nullptr || (is_avx2() && type == DType::bf16) ? 65 : 14;
@@ -298,18 +299,6 @@ std::optional<MatrixKernels> avx512_bf16_kernels();
 // Two values in a word, as bf16: `low` is the earlier step of a sum.
 inline float pair_word(Bf16 low, Bf16 high) {
   return std::bit_cast<float>(uint32_t{low.bits} | (uint32_t{high.bits} << 16));
-}
-
-// Writes `row` as words, `stride` floats apart: a column of a panel.
-inline void pack_column(const MatrixKernels& kernels, const float* row, int64_t size, float factor,
-                        float* column, int64_t stride) {
-  if (kernels.values_per_word == 1) {
-    for (int64_t i = 0; i < size; ++i) column[i * stride] = row[i] * factor;
-    return;
-  }
-  for (int64_t i = 0; i < size / 2; ++i) {
-    column[i * stride] = pair_word(to_bf16(row[2 * i] * factor), to_bf16(row[2 * i + 1] * factor));
-  }
 }
 
 }  // namespace sfi::cpu

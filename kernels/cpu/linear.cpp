@@ -155,7 +155,7 @@ void stream_block_in_passes(const Context& context, const MatrixKernels& kernels
                             const LinearArgs& args, const float* inputs, const Block& block,
                             Scratch& scratch) {
   const int64_t num_rows = args.input.count;
-  const int64_t stride = block.count + Scratch::kLineFloats;
+  const int64_t stride = round_up(block.count, Scratch::kLineFloats) + Scratch::kLineFloats;
   float* results = scratch.get(num_operands(args) * num_rows * stride);
   for (int64_t operand = 0; operand < num_operands(args); ++operand) {
     const Weight& matrix = block.projection[operand].matrix;
@@ -247,7 +247,13 @@ class PanelProduct {
     if (rows_in(panel) < width) std::fill_n(panel_data(panel), depth_ * width, 0.0F);
     for (int64_t i = 0; i < rows_in(panel); ++i) {
       const float* row = input_row(args_, first_row(panel) + i, scratch.get(size_));
-      pack_column(kernels_, row, size_, 1, panel_data(panel) + i, width);
+      float* column = panel_data(panel) + i;
+      if (kernels_.values_per_word == 1) {
+        for (int64_t k = 0; k < depth_; ++k) column[k * width] = row[k];
+      } else {
+        for (int64_t k = 0; k < depth_; ++k)
+          column[k * width] = pair_word(to_bf16(row[2 * k]), to_bf16(row[2 * k + 1]));
+      }
     }
   }
 

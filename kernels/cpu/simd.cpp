@@ -1,10 +1,11 @@
 // Compiles the simd_*-inl.h loops once for each instruction set, through Highway.
 #include <hwy/detect_compiler_arch.h>
 
-// The loops keep vectors in arrays, which needs a size known at compile time.
 #if HWY_ARCH_X86
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_DL)
+// The targets after AVX3, which have the lower bits, add nothing that these loops use.
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | (HWY_AVX3 - 1))
 #else
+// The loops keep vectors in arrays, which needs a size known at compile time.
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #endif
 
@@ -47,26 +48,36 @@ std::optional<VectorKernels> vector_kernels() {
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
   return std::nullopt;
 #else
-  return VectorKernels {
-    .name = kLanes == 16 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
-    .f32 = {kLanes,   kBlockVectors * kLanes,
-            1,        pack_input,
-            dot,      kLanes == 16 ? dot_block : nullptr,
-            to_words, multiply_block,
-            burn},
-    .gate = gate, .pair_rows = pair_rows, .softmax_line = softmax_line, .split_runs = split_runs,
-    .decode_bf16 = {pack_input, dot, mix, unmix, squared_norms},
-    .decode_int8 = {pack_for_int8, dot_int8, mix_int8, unmix_int8, int8_squared_norms},
-#if HWY_TARGET == HWY_AVX2
-    .decode_in_four_lanes = {pack_grouped<4>, dot_grouped<4>, mix,
-                             unmix,           squared_norms,  kLanes / 4},
-    .decode_in_two_lanes = {pack_grouped<2>, dot_grouped<2>, mix, unmix, squared_norms, kLanes / 2},
-#endif
-    .softmax_tile = softmax_tile, .transpose = transpose, .widen_values = widen_values,
-    .pair_values = pair_values, .int8_to_floats = int8_to_floats, .int8_to_pairs = int8_to_pairs,
-    .position_prior = position_prior, .weigh = weigh, .add_lines = add_lines, .fuse = fuse_line,
-    .suppress = suppress, .push_apart = push_apart, .find_at_least = find_at_least, .read = read,
+  VectorKernels kernels{
+      .name = kLanes == 16 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
+      .f32 = {kLanes, kBlockVectors * kLanes, 1, pack_input, dot, dot_block, to_words,
+              multiply_block, burn},
+      .gate = gate,
+      .pair_rows = pair_rows,
+      .softmax_line = softmax_line,
+      .split_runs = split_runs,
+      .decode_bf16 = {pack_input, dot, mix, unmix, squared_norms},
+      .decode_int8 = {pack_for_int8, dot_int8, mix_int8, unmix_int8, int8_squared_norms},
+      .softmax_tile = softmax_tile,
+      .transpose = transpose,
+      .widen_values = widen_values,
+      .pair_values = pair_values,
+      .int8_to_floats = int8_to_floats,
+      .int8_to_pairs = int8_to_pairs,
+      .position_prior = position_prior,
+      .weigh = weigh,
+      .add_lines = add_lines,
+      .fuse = fuse_line,
+      .suppress = suppress,
+      .push_apart = push_apart,
+      .find_at_least = find_at_least,
+      .read = read,
   };
+#if HWY_TARGET == HWY_AVX2
+  kernels.decode_in_four_lanes = {pack_grouped<4>, dot_grouped<4>, mix, unmix, squared_norms, 2};
+  kernels.decode_in_two_lanes = {pack_grouped<2>, dot_grouped<2>, mix, unmix, squared_norms, 4};
+#endif
+  return kernels;
 #endif
 }
 

@@ -122,7 +122,7 @@ HWY_INLINE Vec exp2_near_zero(Vec x) {
 // later products.
 template <bool kRough = false>
 HWY_INLINE Vec exp2(Vec x) {
-#if HWY_TARGET == HWY_AVX3
+#if HWY_ARCH_X86 && HWY_MAX_BYTES == 64
   const Vec whole = hn::Round(x);
   const Vec scaled{_mm512_scalef_ps(exp2_near_zero<kRough>(hn::Sub(x, whole)).raw, whole.raw)};
 #else

@@ -124,17 +124,18 @@ HWY_NOINLINE void dot_block_of(const DotBlockArgs& given, Prefetcher& given_ahea
   given_ahead = ahead;
 }
 
-inline void dot_block([[maybe_unused]] const DotBlockArgs& args,
-                      [[maybe_unused]] Prefetcher& ahead) {
-#if HWY_TARGET == HWY_AVX3
+#if HWY_MAX_BYTES == 64
+inline void dot_block(const DotBlockArgs& args, Prefetcher& ahead) {
   boost::mp11::mp_with_index<kBlockRows>(args.num_inputs - 1, [&](auto last) {
     if (args.type == DType::bf16) dot_block_of<last + 1, Bf16>(args, ahead);
     if (args.type == DType::f16) dot_block_of<last + 1, F16>(args, ahead);
     if (args.type == DType::f32) dot_block_of<last + 1, float>(args, ahead);
     if (args.type == DType::int8) dot_block_of<last + 1, Int8>(args, ahead);
   });
-#endif
 }
+#else
+constexpr std::nullptr_t dot_block = nullptr;  // NOLINT(readability-identifier-naming)
+#endif
 
 template <typename T>
 void widen(const T* from, int64_t count, float* to) {

@@ -84,7 +84,8 @@ TEST_P(Linear, AnyNumberOfRows) {
   for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 13, 14, 17, 24, 37, 49, 64, 65, 77, 97}) {
     EXPECT_TRUE(agrees({rows, 96, {37, 17, 5}, Combine::concatenate})) << rows;
     EXPECT_TRUE(agrees({rows, 64, {101}, Combine::add})) << rows;
-    EXPECT_TRUE(agrees({rows, 32, {53, 53}, Combine::gate})) << rows;
+    for (const int64_t outputs : {24, 53})
+      EXPECT_TRUE(agrees({rows, 32, {outputs, outputs}, Combine::gate})) << rows;
   }
 }
 

@@ -67,7 +67,8 @@ def test_a_text_is_the_same_however_it_was_saved_and_may_end_early(random_model,
 
 
 def test_a_peer_gets_the_same_requests(random_model, tmp_path):
-    flags = [*QUICK, "--tokens", 16, "--task", "facts", "--mode", "exact", "--json"]
+    flags = ["--context", 2048, "--tokens", 16, "--repeats", 1, "--task", "facts"]
+    flags += ["--mode", "exact", "--json"]
     report = run("bench", "--model", random_model, "--file", TEXT, *flags).stdout
     (tmp_path / "report.json").write_text(report)
     dense, exact = json.loads(report)["documents"][0]["rows"]
