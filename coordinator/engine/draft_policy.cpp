@@ -10,7 +10,7 @@ namespace {
 constexpr double kFadePerToken = 0.985;
 // The prior for a sequence that has not drafted lately: nine drafts in ten are accepted.
 constexpr double kPriorAccepted = 4.5, kPriorRejected = 0.5;
-constexpr double kCreditPerToken = 0.01, kMostCredit = 6;
+constexpr double kCreditPerToken = 0.01, kMostCredit = 6, kMostAdvance = 2;
 // The costs are estimates, so drafts must promise this gain. Fast steps' have the more unknowns.
 constexpr double kLeastCopyGain = 1.03, kLeastFastGain = 1.15;
 
@@ -34,12 +34,12 @@ DraftPolicy::Choice DraftPolicy::choose_copies(const DraftCosts& costs) const {
 
 // The next span's match is not known yet, so the present one stands in for it.
 int32_t DraftPolicy::count_fast_drafts(const DraftCosts& costs) const {
-  if (credit_ <= 0) return 0;
   const double accepted = num_accepted_ + kPriorAccepted;
   const double chance = accepted / (accepted + num_rejected_ + kPriorRejected);
   // Caps a span's time at two dense steps, plus one for each draft that was accepted lately.
   const double most_seconds = costs.slow_seconds(1) * (2 + num_accepted_);
-  Choice best{0, kLeastFastGain * choose_copies(costs).tokens_per_second};
+  const double rate_without = choose_copies(costs).tokens_per_second;
+  Choice best{0, kLeastFastGain * rate_without};
   double num_tokens = 1;
   for (int32_t count = 1; count <= costs.max_drafts; ++count) {
     num_tokens = 1 + chance * num_tokens;
@@ -49,7 +49,12 @@ int32_t DraftPolicy::count_fast_drafts(const DraftCosts& costs) const {
     const double rate = num_tokens / (seconds + refreshes * costs.refresh_seconds);
     if (rate > best.tokens_per_second) best = {count, rate};
   }
-  return best.count;
+  // The more that drafts promise, the more they may risk beyond their credit. A start must be able
+  // to pay for its own failure, since a short answer would never earn that back.
+  const double advance = std::min(2 * (best.tokens_per_second / rate_without - 1), kMostAdvance);
+  const double failed_start = costs.refresh_seconds + costs.fast_seconds + costs.slow_seconds(2);
+  const double stake = fast_span_ ? 0 : failed_start / costs.slow_seconds(1) - 1;
+  return credit_ + advance > stake ? best.count : 0;
 }
 
 void DraftPolicy::propose(const SequenceText& text, const DraftCosts& costs,

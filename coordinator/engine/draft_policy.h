@@ -36,7 +36,7 @@ class DraftPolicy : public Drafter {
   double num_accepted_ = 0, num_rejected_ = 0;
   // How many dense steps' time fast drafts may still waste. They earn more by saving time, and each
   // token adds a little, which bounds what a sequence loses when they are always wrong.
-  double credit_ = 1;
+  double credit_ = 0;
 };
 
 }  // namespace sfi

@@ -12,13 +12,13 @@ const DraftCosts kFromMemory{0.25, 0.4, [](int32_t rows) { return 0.85 + 0.15 * 
 const DraftCosts kFromDisk{0.02, 0.03, [](int32_t /*rows*/) { return 1.0; }};
 
 // Over dense mode. As in the engine, a count is chosen before the last span's result is known.
-double gain(const DraftCosts& costs, const std::function<double(int64_t)>& chance_at) {
-  constexpr int64_t kNumTokens = 4000;
+double gain(const DraftCosts& costs, const std::function<double(int64_t)>& chance_at,
+            int64_t length = 4000) {
   DraftPolicy policy;
   Random random(0);
   double seconds = 0;
   int64_t num_tokens = 0;
-  for (int32_t count = 0; num_tokens < kNumTokens;) {
+  for (int32_t count = 0; num_tokens < length;) {
     std::vector<Token> drafts(count);
     policy.propose({}, costs, drafts);
     const int32_t next = policy.count_fast_drafts(costs);
@@ -37,6 +37,17 @@ TEST(DraftPolicy, IsNeverMuchSlowerThanDense) {
     for (const double chance : {0.0, 0.3, 0.5, 0.7})
       EXPECT_GT(gain(*costs, [&](int64_t) { return chance; }), 0.97) << chance;
   }
+}
+
+TEST(DraftPolicy, RisksAShortAnswerOnlyForALargeGain) {
+  const DraftCosts barely_worth_it{0.25, 0.6, [](int32_t rows) { return 0.9 + 0.1 * rows; }};
+  EXPECT_DOUBLE_EQ(gain(
+                       barely_worth_it, [](int64_t) { return 0; }, 20),
+                   1);
+  EXPECT_GT(gain(barely_worth_it, [](int64_t) { return 0.99; }), 1.3);
+  EXPECT_GT(gain(
+                kFromDisk, [](int64_t) { return 1; }, 20),
+            4);
 }
 
 TEST(DraftPolicy, GainsNearlyWhatTheBestFixedCountWould) {
