@@ -21,20 +21,27 @@ void SchedulerSettings::raise_budget(SequenceRequest& request) const {
     request.settings.options = raised;
 }
 
-// The reading of the weights is divided among all running sequences. The result refers to this
-// scheduler.
+// The reading of the weights is divided among all running sequences, and that of a prompt among
+// those that share it. The result refers to this scheduler.
 DraftCosts Scheduler::draft_costs(const SequenceState& state) const {
   const SfiOptions& options = state.options();
   const int64_t length = std::max<int64_t>(state.length, state.request.prompt_end());
   const int64_t support = std::min(length, options.working_set_tokens());
-  const auto seconds = [this, batch = std::ssize(running_)](int64_t num_tokens, int64_t num_rows) {
+  int64_t num_shared = 0;
+  for (const auto& [id, other] : running_) {
+    if (&other != &state && other.options().mode != Mode::sfi)
+      num_shared += state.tokens_shared_with(other);
+  }
+  const double own_share = static_cast<double>(length) / static_cast<double>(length + num_shared);
+  const auto seconds = [this, batch = std::ssize(running_)](double share, int64_t num_tokens,
+                                                            int64_t num_rows) {
     const double weights = cost_.without_unchosen(cost_.weights(), batch * num_rows).bytes;
     return cost_.seconds(Work{weights / static_cast<double>(batch)} +
-                         cost_.checked_rows(num_tokens, num_rows - 1, batch));
+                         cost_.checked_rows(num_tokens, num_rows - 1, batch).reading(share));
   };
-  return {cost_.fast_seconds().value_or(seconds(support, 1)),
-          cost_.refresh_seconds(length, support), std::bind_front(seconds, length), options.min_gap,
-          options.max_drafts()};
+  return {cost_.fast_seconds().value_or(seconds(1, support, 1)),
+          cost_.refresh_seconds(length, support), std::bind_front(seconds, own_share, length),
+          options.min_gap, options.max_drafts()};
 }
 
 // The step that checks the drafts adds a token of its own, which must fit in `max_tokens` too.

@@ -116,6 +116,18 @@ struct SequenceState : Residence {
     const std::vector<Digest>& theirs = other.request.names.pages;
     return index < std::min(own.size(), theirs.size()) && own[index] == theirs[index];
   }
+  // The tokens of the pages that both prompts begin with, which a step reads once for both. A
+  // page's name covers all that precedes it.
+  int64_t tokens_shared_with(const SequenceState& other) const {
+    const std::vector<Digest>& own = request.names.pages;
+    const std::vector<Digest>& theirs = other.request.names.pages;
+    if (own.empty() || theirs.empty() || own[0] != theirs[0]) return 0;
+    const auto end = std::ranges::partition_point(own, [&](const Digest& name) {
+      const size_t index = &name - own.data();
+      return index < theirs.size() && name == theirs[index];
+    });
+    return (end - own.begin()) * kPageTokens;
+  }
   bool scores_prompt() const { return request.scores_prompt && generated.empty(); }
 };
 

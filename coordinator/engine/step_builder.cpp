@@ -108,6 +108,17 @@ class Scheduler::StepBuilder {
     return true;
   }
 
+  // How much of its context no earlier span of this step reads for it. Only tails share a pass.
+  double unread_share(const SequenceState& state, const Span& span) {
+    int64_t num_shared = 0;
+    for (const Span& earlier : plan_.spans) {
+      if (span.num_chunk_rows() == 0 && earlier.num_tail_rows > 0)
+        num_shared = std::max(num_shared, state.tokens_shared_with(state_of(earlier.sequence)));
+    }
+    return 1 - static_cast<double>(std::min<int64_t>(num_shared, state.length)) /
+                   std::max(state.length, 1);
+  }
+
   void add_span(SequenceId id, int64_t num_chunk_rows, int32_t num_tail_rows) {
     SequenceState& state = state_of(id);
     const auto num_drafts = static_cast<int32_t>(state.drafts.size());
@@ -132,8 +143,8 @@ class Scheduler::StepBuilder {
     }
     scheduler_.pages_.add_pages(id, state, span.end_position(), plan_);
     scheduler_.pages_.note_written(state, span.end_position());
+    work_ = work_ + cost_.rows(state.length, span.num_rows).reading(unread_share(state, span));
     plan_.spans.push_back(span);
-    work_ = work_ + cost_.rows(state.length, span.num_rows);
     if (state.generated.empty()) state.num_prefilled += span.num_rows;
     state.stored = state.length = span.end_position();
     if (span.refreshes && !span.keeps_selection &&

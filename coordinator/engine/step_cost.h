@@ -32,6 +32,8 @@ struct Work {
   Work operator+(const Work& other) const {
     return {bytes + other.bytes, flops + other.flops, disk_bytes + other.disk_bytes};
   }
+  // With only this share of its reading.
+  Work reading(double share) const { return {bytes * share, flops, disk_bytes * share}; }
 };
 
 // The part of a decoding step's work that its drafts cause.

@@ -224,6 +224,42 @@ TEST(Scheduler, ExactModeHoldsAWorkingSetOnlyWhileFastStepsDraft) {
   EXPECT_THAT(round(), Pair(ElementsAre(0, 0, 0), 0));
 }
 
+TEST(Scheduler, SequencesThatShareAPromptShareTheCostOfReadingIt) {
+  struct Watcher : Drafter {
+    double& seconds;
+
+    explicit Watcher(double& given) : seconds(given) {}
+    int32_t count_fast_drafts(const DraftCosts& costs) const override {
+      seconds = costs.slow_seconds(1);
+      return 0;
+    }
+    void propose(const SequenceText& /*text*/, const DraftCosts& /*costs*/,
+                 std::vector<Token>& /*drafts*/) override {}
+    void observe(int32_t /*num_drafted*/, int32_t /*num_accepted*/) override {}
+  };
+  // Of one of two sequences of four pages, where reading a token takes a second and nothing else
+  // counts.
+  const auto step_seconds = [](int64_t num_shared_pages) {
+    Scheduler scheduler({.pool_pages = 64,
+                         .heads = kHeads,
+                         .cost = {1e-9, 1, 1e-9, 1e-9},
+                         .fixed_speeds = DeviceLimits{1, 1}});
+    double seconds = 0;
+    for (SequenceId id = 0; id < 2; ++id) {
+      SequenceRequest request = request_of(4 * int64_t{kPageTokens} + 1, 20, Mode::exact);
+      request.prompt.at(num_shared_pages * kPageTokens) = 2 + static_cast<Token>(id);
+      request.names = PageNames::of(request.prompt, "");
+      request.make_drafter = [&] { return std::make_unique<Watcher>(seconds); };
+      scheduler.add(id, request);
+    }
+    for (int round = 0; round < 100 && seconds == 0; ++round) scheduler.next_plan();
+    return seconds;
+  };
+  EXPECT_NEAR(step_seconds(0), 1025, 1);
+  EXPECT_NEAR(step_seconds(4), 513, 1);
+  EXPECT_NEAR(step_seconds(2), 750, 100);
+}
+
 TEST(Scheduler, ExactModesBudgetGrowsWithThePromptWhileItIsCheapAndNobodySetIt) {
   const auto budget = [](
                           int64_t length, int64_t pool_pages,
