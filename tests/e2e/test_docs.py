@@ -26,7 +26,6 @@ TOOLS = {
     "cluster/scaling.py": "scaling.md",
     "scripts/gpu-report": "gpu.md",
     "scripts/compare.py": "performance.md",
-    "scripts/compare_text.py": "performance.md",
 }
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
