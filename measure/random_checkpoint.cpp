@@ -4,8 +4,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "measure/random_model.h"
 #include "common/sizes.h"
+#include "measure/random_model.h"
 
 namespace sfi {
 namespace {

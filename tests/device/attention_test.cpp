@@ -212,9 +212,8 @@ TEST_P(Attention, ALibraryTakesThePagesThatNeedNoMask) {
 
 TEST_P(Attention, OtherHeadSizesWorkOrAreRefused) {
   for (const int head_dim : {16, 32, 80, 96}) {
-    const std::string refused = refusal([&] {
-      Bench(GetParam())->check_supports({.heads = {4, 2, head_dim}});
-    });
+    const std::string refused =
+        refusal([&] { Bench(GetParam())->check_supports({.heads = {4, 2, head_dim}}); });
     if (refused.find("--device cpu") != std::string::npos) continue;
     for (const KvType type : {KvType::bf16, KvType::int8}) {
       EXPECT_TRUE(matches_plain(Problem({4, 2, head_dim, type}, {{19, 300}, {2, 290, true}})))

@@ -41,13 +41,9 @@ TEST(DraftPolicy, IsNeverMuchSlowerThanDense) {
 
 TEST(DraftPolicy, RisksAShortAnswerOnlyForALargeGain) {
   const DraftCosts barely_worth_it{0.25, 0.6, [](int32_t rows) { return 0.9 + 0.1 * rows; }};
-  EXPECT_DOUBLE_EQ(gain(
-                       barely_worth_it, [](int64_t) { return 0; }, 20),
-                   1);
+  EXPECT_DOUBLE_EQ(gain(barely_worth_it, [](int64_t) { return 0; }, 20), 1);
   EXPECT_GT(gain(barely_worth_it, [](int64_t) { return 0.99; }), 1.3);
-  EXPECT_GT(gain(
-                kFromDisk, [](int64_t) { return 1; }, 20),
-            4);
+  EXPECT_GT(gain(kFromDisk, [](int64_t) { return 1; }, 20), 4);
 }
 
 TEST(DraftPolicy, GainsNearlyWhatTheBestFixedCountWould) {
