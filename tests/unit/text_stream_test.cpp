@@ -8,19 +8,20 @@ namespace sfi::test {
 namespace {
 
 TEST(TextStream, HoldsBackWhatMayBecomeAStop) {
-  TextStream stopped({"END!"});
+  const std::string stop = "END!";
+  TextStream stopped({&stop, 1});
   EXPECT_EQ(stopped.push("go EN"), "go ");
   EXPECT_EQ(stopped.push("D! more"), "");
   EXPECT_TRUE(stopped.is_stopped());
   EXPECT_EQ(stopped.finish(), "");
 
-  TextStream ended({"END!"});
+  TextStream ended({&stop, 1});
   EXPECT_EQ(ended.push("go EN"), "go ");
   EXPECT_EQ(ended.finish(), "EN");
 }
 
 TEST(TextStream, HoldsBackASplitCharacter) {
-  TextStream stream({});
+  TextStream stream;
   EXPECT_EQ(stream.push("a\xF0\x9F"), "a");
   EXPECT_EQ(stream.push("\x98\x80\xF0"), "😀");
   EXPECT_EQ(stream.finish(), "\uFFFD");
@@ -33,7 +34,7 @@ TEST(TextStream, AnyCutOfTheBytesGivesTheSameText) {
   for (int trial = 0; trial < 500; ++trial) {
     std::string bytes;
     for (int i = 0; i < 60; ++i) bytes += pieces[random.between(0, trial % 2 == 0 ? 2 : 5)];
-    TextStream stream({stop});
+    TextStream stream({&stop, 1});
     std::string joined;
     for (size_t at = 0, size = 0; at < bytes.size(); at += size) {
       size = random.between(0, 5);

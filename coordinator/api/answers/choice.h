@@ -32,7 +32,7 @@ class Choice {
   const ReplyOptions& options_;
   const Tokenizer& tokenizer_;
   bool wants_scores_;
-  TextStream characters_{std::vector<std::string>()};
+  TextStream characters_;
   TextStream content_;  // stop strings apply to the content alone, and so do scores
   OutputParser parser_;
   std::vector<ScoredToken> held_scores_;  // held until the tokens are known not to be reasoning

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace sfi {
 
@@ -10,8 +10,8 @@ namespace sfi {
 // anything that may be the start of a stop string.
 class TextStream {
  public:
-  // The stop strings must not be empty.
-  explicit TextStream(std::vector<std::string> stops) : stops_(std::move(stops)) {}
+  // The stop strings must not be empty, and must outlive the stream: many choices share them.
+  explicit TextStream(std::span<const std::string> stops = {}) : stops_(stops) {}
 
   // Returns the text that is now certain. A stop string and all after it are dropped.
   std::string push(std::string_view bytes);
@@ -25,7 +25,7 @@ class TextStream {
  private:
   std::string release(size_t size);
 
-  std::vector<std::string> stops_;
+  std::span<const std::string> stops_;
   std::string partial_char_;
   std::string held_;
   bool stopped_ = false;
