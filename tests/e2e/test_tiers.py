@@ -52,7 +52,7 @@ def test_a_job_killed_halfway_keeps_its_prefill(probe_model, tmp_path, tiers):
     prefilled, job = kill_halfway_and_resume(start, case)
     assert 65_280 > cached(job["result"]) >= 0.9 * prefilled
     with start() as server:
-        assert "found 255 stored pages" in server.log()
+        assert "found 256 stored pages" in server.log()  # the last is kept with the answer
         seconds_to_first_token(server, case)
         assert metrics(server)["sfi_cached_tokens_total",] == 65_280
 
