@@ -32,6 +32,7 @@ struct LogitEdit {
   constexpr float apply(float logit) const {
     return (logit > 0 ? logit / repetition : logit * repetition) + bias;
   }
+  bool operator==(const LogitEdit&) const = default;
 };
 
 // Sampling uses the Gumbel-max trick, with noise that depends only on the seed, position and token.

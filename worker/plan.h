@@ -41,7 +41,7 @@ struct Admission {
   SequenceId sequence = 0;
   SequenceSettings settings;
   int32_t decoding_rank = 0;
-  std::vector<LogitEdit> edits;    // the biases and penalties at the first token
+  int64_t edits_index = 0;         // in Plan::edits
   std::vector<Token> replayed;     // forced tokens, or those from before an eviction
   std::vector<Token> prompt_tail;  // the prompt's end, where a ban may start to match
   PluginRequest plugin;
@@ -100,6 +100,7 @@ struct Plan {
   bool last = false;  // the workers finish their writes and return
   std::string task;   // for the ranks' WorkerPlugin, unless it is empty
   std::vector<Admission> admitted;
+  std::vector<std::vector<LogitEdit>> edits;  // their biases and penalties at the first token
   std::vector<WorkingPages> working_pages;
   std::vector<NewPage> pages;
   bool streams = false;       // whether any rank may have more pages in use than its device holds

@@ -99,12 +99,16 @@ void Worker::run_chores(const Plan& plan, Report& report) try {
 }
 
 void Worker::take_in(const Plan& plan) {
+  std::vector<SharedEdits> edits;
+  edits.reserve(plan.edits.size());
+  for (const std::vector<LogitEdit>& list : plan.edits)
+    edits.push_back(std::make_shared<std::vector<LogitEdit>>(list));
   for (const Admission& admission : plan.admitted) {
     Sequence& sequence =
         sequences_.try_emplace(admission.sequence, admission, store_.pool().layout(), num_threads_)
             .first->second;
     if (admission.decoding_rank != control_.rank()) continue;
-    sequence.decoder.emplace(admission, vocabulary_);
+    sequence.decoder.emplace(admission, edits.at(admission.edits_index), vocabulary_);
     if (admission.plugin.observer != 0)
       sequence.observer = plugin_->make_observer(admission, send_);
     if (spare_selections_.empty()) spare_selections_.emplace_back(device_);

@@ -2,6 +2,8 @@
 // sequences, and round.cpp runs one round.
 #include "coordinator/engine/engine.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "comm/wire.h"
@@ -10,6 +12,8 @@
 namespace sfi {
 
 namespace {
+
+constexpr Seconds kIdleCheck{0.25};
 
 void check_storage(const std::vector<Report>& reports) {
   for (size_t rank = 0; rank < reports.size(); ++rank) {
@@ -176,6 +180,7 @@ EngineStatus Engine::status() const {
 std::string Engine::metrics_text() const { return metrics_.as_text(status()); }
 
 void Engine::run() try {
+  Clock::time_point busy_at = Clock::time_point::max();
   for (bool idle = false; take_requests(idle);) {
     retire_ended();
     run_tasks();
@@ -183,7 +188,13 @@ void Engine::run() try {
     std::optional<Plan> plan = scheduler_.next_plan();
     if (!plan && has_unwritten_) plan = scheduler_.bare_plan();
     idle = !plan;
-    if (plan) run_round(std::move(*plan));
+    if (plan) {
+      run_round(std::move(*plan));
+      busy_at = Clock::now();
+    } else if (Clock::now() - busy_at >= kIdleCheck) {
+      ::malloc_trim(0);  // the allocator would keep the small blocks of all that ran
+      busy_at = Clock::time_point::max();
+    }
     retire_ended();
     publish_progress();
   }
@@ -198,7 +209,6 @@ void Engine::run() try {
 
 // Returns false once the engine should stop.
 bool Engine::take_requests(bool wait) {
-  constexpr Seconds kIdleCheck{0.25};
   std::unique_lock lock(mutex_);
   if (wait)
     changed_.wait_for(lock, kIdleCheck,

@@ -149,10 +149,12 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
   if (!state.is_short()) last_long_plan_[request.party.tenant] = plan.number;
   pages_.admit(state);
   const auto tail = request.prompt.end() - std::min(std::ssize(request.prompt), kMaxBannedLength);
+  if (plan.edits.empty() || plan.edits.back() != *request.edits)
+    plan.edits.push_back(*request.edits);
   plan.admitted.push_back({id,
                            request.settings,
                            reservation.decoding_rank,
-                           request.edits,
+                           std::ssize(plan.edits) - 1,
                            request.forced.empty() ? state.generated : request.forced,
                            {tail, request.prompt.end()},
                            request.plugin});

@@ -27,8 +27,9 @@ struct Party {
 struct SequenceRequest {
   std::vector<Token> prompt;
   SequenceSettings settings;
-  std::vector<LogitEdit> edits;  // the biases and penalties at the first token
-  PageNames names;               // the prefix cache's keys for the prompt's pages
+  // The biases and penalties at the first token.
+  SharedEdits edits = std::make_shared<std::vector<LogitEdit>>();
+  PageNames names;  // the prefix cache's keys for the prompt's pages
   Party party;
   bool stays_in_memory = false;   // none of its KV goes to the disk
   int64_t retention = INT64_MAX;  // of its pages, in nanoseconds, if less than the server's

@@ -31,8 +31,8 @@ void raise_descriptor_limit() {
 
 // Left alone, glibc raises both after one large reply, and each thread then keeps up to 64 MiB.
 void fix_allocator_thresholds() {
-  ::mallopt(M_MMAP_THRESHOLD, 2 * kMiB);
-  ::mallopt(M_TRIM_THRESHOLD, 4 * kMiB);
+  ::mallopt(M_MMAP_THRESHOLD, 512 * kKiB);
+  ::mallopt(M_TRIM_THRESHOLD, 512 * kKiB);
 }
 
 }  // namespace

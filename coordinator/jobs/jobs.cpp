@@ -245,12 +245,12 @@ void Jobs::store_ended() {
     const JobSummary job = ended_as(JobStatus::completed, run.summary());
     const std::string& result = run.result();
     run.read([&](const JobEvents& events) {
+      // Its choices' text is free by now, in an arena that SQLite's copies cannot reuse.
+      if (job.progress.generated_tokens >= kManyTokens) ::malloc_trim(0);
       store_.finish(job, result, events, run.answer_pages().names);
     });
     engine_.store_answer(run.answer_pages());
     running_.erase(current);
-    if (job.progress.generated_tokens >= kManyTokens)
-      ::malloc_trim(0);  // its choices were many small blocks
   }
 }
 

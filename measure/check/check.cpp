@@ -28,7 +28,7 @@ SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int
                                                     .num_top_logprobs = 3},
                                        .max_tokens = kAnswerTokens,
                                        .penalties = {.frequency = 0.5F, .repetition = 1.5F}},
-                          .edits = {{3, 2, 1}}};
+                          .edits = std::make_shared<std::vector<LogitEdit>>(1, LogitEdit{3, 2, 1})};
   request.prompt = random_prompt(size.prompt_tokens, index, vocabulary);
   prepend_synthetic(request, num_ranks * kPageTokens);
   return request;

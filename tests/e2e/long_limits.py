@@ -85,6 +85,8 @@ class Bystander(threading.Thread):
 
     def run(self):
         body = {"prompt": "x", "max_tokens": CONTEXT, "ignore_eos": True, "stream": True}
+        # One chunk a round: random bytes would be held back until they make a character.
+        body |= {"logit_bias": {str(ord("x")): 100}, "sfi": {"mode": "dense"}}
         with httpx.Client(trust_env=False, timeout=600) as client:
             while self.goes_on:
                 with client.stream("POST", self.url + COMPLETION, json=body) as response:
@@ -163,7 +165,9 @@ def test_a_large_reply_does_not_hold_up_a_stream(probe_model, tmp_path):
         bystander = Bystander(server.url)
         bystander.start()
         server.complete("x" * 8000, max_tokens=1)  # a round with a full chunk
-        assert server.client.post(CHAT, json=body).status_code == 200
+        # In pieces: joining them would hold Python's lock, and so stop the bystander.
+        with server.client.stream("POST", CHAT, json=body) as response:
+            assert sum(map(len, response.iter_raw())) > 100 * 2**20
         bystander.goes_on = False
         bystander.join()
     longest = longest_round(tmp_path / "trace")

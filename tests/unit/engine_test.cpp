@@ -98,7 +98,7 @@ TEST(Engine, PenaltiesFollowTheirFormulas) {
   LogitEdits edits(penalties);
   edits.note_prompt(request.prompt);
   edits.add_bias(7, 5);
-  request.edits = edits.edits();
+  request.edits = std::make_shared<std::vector<LogitEdit>>(edits.edits());
   Observations seen;
   const std::vector<Token> ids =
       generate(tiny_model(), {.num_ranks = 2, .observations = &seen}, request)->ids();

@@ -56,7 +56,9 @@ enum class Source : uint8_t { fast_steps, copies, spoilt_copies, any };
 // prompt.
 void make_repetitive(SequenceRequest& request, Source source) {
   for (Token& token : request.prompt) token %= 3;
-  for (Token token = 0; token < 3; ++token) request.edits.push_back({.token = token, .bias = 60});
+  LogitEdits edits({});
+  for (Token token = 0; token < 3; ++token) edits.add_bias(token, 60);
+  request.edits = std::make_shared<std::vector<LogitEdit>>(edits.edits());
   request = with_names(request);
   request.make_drafter = {};
   if (source != Source::any)

@@ -4,12 +4,12 @@
 
 namespace sfi {
 
-Decoder::Decoder(const Admission& admission, const Vocabulary& vocabulary)
+Decoder::Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary)
     : id_(admission.sequence),
       settings_(admission.settings),
       replayed_(admission.replayed),
       vocabulary_(&vocabulary),
-      edits_(settings_.penalties, admission.edits) {
+      edits_(settings_.penalties, std::move(edits)) {
   edits_.ban(vocabulary.banned, admission.prompt_tail);
 }
 
@@ -18,10 +18,13 @@ void Decoder::add_sample(int32_t position, size_t num_ahead, const LogitEdits& e
                          Forward::Input& input) const {
   const size_t index = num_generated_ + num_ahead;
   const std::vector<LogitEdit> own = edits.edits();
+  // A request's choices often have the same edits as the row before.
+  if (own.size() > input.edits.size() ||
+      !std::equal(own.rbegin(), own.rend(), input.edits.rbegin()))
+    input.edits.insert(input.edits.end(), own.begin(), own.end());
   input.samples.push_back(
       {settings_.sampling, position, index < replayed_.size() ? replayed_[index] : -1,
-       static_cast<int32_t>(input.edits.size()), static_cast<int32_t>(own.size())});
-  input.edits.insert(input.edits.end(), own.begin(), own.end());
+       static_cast<int32_t>(input.edits.size() - own.size()), static_cast<int32_t>(own.size())});
 }
 
 void Decoder::add_fast_sample(Forward::Input& input) const {

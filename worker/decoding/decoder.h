@@ -11,7 +11,7 @@ namespace sfi {
 // What one sequence has generated, and which step it takes next. It lives on the decoding rank.
 class Decoder {
  public:
-  Decoder(const Admission& admission, const Vocabulary& vocabulary);
+  Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary);
 
   bool takes_fast_step() const { return takes_fast_step_; }
   // The next fast step's input.

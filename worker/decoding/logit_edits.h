@@ -1,7 +1,7 @@
 #pragma once
 
+#include <memory>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "kernels/sampling_ops.h"
@@ -19,11 +19,15 @@ struct Penalties {
   bool operator==(const Penalties&) const = default;
 };
 
+// In order of token. A request's choices start from the same list.
+using SharedEdits = std::shared_ptr<const std::vector<LogitEdit>>;
+
 // What the penalties, biases and bans do to one sequence's logits, kept up to date token by token.
 class LogitEdits {
  public:
-  // `initial` must have at most one edit for each token.
-  explicit LogitEdits(const Penalties& penalties, std::span<const LogitEdit> initial = {});
+  // `initial` is what `edits` gave for the first token.
+  explicit LogitEdits(const Penalties& penalties,
+                      SharedEdits initial = std::make_shared<std::vector<LogitEdit>>());
 
   void add_bias(Token token, float bias) { edit_of(token).bias += bias; }
   void note_prompt(std::span<const Token> prompt);
@@ -31,21 +35,16 @@ class LogitEdits {
   // `banned` must outlive this. `prompt_tail` is the prompt's last tokens.
   void ban(const BannedSequences& banned, std::span<const Token> prompt_tail);
 
-  // The edits to apply when sampling the next token.
+  // The edits to apply when sampling the next token, in order of token.
   std::vector<LogitEdit> edits() const;
 
  private:
-  struct Entry {
-    size_t index;
-    bool generated = false;
-  };
-
-  Entry& entry_of(Token token);
-  LogitEdit& edit_of(Token token) { return edits_[entry_of(token).index]; }
+  LogitEdit& edit_of(Token token);
 
   Penalties penalties_;
-  std::vector<LogitEdit> edits_;
-  std::unordered_map<Token, Entry> entries_;
+  SharedEdits initial_;
+  std::vector<LogitEdit> edits_;  // in order of token; they replace those of `initial_`
+  std::vector<Token> generated_;  // sorted; only under a presence penalty
   const BannedSequences* banned_ = nullptr;
   std::vector<Token> last_tokens_;  // recent tokens, to match against `banned_`
 };

@@ -109,7 +109,7 @@ void Answer::add_choices(size_t prompt_index, const std::shared_ptr<Answer>& sel
   LogitEdits edits(first.settings.penalties);
   edits.note_prompt(prompt);
   for (const auto& [token, bias] : request_.biases) edits.add_bias(token, bias);
-  first.edits = edits.edits();
+  first.edits = std::make_shared<std::vector<LogitEdit>>(edits.edits());
   first.scores_prompt = request_.reply.echo && first.settings.sampling.logprobs;
   first.party = request_.party;
   first.stays_in_memory = request_.retention == CacheRetention::in_memory;
