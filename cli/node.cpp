@@ -304,9 +304,9 @@ void Node::run(int64_t max_context, const Storage& storage, bool measures,
   std::string attention_note;
   control_.agree([&] {
     attention_note = device_->prepare_attention(config.heads);
-    worker = std::make_unique<Worker>(
-        WorkerParts{*device_, control_, communicator, config, model.weights, vocabulary, tiers.own,
-                    count_threads(), measures ? &instruments : nullptr});
+    worker = std::make_unique<Worker>(WorkerParts{*device_, control_, communicator, config,
+                                                  model.weights, vocabulary, tiers.own,
+                                                  measures ? &instruments : nullptr});
   });
   if (is_first() && std::ranges::find(logged_, storage) == logged_.end()) {
     logged_.push_back(storage);

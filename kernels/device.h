@@ -10,6 +10,7 @@
 
 #include "kernels/attention_ops.h"
 #include "kernels/dense_ops.h"
+#include "kernels/gather_ops.h"
 #include "kernels/memory.h"
 #include "kernels/sampling_ops.h"
 #include "kernels/selector_ops.h"
@@ -27,8 +28,6 @@ struct DeviceTuning {
   // The Selector takes as many layers at a time as fit their attention logits in this, and at least
   // one. On a CPU the logits should stay in cache; a GPU needs many lists to be fully used.
   int64_t evidence_bytes_per_pass = 8 * kMiB;
-  // Whether copying a whole support within the device costs less than finding what has changed.
-  bool gathers_whole_supports = false;
 };
 
 // A handle to work that Device::run_aside queued on the second stream.

@@ -17,5 +17,7 @@ SFI_OPERATION(weigh_candidates, WeighArgs)
 SFI_OPERATION(score_candidates, ScoreArgs)
 SFI_OPERATION(pick_candidates, PickArgs)
 SFI_OPERATION(finish_selection, FinishArgs)
-SFI_OPERATION(list_support_moves, SupportMovesArgs)
+SFI_OPERATION(place_support, PlaceSupportArgs)
+SFI_OPERATION(list_moves, ListMovesArgs)
+SFI_OPERATION(locate_rows, LocateRowsArgs)
 #undef SFI_OPERATION

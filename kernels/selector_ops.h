@@ -175,36 +175,4 @@ struct FinishArgs {
   constexpr int64_t num_lists() const { return best.size() / budget; }
 };
 
-// Lists the copies that fill a working set's slots from `first_slot` on, in order of position: the
-// sink, the selection, and then the window.
-struct SupportMovesArgs {
-  int64_t row_size = 0;
-  int32_t num_lists = 0;
-  int32_t first_slot = 0, num_slots = 0;
-  int32_t num_sink = 0, num_kept = 0;
-  int32_t window_position = 0;
-  // [lists][num_kept]. If it is empty, the tokens that follow the sink are kept.
-  DeviceSpan<const RankedCandidate> selection;
-  DeviceSpan<const AttentionPage> pages;    // all of the sequence's pages
-  DeviceSpan<const int64_t> working_pages;  // pool offsets of the working set's pages
-  DeviceSpan<KvMove> moves;                 // written: [lists][num_slots]
-
-  constexpr KvMove move(int64_t index) const {
-    const int64_t list = index / num_slots;
-    const auto slot = static_cast<int32_t>(first_slot + index % num_slots);
-    const int32_t kept = slot - num_sink;
-    int32_t position = slot;
-    if (kept >= num_kept) {
-      position = window_position + kept - num_kept;
-    } else if (kept >= 0 && !selection.empty()) {
-      position = position_of(selection.address()[list * num_kept + kept]);
-    }
-    const int64_t first_row = list * 2 * kPageTokens;
-    return {
-        pages.address()[position / kPageTokens].offset +
-            (first_row + position % kPageTokens) * row_size,
-        working_pages.address()[slot / kPageTokens] + (first_row + slot % kPageTokens) * row_size};
-  }
-};
-
 }  // namespace sfi

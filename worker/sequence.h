@@ -13,10 +13,8 @@ namespace sfi {
 
 // What a rank knows of a sequence.
 struct Sequence {
-  Sequence(const Admission& admitted, const PageLayout& layout, int num_threads = 1)
-      : admission(admitted),
-        working_set(layout.num_lists(), num_threads),
-        histogram(admitted.settings.support_bins) {}
+  explicit Sequence(const Admission& admitted)
+      : admission(admitted), histogram(admitted.settings.support_bins) {}
 
   Admission admission;
   PageTable table;
@@ -26,8 +24,8 @@ struct Sequence {
 
   // The rest is used on the decoding rank alone.
   WorkingSet working_set;
-  std::optional<DeviceArray<RankedCandidate>> selection;  // the last one: [lists][budget]
-  bool has_selected = false;  // whether `selection` has been written for all layers
+  std::optional<SupportTables> support;
+  bool has_selected = false;  // whether its selection has been written for all layers
   SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets;
   std::optional<Decoder> decoder;

@@ -10,7 +10,6 @@ Worker::Worker(const WorkerParts& parts)
     : device_(parts.device),
       control_(parts.control),
       vocabulary_(parts.vocabulary),
-      num_threads_(parts.num_threads),
       plugin_(parts.plugin),
       send_([this](const WorkerMessage& message) {
         control_.send(0, Mailbox::coordinator, wire::encode(message));
@@ -79,8 +78,9 @@ void Worker::let_go(const Plan& plan) {
 void Worker::release(SequenceId id) {
   Sequence& sequence = sequences_.at(id);
   constexpr int64_t kMostKeptBytes = 8 * kMiB;  // an unusual budget must not hold memory for good
-  if (sequence.selection && sequence.selection->span().size_bytes() <= kMostKeptBytes)
-    spare_selections_.push_back(std::move(*sequence.selection));
+  if (sequence.support && sequence.support->selection.span().size_bytes() <= kMostKeptBytes &&
+      sequence.support->positions.span().size_bytes() <= kMostKeptBytes)
+    spare_tables_.push_back(std::move(*sequence.support));
   set_working_pages(sequence, 0);
   sequences_.erase(id);
 }
@@ -104,20 +104,18 @@ void Worker::take_in(const Plan& plan) {
   for (const std::vector<LogitEdit>& list : plan.edits)
     edits.push_back(std::make_shared<std::vector<LogitEdit>>(list));
   for (const Admission& admission : plan.admitted) {
-    Sequence& sequence =
-        sequences_.try_emplace(admission.sequence, admission, store_.pool().layout(), num_threads_)
-            .first->second;
+    Sequence& sequence = sequences_.try_emplace(admission.sequence, admission).first->second;
     if (admission.decoding_rank != control_.rank()) continue;
     sequence.decoder.emplace(admission, edits.at(admission.edits_index), vocabulary_);
     if (admission.plugin.observer != 0)
       sequence.observer = plugin_->make_observer(admission, send_);
-    if (spare_selections_.empty()) spare_selections_.emplace_back(device_);
-    sequence.selection.emplace(std::move(spare_selections_.back())).resize(0);
-    spare_selections_.pop_back();
+    if (spare_tables_.empty()) spare_tables_.emplace_back(device_);
+    sequence.support = std::move(spare_tables_.back());
+    spare_tables_.pop_back();
   }
   for (const auto& [id, count] : plan.working_pages) {
     Sequence& sequence = sequences_.at(id);
-    sequence.working_set = WorkingSet(store_.pool().layout().num_lists(), num_threads_);
+    sequence.working_set = WorkingSet();
     if (sequence.decoder) set_working_pages(sequence, count);
   }
   for (const NewPage& added : plan.pages) add_page(added);

@@ -15,7 +15,6 @@ struct WorkerParts {
   const HostWeights& weights;
   const Vocabulary& vocabulary;
   StoreSettings store;
-  int num_threads = 1;  // CPU threads for updating the working sets' indexes
   WorkerPlugin* plugin = nullptr;
 };
 
@@ -45,7 +44,6 @@ class Worker {
   Device& device_;
   ControlChannel& control_;
   const Vocabulary& vocabulary_;
-  int num_threads_;
   WorkerPlugin* plugin_;
   const SendToCoordinator send_;
   Forward forward_;
@@ -55,7 +53,7 @@ class Worker {
   SlowStep slow_step_;
   FastStep fast_step_;
   // Of sequences that have ended. Freeing one would make a GPU wait, and record its graphs again.
-  std::vector<DeviceArray<RankedCandidate>> spare_selections_;
+  std::vector<SupportTables> spare_tables_;
   Sequences sequences_;
 };
 

@@ -1,4 +1,4 @@
-// The Selector's last steps, and the moves that gather a whole support.
+// The Selector's last steps.
 #include <cmath>
 
 #include "kernels/cpu/plain_device.h"
@@ -83,10 +83,6 @@ void PlainDevice::finish_selection(const FinishArgs& args) {
     keep_best(all, args.budget);
     std::ranges::copy(all, selection);
   });
-}
-
-void PlainDevice::list_support_moves(const SupportMovesArgs& args) {
-  for (int64_t i = 0; i < args.moves.size(); ++i) args.moves.address()[i] = args.move(i);
 }
 
 }  // namespace sfi::cpu

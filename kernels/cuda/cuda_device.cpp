@@ -56,9 +56,7 @@ std::string CudaDevice::prepare_attention(const HeadShape& heads) {
 }
 
 // The evidence comes out of the tenth of memory that the KV leaves by default.
-DeviceTuning CudaDevice::tuning() const {
-  return {.evidence_bytes_per_pass = total_bytes_ / 64, .gathers_whole_supports = true};
-}
+DeviceTuning CudaDevice::tuning() const { return {.evidence_bytes_per_pass = total_bytes_ / 64}; }
 
 std::optional<int64_t> CudaDevice::spare_bytes(int64_t weight_bytes) const {
   size_t free = 0;

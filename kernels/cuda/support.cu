@@ -1,4 +1,4 @@
-// The Selector's last steps, with a block for each list, and the moves that gather a whole support.
+// The Selector's last steps, with a block for each list.
 #include "kernels/cuda/radix_select.cuh"
 
 namespace sfi::cuda {
@@ -179,11 +179,6 @@ __global__ void __launch_bounds__(kMaxKeepThreads, 2)
       count, [&](int i) { return merged[i]; }, p.args.budget, selection, shared_memory<KeepRoom>());
 }
 
-__global__ void support_moves_kernel(const __grid_constant__ SupportMovesArgs args) {
-  if (global_index() < args.moves.size())
-    args.moves.address()[global_index()] = args.move(global_index());
-}
-
 }  // namespace
 
 void finish_selection(const Context& context, const FinishArgs& args) {
@@ -194,11 +189,6 @@ void finish_selection(const Context& context, const FinishArgs& args) {
          sizeof(KeepRoom),
          {args, step(args.follow), step(args.follow_decay), step(args.memory),
           reinterpret_cast<float*>(lifted + 4 * size), lifted, lifted + size});
-}
-
-void list_support_moves(const Context& context, const SupportMovesArgs& args) {
-  constexpr int64_t kThreads = 256;
-  launch(context, support_moves_kernel, {ceil_div(args.moves.size(), kThreads)}, kThreads, 0, args);
 }
 
 }  // namespace sfi::cuda

@@ -55,7 +55,7 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   std::unique_ptr<Worker> worker;
   control.agree([&] {
     worker = std::make_unique<Worker>(WorkerParts{
-        device, control, communicator, config, weights, vocabulary, {pages}, 1, &instruments});
+        device, control, communicator, config, weights, vocabulary, {pages}, &instruments});
   });
   std::vector<TokenLogprob> all;
   run_rank(*worker, control, settings, [&](Engine& engine) {

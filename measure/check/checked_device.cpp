@@ -26,6 +26,12 @@ std::span<T> on_host(DeviceSpan<T> span) {
   return {span.address(), static_cast<size_t>(span.size())};
 }
 
+template <typename T>
+bool has_bytes_of(Device& device, DeviceSpan<T> actual, DeviceSpan<T> expected) {
+  return std::ranges::equal(download(device, actual.template as<std::byte>()),
+                            std::as_bytes(on_host(expected)));
+}
+
 std::vector<float> widened(std::span<const Bf16> values) {
   std::vector<float> floats(values.size());
   std::ranges::transform(values, floats.begin(), [](Bf16 value) { return to_float(value); });
@@ -316,11 +322,25 @@ void CheckedDevice::finish_selection(const FinishArgs& args) {
           sorted_scores(on_host(plain.selection), args.budget), kInF32);
 }
 
-void CheckedDevice::list_support_moves(const SupportMovesArgs& args) {
+void CheckedDevice::place_support(const PlaceSupportArgs& args) {
   Mirror mirror(*this);
-  const SupportMovesArgs plain = mirror.run(&Device::list_support_moves, args);
-  count("gather", std::ranges::equal(sfi::download(inner(), args.moves.as<int64_t>()),
-                                     on_host(plain.moves.as<int64_t>())));
+  const PlaceSupportArgs plain = mirror.run(&Device::place_support, args);
+  count("gather", has_bytes_of(inner(), args.positions, plain.positions) &&
+                      has_bytes_of(inner(), args.sources, plain.sources) &&
+                      has_bytes_of(inner(), args.counts, plain.counts));
+}
+
+void CheckedDevice::list_moves(const ListMovesArgs& args) {
+  Mirror mirror(*this);
+  const ListMovesArgs plain = mirror.run(&Device::list_moves, args);
+  count("gather", has_bytes_of(inner(), args.moves, plain.moves) &&
+                      has_bytes_of(inner(), args.names, plain.names));
+}
+
+void CheckedDevice::locate_rows(const LocateRowsArgs& args) {
+  Mirror mirror(*this);
+  const LocateRowsArgs plain = mirror.run(&Device::locate_rows, args);
+  count("gather", has_bytes_of(inner(), args.moves, plain.moves));
 }
 
 }  // namespace sfi

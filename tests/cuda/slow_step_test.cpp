@@ -57,13 +57,16 @@ class GpuSlowStep : public testing::Test {
   const DeviceKind* kind_ = find_device_kind("EmulatedCuda");
 };
 
-TEST_F(GpuSlowStep, ALoneGpuWaitsTwiceWhateverItsLayersAndSequences) {
-  for (const auto& [num_layers, batch] : {std::pair{1, 1}, {5, 3}}) {
+// For the token, for the gather's counts, and at the step's end. The fast step waits once too.
+TEST_F(GpuSlowStep, ARefreshWaitsThreeTimesWhateverItsLayersSequencesAndRanks) {
+  for (const auto& [num_layers, batch, num_ranks] :
+       {std::tuple{1, 1, 1}, {5, 3, 1}, {1, 1, 2}, {5, 3, 3}}) {
     const Checkpoint model = model_of(num_layers);
     const auto waits = [&](int32_t num_cycles) {
-      return count(&emulator::Counters::waits, model, 1, std::vector(batch, cycles(num_cycles)));
+      return count(&emulator::Counters::waits, model, num_ranks,
+                   std::vector(batch, cycles(num_cycles)));
     };
-    EXPECT_EQ(waits(5) - waits(3), 2 * (2 + 1)) << num_layers;
+    EXPECT_EQ(waits(5) - waits(3), 2 * (3 + 1)) << num_layers << " layers on " << num_ranks;
   }
 }
 

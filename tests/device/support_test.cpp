@@ -90,26 +90,6 @@ TEST_P(Support, ScoresThatAreNotFiniteStillGiveDistinctCandidates) {
   }
 }
 
-TEST_P(Support, MovesBringTheSinkTheSelectionAndTheWindow) {
-  Bench bench(GetParam());
-  const SupportMovesArgs args{
-      .row_size = 10,
-      .num_lists = 2,
-      .first_slot = 1,
-      .num_slots = 3,
-      .num_sink = 2,
-      .num_kept = 1,
-      .window_position = 300,
-      .selection = bench.put<RankedCandidate>({rank_candidate(0, 7), rank_candidate(0, 258)}),
-      .pages = bench.put<AttentionPage>({{100'000}, {200'000}}),
-      .working_pages = bench.put<int64_t>({900'000}),
-      .moves = bench.room<KvMove>(6)};
-  bench->list_support_moves(args);
-  EXPECT_THAT(bench.get(args.moves.as<int64_t>()),
-              testing::ElementsAre(100'010, 900'010, 100'070, 900'020, 200'440, 900'030,  // list 0
-                                   105'130, 905'130, 205'140, 905'140, 205'560, 905'150));
-}
-
 SFI_FOR_EVERY_DEVICE(Support);
 
 }  // namespace

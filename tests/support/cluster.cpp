@@ -50,7 +50,7 @@ void with_engine(const Checkpoint& checkpoint, const ClusterSettings& settings,
     device->prepare_attention(config.heads);
     Instruments instruments(*device, config);
     Worker worker(
-        {*device, control, communicator, config, weights, vocabulary, store, 1, &instruments});
+        {*device, control, communicator, config, weights, vocabulary, store, &instruments});
     run_rank(worker, control, engine, client);
     if (settings.at_exit) settings.at_exit();
   });

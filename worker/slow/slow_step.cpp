@@ -26,15 +26,13 @@ std::vector<SequenceTraffic> SlowStep::run(const Plan& plan, Sequences& sequence
     const Range layers{first, std::min(layers_at_once, num_layers - first)};
     run_layers(layout, layers, num_attending);
     refresh_.select(layers);
-    if (plan.streams) refresh_.gather(layout.spans, layers);  // while the layer is still staged
+    if (plan.streams) refresh_.gather(layers);  // while the layer is still staged
   }
   send_(parts_.store.take_lost());
 
   score_prompts(layout);
   sample(layout);
-  for (SpanLayout& span : layout.spans) {
-    if (!plan.streams) refresh_.gather({&span, 1}, {0, num_layers});
-  }
+  if (!plan.streams) refresh_.gather({0, num_layers});
   send_histograms(layout);
   return layout.traffic();
 }

@@ -1,13 +1,9 @@
 #include "worker/slow/support_refresh.h"
 
-#include <algorithm>
-
 namespace sfi {
 
 int SupportRefresh::prepare(StepLayout& layout, bool streams) {
   layout_ = &layout;
-  copies_whole_supports_ =
-      parts_.device.tuning().gathers_whole_supports && parts_.communicator.size() == 1 && !streams;
   best_by_span_ = {};
   for (const SpanLayout& span : layout.spans) {
     const bool picks =
@@ -96,11 +92,12 @@ DeviceSpan<const RankedCandidate> SupportRefresh::finish_selection(const SpanLay
   Sequence& sequence = *span.sequence;
   const SfiOptions& options = sequence.options();
   const DeviceSpan<const RankedCandidate> best = best_of(span, layers);
-  if (!sequence.selection || (best.empty() && !span.span->keeps_selection)) return {};
+  if (!sequence.support || (best.empty() && !span.span->keeps_selection)) return {};
   const int64_t layer_size = int64_t{config_.heads.num_kv_heads} * options.budget;
   const Range part = layers.times(layer_size);
   const DeviceSpan<RankedCandidate> selection =
-      sequence.selection->resize(config_.num_layers() * layer_size).subspan(part.first, part.count);
+      sequence.support->selection.resize(config_.num_layers() * layer_size)
+          .subspan(part.first, part.count);
   if (span.span->keeps_selection) return selection;
   if (sequence.admission.settings.support_bins.count > 0)
     sequence.histogram.add(download(parts_.device, best), options.budget);
@@ -118,24 +115,17 @@ DeviceSpan<const RankedCandidate> SupportRefresh::finish_selection(const SpanLay
   return selection;
 }
 
-void SupportRefresh::gather(std::span<SpanLayout> spans, const Range& layers) {
-  bool has_copies = false;
-  for (SpanLayout& span : spans) {
+void SupportRefresh::gather(const Range& layers) {
+  std::vector<Gather::Refresh> refreshes;
+  for (SpanLayout& span : layout_->spans) {
     if (!span.span->refreshes) continue;
-    DeviceSpan<const RankedCandidate> selection;
-    parts_.timeline.run(Phase::selector, [&] { selection = finish_selection(span, layers); });
-    parts_.timeline.run(Phase::gather, [&] {
-      if (copies_whole_supports_) {
-        gather_.refresh_whole(*span.sequence, *span.span, attention_.pages_of(span), selection);
-        return;
-      }
-      std::vector<int32_t> positions(selection.size());
-      std::ranges::transform(download(parts_.device, selection), positions.begin(), position_of);
-      span.traffic += gather_.add_refresh(*span.sequence, *span.span, layers, positions);
-      has_copies = true;
+    parts_.timeline.run(Phase::selector, [&] {
+      refreshes.push_back(
+          {span.sequence, span.span, finish_selection(span, layers), &span.traffic});
     });
   }
-  if (has_copies) parts_.timeline.run(Phase::gather, [&] { gather_.carry_out(); });
+  if (!refreshes.empty())
+    parts_.timeline.run(Phase::gather, [&] { gather_.refresh(refreshes, layers); });
 }
 
 }  // namespace sfi

@@ -25,7 +25,7 @@ class SupportRefresh {
   void store_fast_rows();
   void select(const Range& layers);
   // Updates `layers` of the spans' working sets to their new supports.
-  void gather(std::span<SpanLayout> spans, const Range& layers);
+  void gather(const Range& layers);
 
  private:
   void run_selector(const SelectorArgs& args, int decoding_rank,
@@ -37,7 +37,6 @@ class SupportRefresh {
   const RingAttention& attention_;
   const ModelConfig& config_ = parts_.forward.config();
   StepLayout* layout_ = nullptr;
-  bool copies_whole_supports_ = false;
   Gather gather_;
   DeviceArray<float> evidence_{parts_.device}, lse_{parts_.device};
   DeviceArray<SelectorSums> sums_{parts_.device};
