@@ -28,8 +28,8 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
         model.tokenizer().encode(text, {.add_special_tokens = false, .match_special = false});
     const EvalParts parts{with_reference, with_tested, model, settings.eval, variants, tokens};
     check_eval(parts);
-    const EvalReport report{model.name, settings.eval.context, variants, run_tasks(parts),
-                            measure_fidelity(parts)};
+    const EvalReport report{model.name,       settings.eval.context,  variants,
+                            run_tasks(parts), measure_answers(parts), measure_fidelity(parts)};
     std::fputs((settings.json ? report.as_json() : report.as_table()).c_str(), stdout);
   };
   node.run_many(model.max_context, [&](const RunEngine& run_engine) {

@@ -12,6 +12,7 @@
 #include "kernels/dense_ops.h"
 #include "kernels/gather_ops.h"
 #include "kernels/memory.h"
+#include "kernels/recall_ops.h"
 #include "kernels/sampling_ops.h"
 #include "kernels/selector_ops.h"
 #include "model/safetensors.h"

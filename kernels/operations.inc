@@ -20,4 +20,7 @@ SFI_OPERATION(finish_selection, FinishArgs)
 SFI_OPERATION(place_support, PlaceSupportArgs)
 SFI_OPERATION(list_moves, ListMovesArgs)
 SFI_OPERATION(locate_rows, LocateRowsArgs)
+SFI_OPERATION(sketch, SketchArgs)
+SFI_OPERATION(choose_recalled, ChooseRecalledArgs)
+SFI_OPERATION(expand_recalled, ExpandRecalledArgs)
 #undef SFI_OPERATION

@@ -7,11 +7,13 @@ std::vector<Sampled> FastStep::run(std::span<Sequence* const> sequences) {
   Forward::Input input;
   AttentionTables tables;
   std::vector<int64_t> kv_offsets;
+  std::vector<const Sequence*> rows;
   for (Sequence* sequence : sequences) sequence->working_set.append();
   // Padding repeats the last sequence, so it writes the very same KV to the same slot.
   const int64_t num_rows = device_.batch_bucket(std::ssize(sequences));
   for (int32_t row = 0; row < num_rows; ++row) {
     const Sequence* sequence = sequences[std::min<size_t>(row, sequences.size() - 1)];
+    rows.push_back(sequence);
     input.tokens.push_back(sequence->decoder->next_token());
     input.positions.push_back(sequence->decoder->next_position());
     sequence->decoder->add_fast_sample(input);
@@ -32,7 +34,7 @@ std::vector<Sampled> FastStep::run(std::span<Sequence* const> sequences) {
   attention.queries = queries_.resize(num_rows * heads.query_size());
   attention.partials = partials_.resize(num_rows * partial_size(heads));
 
-  device_.run_recorded(num_rows, [&] {
+  device_.run_recorded(recall_.prepare(rows) << 24 | num_rows, [&] {
     forward_.embed();
     for (int layer = 0; layer < forward_.config().num_layers(); ++layer) {
       forward_.project(layer);
@@ -40,6 +42,7 @@ std::vector<Sampled> FastStep::run(std::span<Sequence* const> sequences) {
       attention.kv = pool_.layer(layer).data;
       attention.scale = forward_.config().layers[layer].attention.scale;
       device_.attend(attention);
+      recall_.add(layer, attention);
       forward_.finish_layer(layer, attention.partials);
     }
     forward_.sample();

@@ -30,6 +30,8 @@ std::vector<OptionSpec> option_specs(SfiOptions& options) {
       {"recent", "Trailing tokens always kept", &options.recent, 1, kMaxTokens, true},
       {"budget", "Tokens selected for each layer and KV head", &options.budget, 0, kMaxTokens,
        true},
+      {"recall", "Dropped tokens that each fast step of sfi mode looks up for itself",
+       &options.recall, 0, 4096, true},
       {"min_gap", "A sentence start sooner than this after a slow step is ignored",
        &options.min_gap, 1, kMaxTokens, true},
       {"max_gap", "A slow step comes after at most this many steps", &options.max_gap, 1,

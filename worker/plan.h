@@ -45,6 +45,8 @@ struct Admission {
   std::vector<Token> replayed;     // forced tokens, or those from before an eviction
   std::vector<Token> prompt_tail;  // the prompt's end, where a ban may start to match
   PluginRequest plugin;
+  int32_t most_sketched = 0;          // pages of the context that its sketch has room for
+  std::vector<int64_t> sketch_pages;  // the ids of those that hold it: see SketchPages
 };
 
 // The decoding rank takes this many pages for a sequence's working set, or with 0 gives them back.

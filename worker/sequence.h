@@ -7,6 +7,7 @@
 #include "kvstore/page_layout.h"
 #include "worker/decoding/decoder.h"
 #include "worker/plugin.h"
+#include "worker/sketch_pages.h"
 #include "worker/working_set.h"
 
 namespace sfi {
@@ -21,13 +22,15 @@ struct Sequence {
   // Where each page of `table` lies during a slow step: an offset in the pool, or a value from
   // offset_of_streamed. The entries for other ranks' pages are meaningless.
   std::vector<int64_t> page_offsets;
+  std::vector<std::shared_ptr<SketchPage>> sketch_pages;
+  int32_t num_sketched = 0;  // leading pages that the decoding rank has a sketch of
 
   // The rest is used on the decoding rank alone.
   WorkingSet working_set;
   std::optional<SupportTables> support;
   bool has_selected = false;  // whether its selection has been written for all layers
   SupportHistogram histogram;
-  std::vector<int64_t> working_page_offsets;
+  std::vector<int64_t> working_page_offsets, sketch_page_offsets;
   std::optional<Decoder> decoder;
   std::unique_ptr<Observer> observer;
 

@@ -105,7 +105,12 @@ void Worker::take_in(const Plan& plan) {
     edits.push_back(std::make_shared<std::vector<LogitEdit>>(list));
   for (const Admission& admission : plan.admitted) {
     Sequence& sequence = sequences_.try_emplace(admission.sequence, admission).first->second;
-    if (admission.decoding_rank != control_.rank()) continue;
+    const bool decodes = admission.decoding_rank == control_.rank();
+    for (const int64_t id : admission.sketch_pages) {
+      sequence.sketch_pages.push_back(sketch_pages_.hold(id, decodes));
+      sequence.sketch_page_offsets.push_back(sequence.sketch_pages.back()->offset);
+    }
+    if (!decodes) continue;
     sequence.decoder.emplace(admission, edits.at(admission.edits_index), vocabulary_);
     if (admission.plugin.observer != 0)
       sequence.observer = plugin_->make_observer(admission, send_);

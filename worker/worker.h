@@ -54,6 +54,7 @@ class Worker {
   FastStep fast_step_;
   // Of sequences that have ended. Freeing one would make a GPU wait, and record its graphs again.
   std::vector<SupportTables> spare_tables_;
+  SketchPages sketch_pages_{store_};
   Sequences sequences_;
 };
 

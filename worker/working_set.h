@@ -31,6 +31,23 @@ struct Candidates {
   bool need_scores() const { return drops_some() && num_kept > 0; }
 };
 
+// The pages that the sketch of a sequence of `length` tokens needs room for. 0 if it cannot recall.
+inline int64_t count_sketched_pages(const SfiOptions& options, const HeadShape& heads,
+                                    int64_t length) {
+  const bool recalls = options.mode == Mode::sfi && options.recall > 0 &&
+                       heads.head_dim % SketchLayout::kHeadMultiple == 0 &&
+                       length > int64_t{options.sink} + options.budget + options.recent;
+  return recalls ? length / kPageTokens : 0;
+}
+
+// The bytes of one list's sketch that a fast step reads, in a context of `length` tokens.
+inline int64_t recalled_bytes(const SfiOptions& options, const HeadShape& heads, int64_t length) {
+  const SketchLayout layout{heads.head_dim};
+  const int64_t num_pages = count_sketched_pages(options, heads, length);
+  const int64_t rows = num_pages == 0 ? 0 : layout.row(options.recall) - layout.row(0);
+  return (num_pages * layout.value_means() + rows) * int64_t{sizeof(Bf16)};
+}
+
 // How many slots of a working set are filled. Each list (a layer and KV head) has the support in an
 // order of its own, which SupportTables records. The KV itself is in the page pool.
 class WorkingSet {

@@ -103,8 +103,12 @@ void add_eval_flags(CLI::App& app, EvalCommandSettings& command) {
   add_number(app, "--context", eval.context, "Tokens in each document, with its answers",
              4 * kPageTokens, kMaxPositions);
   add_number(app, "--documents", eval.num_documents,
-             "Contexts to prefill, for each of the two parts", 1, 1000);
-  add_number(app, "--tokens", eval.num_tokens, "Tokens to compare with dense; 0 for none", 0, 1e8);
+             "Contexts to prefill, for each of the three parts", 1, 1000);
+  add_number(app, "--tokens", eval.num_tokens,
+             "Of the text's continuation, to compare with dense; 0 for none", 0, 1e8);
+  add_number(app, "--answer-tokens", eval.num_answer_tokens,
+             "Of dense's answers, to compare (default: --tokens, if --context is 4096 or more)", 0,
+             1e8);
   add_number(app, "--questions", eval.num_questions, "Of each task about each document; 0 for none",
              0, kMaxQuestions);
   app.add_option("--seed", eval.seed, "Chooses the stretches of text and the questions");

@@ -34,6 +34,7 @@ void EngineSettings::fit_to(const ModelConfig& config, const HostWeights& weight
   scheduler.cold_pages = pools.cold_pages;
   scheduler.memory_pages = pages.device + pages.host;
   scheduler.heads = config.heads;
+  scheduler.sketches = SketchPlaces::of(config.heads, PageLayout(config).num_lists());
   scheduler.cost = ModelCost::of(config, weights.bytes_per_step());
   // More room for evidence lets more sequences refresh in one step, reading a shared prefix once.
   scheduler.max_evidence_bytes =
@@ -216,6 +217,7 @@ bool Engine::take_requests(bool wait) {
   control_.check();
   for (auto& [id, submission] : std::exchange(submitted_, {})) {
     Active& active = active_[id];
+    active.outcome.recall = submission.request.settings.options.recall;
     active.listener = std::move(submission.listener);
     active.tenant = submission.request.party.tenant;
     active.prompt_tokens = std::ssize(submission.request.prompt);

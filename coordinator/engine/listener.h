@@ -36,6 +36,7 @@ struct Outcome {
   int64_t slow_steps = 0;     // the prefill counts as one
   int64_t fast_steps = 0;
   int64_t approximated_tokens = 0;
+  int32_t recall = 0;         // the option, or 0 if it got no sketch
   int64_t drafted = 0;        // in exact mode, where `fast_steps` counts those that were accepted
   int64_t copied_tokens = 0;  // accepted drafts that were copied from the context
   Traffic traffic;            // sent by all ranks, after the prefill

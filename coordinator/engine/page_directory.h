@@ -30,6 +30,8 @@ class PageDirectory {
   void admit(SequenceState& state);
   // Takes the pages that are reserved for the working set, or gives them back, if need be.
   void hold_working_set(SequenceId id, SequenceState& state, bool holds, Plan& plan);
+  // Counts more pages in a rank's pool, or fewer, and evicts idle ones to make room.
+  void take_room(int rank, int64_t num_pages);
   // Extends the sequence's page table to cover `length` tokens, and lists the new pages in `plan`.
   void add_pages(SequenceId id, SequenceState& state, int64_t length, Plan& plan);
   // Before `release` of a sequence that has ended: moves its own full pages to the prefix cache, so
@@ -72,7 +74,6 @@ class PageDirectory {
   int32_t owner_of(const SequenceState& state, int64_t index) const;
   Page new_page(const SequenceState& state, int64_t index);
   PageUse use_by(const SequenceRequest& request) const;
-  void take_room(int rank, int64_t num_pages);
   void free(std::span<const Page> pages);
 
   int64_t pool_pages_, retention_;

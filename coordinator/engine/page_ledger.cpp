@@ -29,8 +29,8 @@ void PageLedger::count(const Reservation& reservation, int64_t sign) {
   num_decoding_[reservation.decoding_rank] += sign;
 }
 
-std::optional<Reservation> PageLedger::place(Reservation wanted,
-                                             std::optional<int32_t> first_owner) const {
+std::optional<Reservation> PageLedger::place(Reservation wanted, std::optional<int32_t> first_owner,
+                                             std::span<const int64_t> sketch_pages) const {
   const auto emptiest =
       static_cast<int32_t>(std::ranges::min_element(reserved_) - reserved_.begin());
   wanted.first_owner = first_owner.value_or(emptiest);
@@ -43,7 +43,7 @@ std::optional<Reservation> PageLedger::place(Reservation wanted,
         std::min(pool_pages_ - reserved_[rank] - pages_on(rank, pages),
                  device_pages_ - reserved_in_device_[rank] - device_pages_on(rank, pages));
     if (spare < 0) return std::nullopt;
-    if (spare >= wanted.num_working_pages &&
+    if (spare >= wanted.num_working_pages + sketch_pages[rank] &&
         (!decoding_rank || num_decoding_[rank] < num_decoding_[*decoding_rank])) {
       decoding_rank = rank;
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "coordinator/engine/pool_size.h"
@@ -41,10 +42,16 @@ class PageLedger {
 
   // Chooses ranks for a sequence. Its pages start at `first_owner` if it has a cached prefix, and
   // else at the emptiest rank. It decodes on the least loaded rank with room. Empty if it does not
-  // fit now.
-  std::optional<Reservation> place(Reservation wanted, std::optional<int32_t> first_owner) const;
+  // fit now. `sketch_pages` has what its sketch would add on each rank.
+  std::optional<Reservation> place(Reservation wanted, std::optional<int32_t> first_owner,
+                                   std::span<const int64_t> sketch_pages) const;
   void add(const Reservation& reservation) { count(reservation, 1); }
   void remove(const Reservation& reservation) { count(reservation, -1); }
+  // Sequences may share a sketch's pages, so those are in no reservation.
+  void count_sketch_pages(int rank, int64_t change) {
+    reserved_[rank] += change;
+    reserved_in_device_[rank] += change;
+  }
   // Grows a reservation that was added to at least `num_pages`. Returns false if there is no room.
   bool try_grow(Reservation& reservation, int64_t num_pages);
 

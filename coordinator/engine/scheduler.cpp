@@ -1,6 +1,6 @@
 // Admission, memory and estimates. fair_shares.cpp keeps one client from taking every place,
-// step_builder.cpp chooses the rows of a step, drafting.cpp plans drafts, and recovery.cpp deals
-// with failing storage.
+// step_builder.cpp chooses the rows of a step, drafting.cpp plans drafts, sketches.cpp finds room
+// for recall, and recovery.cpp deals with failing storage.
 #include "coordinator/engine/scheduler.h"
 
 #include <cmath>
@@ -57,6 +57,7 @@ AnswerPages Scheduler::remove(SequenceId id) {
 }
 
 void Scheduler::release(SequenceId id, SequenceState& state) {
+  release_sketch(state);
   pages_.release(state);
   state.reservation.num_held_by_others = pages_.prefixes().num_held(state.request.names);
   ledger_.remove(state.reservation);
@@ -79,24 +80,29 @@ int64_t Scheduler::reserved_length(const SequenceState& state) const {
 // The pages that the sequence would need on the fullest rank if it were admitted alone.
 int64_t Scheduler::pages_needed(const SequenceState& state) const {
   return pools_.context_pages(reserved_length(state)) +
-         PoolSize::working_pages(state.options(), state.request.longest());
+         PoolSize::working_pages(state.options(), state.request.longest()) +
+         settings_.sketch_pages(state.request);
 }
 
 std::optional<Reservation> Scheduler::place(const SequenceState& state,
                                             const PageLedger& ledger) const {
   const SequenceRequest& request = state.request;
   const PrefixIndex& prefixes = pages_.prefixes();
+  std::vector<int64_t> sketch_pages;
+  for (const std::span<const int64_t> shared : find_shared_sketches(state))
+    sketch_pages.push_back(settings_.sketch_pages(request) - std::ssize(shared));
   return ledger.place(
       {.num_pages = ceil_div(reserved_length(state), kPageTokens),
        .num_working_pages = PoolSize::working_pages(state.options(), request.longest()),
        .num_written_pages = settings_.pools().written_pages(state.options(), request.longest()),
        .num_held_by_others = prefixes.num_held(request.names),
        .stays_in_device = settings_.keeps_in_device(request)},
-      prefixes.first_owner(request.names, settings_.num_ranks));
+      prefixes.first_owner(request.names, settings_.num_ranks), sketch_pages);
 }
 
 // Whether `state` would fit if only sequences up to `id` were running. Shared pages that changed
-// hands since their admission are not counted, which errs towards letting no request overtake.
+// hands since their admission are not counted, nor are sketches, which errs towards letting no
+// request overtake.
 bool Scheduler::fits_without_those_after(SequenceId id, const SequenceState& state) const {
   PageLedger earlier(pools_);
   for (const auto& [other, running] : running_) {
@@ -148,6 +154,7 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
   state.last_to_pass.reset();
   if (!state.is_short()) last_long_plan_[request.party.tenant] = plan.number;
   pages_.admit(state);
+  hold_sketch(state);
   const auto tail = request.prompt.end() - std::min(std::ssize(request.prompt), kMaxBannedLength);
   if (plan.edits.empty() || plan.edits.back() != *request.edits)
     plan.edits.push_back(*request.edits);
@@ -157,7 +164,9 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
                            std::ssize(plan.edits) - 1,
                            request.forced.empty() ? state.generated : request.forced,
                            {tail, request.prompt.end()},
-                           request.plugin});
+                           request.plugin,
+                           request.most_sketched,
+                           state.sketch_pages});
   pages_.hold_working_set(id, state, state.always_has_working_set(), plan);
   pages_.add_pages(id, state, request.plugin.supplied_tokens, plan);
   state.stored = state.length = request.plugin.supplied_tokens;

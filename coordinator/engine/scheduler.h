@@ -14,6 +14,7 @@ struct SchedulerSettings {
   int64_t cold_pages = 0;            // the part of `pool_pages` outside device memory
   int64_t memory_pages = INT32_MAX;  // in the tiers above the disk
   HeadShape heads;                   // for the size of evidence
+  SketchPlaces sketches;
   ModelCost cost;
   // If set, plans use these speeds and ignore measured times, so that a run repeats exactly.
   std::optional<DeviceLimits> fixed_speeds;
@@ -40,6 +41,11 @@ struct SchedulerSettings {
   }
   // Chooses exact mode's `budget`, unless the request has its own.
   void raise_budget(SequenceRequest& request) const;
+  // Sizes the request's sketch, or sets its `recall` to 0 if it needs none or has no room for one.
+  void fit_sketch(SequenceRequest& request) const;
+  int64_t sketch_pages(const SequenceRequest& request) const {
+    return sketches.num_pool_pages(request.most_sketched);
+  }
 };
 
 // A sequence that cannot go on.
@@ -139,6 +145,10 @@ class Scheduler {
   DraftCosts draft_costs(const SequenceState& state) const;
   void settle_drafts(SequenceState& state) const;
   void plan_drafts(Plan& plan);
+  // These three are in sketches.cpp.
+  std::vector<std::span<const int64_t>> find_shared_sketches(const SequenceState& state) const;
+  void hold_sketch(SequenceState& state);
+  void release_sketch(const SequenceState& state);
 
   const SchedulerSettings settings_;
   PoolSize pools_;  // their current size, which may be below the settings'
@@ -150,7 +160,10 @@ class Scheduler {
   std::vector<SequenceId> released_;
   std::map<Tenant, int64_t> last_long_plan_;  // the last plan to admit a long sequence
 
+  std::map<int64_t, int32_t> sketch_holders_;  // by the id of a sketch's page
+
   int64_t next_plan_ = 0;
+  int64_t next_sketch_page_ = 0;
   int64_t num_evictions_ = 0;
 
   std::optional<Work> last_work_;  // if the last plan had a slow step

@@ -39,6 +39,7 @@ struct SequenceRequest {
   std::vector<Token> forced;  // the tokens that it must generate, whatever the model prefers
   MakeDrafter make_drafter;   // in exact mode; if empty, it gets a DraftPolicy
   PluginRequest plugin;
+  int32_t most_sketched = 0;  // pages of its context; the engine sets it
 
   int64_t prompt_end() const { return std::ssize(prompt); }
   int64_t longest() const { return prompt_end() + settings.max_tokens; }
@@ -47,11 +48,12 @@ struct SequenceRequest {
 // The part of a sequence's state that is built after admission and reset by an eviction.
 struct Residence {
   Reservation reservation;
-  int64_t num_working_pages = 0;  // that it holds now: all that are reserved, or none
-  int64_t num_pages = 0;          // in its page table
-  std::vector<Page> own_pages;    // the pages after its shared prefix
-  int32_t stored = 0;             // tokens whose KV is in pages
-  int32_t length = 0;             // tokens whose KV is in pages or in the working set
+  int64_t num_working_pages = 0;      // that it holds now: all that are reserved, or none
+  int64_t num_pages = 0;              // in its page table
+  std::vector<Page> own_pages;        // the pages after its shared prefix
+  std::vector<int64_t> sketch_pages;  // their ids
+  int32_t stored = 0;                 // tokens whose KV is in pages
+  int32_t length = 0;                 // tokens whose KV is in pages or in the working set
   int32_t num_steps = 0;  // tokens sampled since admission; lags `generated` during a replay
   bool slow_step_due = false;
   bool lacks_pages = false;  // the slow step that is due must wait for pages

@@ -63,6 +63,7 @@ void Engine::fit(SequenceRequest& request) const {
   settings.max_tokens = static_cast<int32_t>(std::min<int64_t>(settings.max_tokens, room));
   const SchedulerSettings& limits = settings_.scheduler;
   limits.raise_budget(request);
+  limits.fit_sketch(request);
   const int64_t num_pages = limits.pools().context_pages(request.prompt_end());
   int32_t& rows = settings.options.prompt_rows;
   while (rows > 2 && evidence_size(limits.heads, rows, num_pages) * int64_t{sizeof(float)} >

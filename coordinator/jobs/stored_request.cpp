@@ -61,6 +61,7 @@ Json body_of(const Request& request) {
         std::visit([](const auto* value) { return number(*value); }, spec.value);
   }
   if (options.mode == Mode::exact && !options.has_own_budget) body["sfi"].erase("budget");
+  if (options.recall == 0) body["sfi"].erase("recall");  // a batch resumes by this text's digest
   return body;
 }
 
@@ -90,6 +91,7 @@ Request StoredRequest::restore(const ServedModel& model) const {
   const JsonField fields(parsed, "the stored job");
   Request request = read_settings(fields.at("body"), model);
   read_logprobs(fields.at("body"), request.settings.sampling);
+  if (!fields.at("body").at("sfi").find("recall")) request.settings.options.recall = 0;
   request.reply.dialect = &read_dialect(fields.at("url"));
   request.reply.model = fields.at("model").string();
   request.reply.num_unechoed = fields.at("unechoed_tokens").integer(0, INT64_MAX);

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "common/numbers.h"
-#include "kernels/selector_ops.h"
+#include "kernels/recall_ops.h"
 
 namespace sfi::cpu {
 
@@ -203,6 +203,21 @@ struct DecodeKernels {
   int64_t group_size = 1;
 };
 
+inline constexpr int kMostScannedChannels = 256;
+
+// Guesses a page's logits from its sketch, for the query heads that share it: see
+// ChooseRecalledArgs.
+struct ScanArgs {
+  SketchLayout layout;
+  const Bf16* sketch;
+  const Bf16* next;      // the sketch to fetch meanwhile
+  const float* queries;  // [num_heads][head_dim]
+  const float* lse;      // [num_heads]
+  int num_heads;
+  float scale;
+  float* guesses;  // written: [kPageTokens], the highest of any head
+};
+
 // The rest, always in f32. The Selector's loops work on whole lines of kPageTokens.
 struct VectorKernels {
   const char* name;
@@ -246,6 +261,13 @@ struct VectorKernels {
                      const SelectorOptions& options);
   // Writes the indices of the scores that reach `least`, and returns how many.
   int64_t (*find_at_least)(const float* scores, float least, int32_t* indices);
+
+  void (*scan_sketch)(const ScanArgs& args);
+  // highest[i] is the greatest of values[i], values[i + width] and so on. Both sizes are multiples
+  // of kPageTokens.
+  void (*fold_highest)(const float* values, int64_t count, int64_t width, float* highest);
+  void (*expand_row)(const SketchLayout& layout, const Bf16* sketch, int token, bool of_value,
+                     Bf16* to);
 
   // Reads `count` floats, a multiple of 1024, in `streams` sequential runs at once.
   float (*read)(const float* data, int64_t count, int64_t streams);

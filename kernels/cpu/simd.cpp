@@ -39,6 +39,7 @@
 #include "kernels/cpu/simd_grouped-inl.h"
 #include "kernels/cpu/simd_int8-inl.h"
 #include "kernels/cpu/simd_selector-inl.h"
+#include "kernels/cpu/simd_recall-inl.h"
 // clang-format on
 #endif
 
@@ -71,6 +72,9 @@ std::optional<VectorKernels> vector_kernels() {
       .suppress = suppress,
       .push_apart = push_apart,
       .find_at_least = find_at_least,
+      .scan_sketch = scan_sketch,
+      .fold_highest = fold_highest,
+      .expand_row = expand_row,
       .read = read,
   };
 #if HWY_TARGET == HWY_AVX2

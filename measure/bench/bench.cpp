@@ -100,8 +100,10 @@ class Bench {
     SfiOptions largest = settings_.options;
     largest.mode = Mode::exact;
     largest.max_gap = std::max(largest.max_gap, settings_.gap);
-    const int64_t each = pools.pages_needed(
-        largest, row.context + settings_.timed_tokens() + 3 * int64_t{kPageTokens});
+    const int64_t length = row.context + settings_.timed_tokens() + 3 * int64_t{kPageTokens};
+    const int64_t each =
+        pools.pages_needed(largest, length) +
+        scheduler.sketches.num_pool_pages(largest.recall > 0 ? length / kPageTokens : 0);
     row.batch = std::clamp<int64_t>(pools.device_pages() / each, 1, scheduler.max_running);
     row.kv_bytes = row.batch * row.context * token_bytes_;
   }
@@ -123,6 +125,11 @@ class Bench {
     std::vector<Outcome> outcomes;
     row.traffic = {};
     for (const auto& watch : watches) row.traffic += outcomes.emplace_back(watch->wait()).traffic;
+    if (count_sketched_pages(settings_for(row, settings_).options, model_.config.heads,
+                             row.context) > 0 &&
+        outcomes.back().recall == 0)
+      refuse("a context of {} has no room for its sketch: raise --kv-device, or set --recall 0",
+             row.context);
     if (row.is_prefill) {
       count_prefill(row, outcomes.back().prefill_seconds);
       timed_from_ = watches.back()->made_at;
@@ -179,8 +186,10 @@ class Bench {
     const int64_t decoding_ranks =
         std::min<int64_t>(row.batch, engine_.settings().scheduler.num_ranks);
     const int64_t weight_passes = (slow_steps + fast_steps) / row.batch * decoding_ranks;
+    const int64_t of_sketch = recalled_bytes(options, model_.config.heads, row.context) *
+                              PageLayout(model_.config).num_lists();
     row.bytes = static_cast<double>(weight_passes * model_.weights.bytes_per_step() +
-                                    tokens_read * token_bytes_);
+                                    tokens_read * token_bytes_ + fast_steps * of_sketch);
     row.seconds.push_back(seconds_between(start, end));
     timed_from_ = start;
     timed_to_ = end;

@@ -6,13 +6,17 @@ namespace {
 
 constexpr int64_t kDeviceShare = 10;  // one in this many pages stays on the device
 
-KvSizes sizes_for(const BenchRow& row, const SequenceSettings& settings, const PageLayout& layout,
+KvSizes sizes_for(const BenchRow& row, const SequenceSettings& settings, const ModelConfig& config,
                   int num_ranks) {
+  const PageLayout layout(config);
   const PoolSize pools{.num_ranks = num_ranks, .cold_pages = 1};
   const int64_t length = row.context + 1 + settings.max_tokens;
   const int64_t pages = row.batch * pools.context_pages(length);
+  const int64_t sketch =
+      SketchPlaces::of(config.heads, layout.num_lists())
+          .num_pool_pages(count_sketched_pages(settings.options, config.heads, length));
   const int64_t device =
-      row.batch * pools.working_pages(settings.options, length) +
+      row.batch * (pools.working_pages(settings.options, length) + sketch) +
       std::max({pages / kDeviceShare, row.batch * pools.written_pages(settings.options, length),
                 int64_t{2}});
   const ByTier each = bytes_per_page(layout);
@@ -62,7 +66,7 @@ std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig confi
           row.storage = {weights, kv,
                          tier == "device"
                              ? settings.sizes
-                             : sizes_for(row, settings_for(row, settings), layout, num_ranks)};
+                             : sizes_for(row, settings_for(row, settings), config, num_ranks)};
           row.kv_bytes = row.batch * row.context * layout.token_bytes();
           rows.push_back(std::move(row));
         }

@@ -17,6 +17,7 @@ SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int
   SequenceRequest request{.settings = {.options = {.mode = Mode::sfi,
                                                    .recent = 16,
                                                    .budget = 48,
+                                                   .recall = 40,
                                                    .min_gap = 5,
                                                    .max_gap = 5,
                                                    .selector = kAuthorsSelector},
@@ -48,7 +49,9 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   EngineSettings settings{.scheduler = {.max_running = num_ranks, .latency_target = 1e6},
                           .max_context = kMaxPositions,
                           .max_queued_requests = num_ranks};
-  const ByTier pages{.device = num_ranks + 2 * own_pages + 2};
+  const int64_t sketch_pages = SketchPlaces::of(config.heads, PageLayout(config).num_lists())
+                                   .num_pool_pages(num_ranks + own_pages);
+  const ByTier pages{.device = num_ranks + 2 * own_pages + 2 + sketch_pages};
   settings.fit_to(config, weights, num_ranks, pages);
   const Vocabulary vocabulary{std::vector<bool>(config.vocab_size - 1), {}};
   Instruments instruments(device, config);

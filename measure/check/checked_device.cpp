@@ -108,6 +108,9 @@ class CheckedDevice::Mirror {
   std::span<T, Size> copy(std::span<T, Size> values) {
     return std::span<T, Size>(keep(copy(std::vector(values.begin(), values.end()))));
   }
+  DeviceSpan<const RecallRow> copy(DeviceSpan<const RecallRow> rows) {
+    return {keep(copy(sfi::download(owner_.inner(), rows))).data(), rows.size()};
+  }
   Weight copy(const Weight& weight) { return owner_.plain_weights_.at(weight.data.get()); }
   std::optional<Weight> copy(const std::optional<Weight>& bias) {
     return bias ? std::optional(copy(*bias)) : std::nullopt;
@@ -341,6 +344,33 @@ void CheckedDevice::locate_rows(const LocateRowsArgs& args) {
   Mirror mirror(*this);
   const LocateRowsArgs plain = mirror.run(&Device::locate_rows, args);
   count("gather", has_bytes_of(inner(), args.moves, plain.moves));
+}
+
+void CheckedDevice::sketch(const SketchArgs& args) {
+  Mirror mirror(*this);
+  const SketchArgs plain = mirror.run(&Device::sketch, args);
+  count("recall", has_bytes_of(inner(), args.to, plain.to));
+}
+
+void CheckedDevice::choose_recalled(const ChooseRecalledArgs& args) {
+  Mirror mirror(*this);
+  const RecallLayer plain = mirror.run(&Device::choose_recalled, args).layer;
+  const std::vector<RankedCandidate> chosen = sfi::download(inner(), args.layer.chosen);
+  for (int64_t task = 0; task < plain.num_tasks(); ++task) {
+    const int32_t size = plain.row_of(task).count;
+    compare("recall", sorted_scores(std::span(chosen).subspan(task * plain.most_count, size), size),
+            sorted_scores(std::span(plain.chosen_of(task), size), size), kInF32);
+  }
+}
+
+void CheckedDevice::expand_recalled(const ExpandRecalledArgs& args) {
+  Mirror mirror(*this);
+  const ExpandRecalledArgs plain = mirror.copy(args);
+  std::ranges::fill(on_host(plain.pages), to_bf16(kUndefined));
+  plain_.expand_recalled(plain);
+  inner().expand_recalled(args);
+  compare("recall", widened(sfi::download(inner(), args.pages)), widened(on_host(plain.pages)),
+          kOneBf16Step);
 }
 
 }  // namespace sfi

@@ -28,13 +28,16 @@ std::vector<Variant> list_variants(const SfiOptions& options, const Storage& sto
   }
   if (!settings.has_controls) return variants;
   SfiOptions& window = add("window only");
+  window.recall = 0;
   window.recent += std::exchange(window.budget, 0);
 
   SfiOptions& plain = add("plain top-k");
   plain.selector.prior_max = plain.selector.nms = plain.selector.exclusivity = 0;
   plain.drop_last_steps();
+  plain.recall = 0;
 
   SfiOptions& stale = add("no refresh");
+  stale.recall = 0;
   stale.min_gap = stale.max_gap = 2 * kPageTokens;  // longer than any answer here
   return variants;
 }

@@ -12,12 +12,18 @@ namespace sfi {
 
 struct EvalSettings {
   int64_t context = 8192;
-  int64_t num_documents = 4;  // for each of the two parts; each is prefilled once
+  int64_t num_documents = 4;  // for each of the three parts; each is prefilled once
   int64_t num_tokens = 4000;  // at least, over all documents; 0 leaves out fidelity
+  std::optional<int64_t> num_answer_tokens;
   int64_t num_questions = 4;  // of each task in each document; 0 leaves out the tasks
   uint64_t seed = 0;
   bool has_controls = true;
   std::vector<std::string> other_options;  // JSON, each to try beside the model's own
+
+  // By default, a context that leaves little room beside the requests has no such part.
+  int64_t answer_tokens() const {
+    return num_answer_tokens.value_or(context >= 4096 ? num_tokens : 0);
+  }
 };
 
 struct Variant {

@@ -18,14 +18,20 @@ struct FidelitySummary {
   double gap = 0;
 
   explicit FidelitySummary(const Fidelity& fidelity) {
+    for (const Distance& passage : fidelity.passages) num_tokens += passage.num_tokens;
+    // Each token counts the same. The interval is from what each passage has above its share.
     const auto over_passages = [&](auto field) {
+      double mean = 0;
+      for (const Distance& passage : fidelity.passages) mean += ratio(passage.*field, num_tokens);
       std::vector<double> means;
       means.reserve(fidelity.passages.size());
-      for (const Distance& passage : fidelity.passages)
-        means.push_back(ratio(passage.*field, passage.num_tokens));
+      for (const Distance& passage : fidelity.passages) {
+        const double excess =
+            static_cast<double>(passage.*field) - mean * static_cast<double>(passage.num_tokens);
+        means.push_back(mean + excess / ratio(num_tokens, std::ssize(fidelity.passages)));
+      }
       return mean_of(means);
     };
-    for (const Distance& passage : fidelity.passages) num_tokens += passage.num_tokens;
     kl = over_passages(&Distance::kl);
     kl.low = std::max(kl.low, 0.0);
     agreement = over_passages(&Distance::num_agreeing);
@@ -67,14 +73,15 @@ Json to_json(const Interval& estimate) {
 }
 
 // The variant's name comes last on each line, because it may be long.
-std::string fidelity_table(const EvalReport& report) {
+std::string fidelity_table(const EvalReport& report, const std::vector<Fidelity>& results,
+                           const char* fed) {
   constexpr std::string_view kLine = "{:>25}{:>21}{:>22}{:>6}  {}\n";
-  std::string text = fmt::format("\nFidelity over {} tokens in {} passages\n",
-                                 FidelitySummary(report.fidelity[0]).num_tokens,
-                                 report.fidelity[0].passages.size());
+  std::string text =
+      fmt::format("\nFidelity on {}, over {} tokens in {} passages\n", fed,
+                  FidelitySummary(results[0]).num_tokens, results[0].passages.size());
   text += fmt::format(kLine, "KL from dense, nats", "top-1 agreement, %", "perplexity", "gap", "");
   for (size_t i = 0; i < report.variants.size(); ++i) {
-    const FidelitySummary summary(report.fidelity[i]);
+    const FidelitySummary summary(results[i]);
     text += fmt::format(kLine, with_interval(summary.kl, 1, 4),
                         with_interval(summary.agreement, 100, 1),
                         with_interval(summary.perplexity, 1, 2), fmt::format("{:.1f}", summary.gap),
@@ -88,8 +95,8 @@ std::string fidelity_table(const EvalReport& report) {
   for (size_t i = 1; i < report.variants.size(); ++i) {
     text += "\n";
     for (size_t group = 1; group < kAges.size(); ++group) {
-      const Distance& distance = report.fidelity[i].by_age[group];
-      const Mean& mass = report.fidelity[i].kept_mass[group];
+      const Distance& distance = results[i].by_age[group];
+      const Mean& mass = results[i].kept_mass[group];
       const std::string kept =
           mass.count == 0 ? "-" : fmt::format("{:.1f}%", 100 * ratio(mass.sum, mass.count));
       text += fmt::format(
@@ -174,13 +181,15 @@ std::string EvalReport::as_table() const {
   const SfiOptions& options = variants[1].options;
   const int64_t support = int64_t{options.sink} + options.budget + options.recent;
   std::string text = fmt::format(
-      "{} at {} tokens; sfi keeps sink {} + budget {} + recent {}. Brackets hold 95% intervals.\n",
-      model, context, options.sink, options.budget, options.recent);
+      "{} at {} tokens; sfi keeps sink {} + budget {} + recent {}, and recalls {}. Brackets hold "
+      "95% intervals.\n",
+      model, context, options.sink, options.budget, options.recent, options.recall);
   if (4 * support > context)
     text +=
         "That is over a quarter of the context, which tests little: raise --context or lower "
         "--budget.\n";
-  if (!fidelity.empty()) text += fidelity_table(*this);
+  if (!answers.empty()) text += fidelity_table(*this, answers, "dense's answers");
+  if (!fidelity.empty()) text += fidelity_table(*this, fidelity, "the text's continuation");
   if (!tasks.empty()) text += tasks_table(*this);
   return text;
 }
@@ -189,6 +198,7 @@ std::string EvalReport::as_json() const {
   Json all = Json::array();
   for (size_t i = 0; i < variants.size(); ++i) {
     all.push_back({{"name", variants[i].name},
+                   {"answers", answers.empty() ? Json() : fidelity_json(answers[i])},
                    {"fidelity", fidelity.empty() ? Json() : fidelity_json(fidelity[i])},
                    {"tasks", tasks.empty() ? Json() : tasks_json(tasks[i], tasks[0])}});
   }

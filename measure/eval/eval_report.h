@@ -11,7 +11,7 @@ struct EvalReport {
   std::vector<Variant> variants;
   // By variant, or empty.
   std::vector<TaskScores> tasks;
-  std::vector<Fidelity> fidelity;
+  std::vector<Fidelity> answers, fidelity;
 
   std::string as_table() const;
   std::string as_json() const;

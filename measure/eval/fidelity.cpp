@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "common/log.h"
-#include "worker/working_set.h"
-
 #include "measure/instruments.h"
+#include "measure/text/document.h"
+#include "worker/working_set.h"
 
 namespace sfi {
 namespace {
@@ -36,7 +36,8 @@ struct Passage {
   std::vector<std::vector<float>> dense;  // log-probabilities, by token
 };
 
-// The dense one must have ended before the others start.
+// The dense one must have ended before the others start. If the passage has no tokens yet, the
+// dense one answers freely, and its answer becomes the passage.
 class Comparison : public WaitingListener {
  public:
   Comparison(Passage& passage, bool is_dense) : passage_(passage), is_dense_(is_dense) {}
@@ -46,8 +47,9 @@ class Comparison : public WaitingListener {
     const std::vector<float> own = log_softmax(observation.values);
     if (is_dense_) passage_.dense.at(index) = own;
     const std::vector<float>& dense = passage_.dense.at(index);
-    Distance& distance =
-        distances_.at(index) = {.num_tokens = 1, .surprise = -own[passage_.request.forced[index]]};
+    const std::vector<Token>& forced = passage_.request.forced;
+    Distance& distance = distances_.at(index) = {
+        .num_tokens = 1, .surprise = forced.empty() ? -std::ranges::max(own) : -own[forced[index]]};
     for (size_t token = 0; token < own.size(); ++token)
       distance.kl += std::exp(dense[token]) * (dense[token] - own[token]);
     distance.num_agreeing = int{std::ranges::max_element(own) - own.begin() ==
@@ -56,11 +58,15 @@ class Comparison : public WaitingListener {
 
   bool on_token(const GeneratedToken& token) override {
     ages_.push_back(token.slow ? 0 : ages_.back() + 1);
+    tokens_.push_back(token.sampled.chosen.token);
     return true;
   }
 
   void add_to(Fidelity& fidelity) {
     wait();
+    passage_.request.forced = tokens_;
+    passage_.request.settings = {.max_tokens = static_cast<int32_t>(tokens_.size()),
+                                 .ignore_eos = true};
     Distance& whole = fidelity.passages.emplace_back();
     for (size_t i = 0; i < ages_.size(); ++i) {
       whole += distances_[i];
@@ -73,6 +79,7 @@ class Comparison : public WaitingListener {
   bool is_dense_;
   std::vector<Distance> distances_{kPassageTokens};
   std::vector<int32_t> ages_;
+  std::vector<Token> tokens_;
 };
 
 // It refreshes after each span of drafts, so it says nothing of options with a longer gap.
@@ -133,7 +140,7 @@ void run_passages(
   for (const auto& [listener, variant] : listeners) listener->add_to(results[variant]);
 }
 
-void compare_passages(const EvalParts& parts, std::span<Passage> passages,
+void compare_passages(const EvalParts& parts, std::span<Passage> passages, bool measures_mass,
                       std::vector<Fidelity>& results) {
   const auto compare = [&](Engine& engine, const Range& variants) {
     run_passages<Comparison>(parts, engine, passages, variants, results,
@@ -145,6 +152,7 @@ void compare_passages(const EvalParts& parts, std::span<Passage> passages,
   parts.with_tested([&](Engine& engine) {
     const int64_t end = std::ssize(parts.variants);
     compare(engine, {1, end - 1});
+    if (!measures_mass) return;
     const int64_t first = parts.variants[1].options.mode == Mode::dense ? 2 : 1;
     // Exact mode, told that its drafts are right, has both the dense queries and the support.
     run_passages<MassListener>(parts, engine, passages.first(1), {first, end - first}, results,
@@ -157,6 +165,20 @@ void compare_passages(const EvalParts& parts, std::span<Passage> passages,
                                  return std::make_shared<MassListener>(request.settings.options);
                                });
   });
+}
+
+// One request of each kind. Another `member` gets other ones.
+std::vector<Passage> questions_about(const BenchDocument& document, int64_t member) {
+  std::vector<Passage> passages;
+  for (const TextTask task : kTextTasks) {
+    const std::vector<Token> prompt = document.requests(task, member).front().prompt;
+    passages.push_back({{.prompt = prompt,
+                         .settings = {.max_tokens = kPassageTokens},
+                         .names = PageNames::of(prompt, ""),
+                         .plugin = {.observer = kObserveLogits}},
+                        std::vector<std::vector<float>>(kPassageTokens)});
+  }
+  return passages;
 }
 
 }  // namespace
@@ -195,7 +217,34 @@ std::vector<Fidelity> measure_fidelity(const EvalParts& parts) {
       for (int64_t i = first; i < std::min(first + kPassagesAtOnce, count); ++i)
         passages.push_back(
             passage_at(parts.stretch(document, settings.context), num_pages - 1 - i));
-      compare_passages(parts, passages, results);
+      compare_passages(parts, passages, true, results);
+    }
+  }
+  return results;
+}
+
+std::vector<Fidelity> measure_answers(const EvalParts& parts) {
+  constexpr int64_t kRequestTokens = 512;  // for a question and its answer
+  constexpr int64_t kMostRounds = 5;       // after which some questions would come again
+  const EvalSettings& settings = parts.settings;
+  const int64_t wanted = settings.answer_tokens();
+  if (wanted == 0) return {};
+  std::vector<Fidelity> results(parts.variants.size());
+  const auto num_compared = [&] {
+    int64_t count = 0;
+    for (const Distance& passage : results[0].passages) count += passage.num_tokens;
+    return count;
+  };
+  for (int64_t index = 0, member = 0; index < settings.num_documents; ++index) {
+    log_info("answers: document {} of {}", index + 1, settings.num_documents);
+    const BenchDocument document(
+        parts.model, parts.model.tokenizer().decode(parts.stretch(index, settings.context)),
+        settings.context - kRequestTokens);
+    for (int64_t round = 0;
+         round < kMostRounds && num_compared() * settings.num_documents < wanted * (index + 1);
+         ++round) {
+      std::vector<Passage> passages = questions_about(document, member++);
+      compare_passages(parts, passages, false, results);
     }
   }
   return results;

@@ -1,4 +1,4 @@
-// Feeds the text's own continuation through each variant, and compares what they predict.
+// Feeds the same tokens through each variant, and compares what they predict.
 #pragma once
 
 #include "measure/eval/eval.h"
@@ -36,7 +36,9 @@ struct Fidelity {
 // Refuses sizes that the context or the text cannot give.
 void check_fidelity(const EvalParts& parts);
 
-// By variant.
+// Both are by variant. The first feeds the text's own continuation, and the second dense
+// attention's answers to requests about the text.
 std::vector<Fidelity> measure_fidelity(const EvalParts& parts);
+std::vector<Fidelity> measure_answers(const EvalParts& parts);
 
 }  // namespace sfi

@@ -211,11 +211,17 @@ Bounds::Costs Bounds::slow_step(Mode mode, const ByTier& pages, int32_t num_rows
 }
 
 // On the rank with the most sequences.
-Bounds::Costs Bounds::fast_step() const {
+Bounds::Costs Bounds::fast_step(Mode mode) const {
   const Candidates candidates(work_.options, static_cast<int32_t>(work_.context));
   const double support = context_ - candidates.count() + candidates.num_kept;
   const double num_rows = std::ceil(batch_ / num_ranks_);
-  return {weights(num_rows), attention(num_rows * support)};
+  SfiOptions options = work_.options;
+  options.mode = mode;
+  const double sketch =
+      as_real(recalled_bytes(options, heads_, work_.context)) * num_layers_ * heads_.num_kv_heads;
+  Bound reading = attention(num_rows * support);
+  reading.seconds += num_rows * sketch / hardware_.memory_bandwidth;
+  return {weights(num_rows), reading};
 }
 
 // With the count of fast steps' drafts that is quickest, which may be none.
@@ -226,7 +232,7 @@ Bound Bounds::exact_token(const ByTier& pages) const {
     num_tokens = 1 + work_.acceptance * num_tokens;
     Costs token{};
     token.add(slow_step(Mode::exact, pages, count + 1), 1 / num_tokens);
-    token.add(fast_step(), count / num_tokens);
+    token.add(fast_step(Mode::exact), count / num_tokens);
     best = std::ranges::min(best, token.total(), {}, &Bound::seconds);
   }
   return best;
@@ -237,7 +243,7 @@ Speed Bounds::engine(Mode mode, const ByTier& pages) const {
   const double gap = mode == Mode::dense ? 1 : work_.gap;
   Costs token{};
   token.add(slow_step(mode, pages), 1 / gap);
-  token.add(fast_step(), (gap - 1) / gap);
+  token.add(fast_step(Mode::sfi), (gap - 1) / gap);
   return {prefill(pages), token.total()};
 }
 

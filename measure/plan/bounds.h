@@ -67,7 +67,7 @@ class Bounds {
 
   Bound prefill(const ByTier& pages) const;
   Costs slow_step(Mode mode, const ByTier& pages, int32_t num_rows = 1) const;
-  Costs fast_step() const;
+  Costs fast_step(Mode mode) const;
   Bound exact_token(const ByTier& pages) const;
 
   const Hardware& hardware_;

@@ -91,11 +91,16 @@ std::string hardware_obstacle(const SizingQuestion& question, const Estimate& es
 struct PagesWanted {
   int64_t all, in_device;
 
-  PagesWanted(const Workload& work, Mode mode, const PoolSize& pool) {
+  PagesWanted(const SizingQuestion& question, Mode mode, const PoolSize& pool) {
+    const Workload& work = question.work;
+    const ModelConfig& config = question.model.config;
     SfiOptions options = work.options;
     options.mode = mode;
-    const int64_t working =
-        ceil_div(work.batch, pool.num_ranks) * PoolSize::working_pages(options, work.context);
+    const int64_t sketch =
+        SketchPlaces::of(config.heads, PageLayout(config).num_lists())
+            .num_pool_pages(count_sketched_pages(options, config.heads, work.context));
+    const int64_t working = ceil_div(work.batch, pool.num_ranks) *
+                            (PoolSize::working_pages(options, work.context) + sketch);
     all = working + pool.context_pages(work.batch * round_up(work.context, kPageTokens));
     in_device = working + work.batch * pool.written_pages(options, work.context);
   }
@@ -103,7 +108,7 @@ struct PagesWanted {
 
 // Empty if the tiers hold the workload.
 std::string workload_obstacle(const SizingQuestion& question, Mode mode, const PoolSize& pool) {
-  const PagesWanted wanted(question.work, mode, pool);
+  const PagesWanted wanted(question, mode, pool);
   const int64_t page_bytes = PageLayout(question.model.config).page_bytes();
   const auto size = [&](int64_t pages) {
     return format_bytes(checked_product(pages, page_bytes).value_or(INT64_MAX));
@@ -151,7 +156,7 @@ Estimate estimate(const SizingQuestion& question, int num_ranks) {
   const Bounds bounds(question.model, question.hardware, question.work, num_ranks);
   Estimate result{.num_ranks = num_ranks,
                   .budget = {question.model.config, num_ranks, pages, question.work.options},
-                  .spills = PagesWanted(question.work, Mode::sfi, pool).all > pages.device,
+                  .spills = PagesWanted(question, Mode::sfi, pool).all > pages.device,
                   .sfi_ring_bytes = bounds.ring_bytes(Mode::sfi),
                   .dense_ring_bytes = bounds.ring_bytes(Mode::dense)};
   if (tensor_parallel_fits(question, bounds, num_ranks))

@@ -40,8 +40,10 @@ struct Moved {
 
 constexpr int32_t kGap = 8;
 
-Moved generate_counted(Mode mode, int32_t context, int32_t max_tokens, int num_ranks) {
+Moved generate_counted(Mode mode, int32_t context, int32_t max_tokens, int num_ranks,
+                       int32_t recall = 0) {
   SequenceRequest request = tiny_request(mode, 2, max_tokens);
+  request.settings.options.recall = recall;
   prepend_synthetic(request, context);
   request.settings.options.min_gap = request.settings.options.max_gap = kGap;
   Counts counts;
@@ -54,13 +56,16 @@ Moved generate_counted(Mode mode, int32_t context, int32_t max_tokens, int num_r
 }
 
 TEST(Traffic, FastStepsNeverTouchTheTransport) {
-  const Moved one = generate_counted(Mode::sfi, 16384, 2, 3);
-  const Moved seven = generate_counted(Mode::sfi, 16384, kGap, 3);
-  ASSERT_EQ(one.outcome.fast_steps, 1);
-  ASSERT_EQ(seven.outcome.fast_steps, 7);
-  EXPECT_GT(one.bytes, 0);
-  EXPECT_EQ(seven.calls, one.calls);
-  EXPECT_EQ(seven.bytes, one.bytes);
+  for (const int32_t recall : {0, 100}) {
+    const Moved one = generate_counted(Mode::sfi, 16384, 2, 3, recall);
+    const Moved seven = generate_counted(Mode::sfi, 16384, kGap, 3, recall);
+    ASSERT_EQ(one.outcome.fast_steps, 1);
+    ASSERT_EQ(seven.outcome.fast_steps, 7);
+    ASSERT_EQ(seven.outcome.recall, recall);
+    EXPECT_GT(one.bytes, 0);
+    EXPECT_EQ(seven.calls, one.calls);
+    EXPECT_EQ(seven.bytes, one.bytes);
+  }
 }
 
 TEST(Traffic, ASlowStepMovesTheSameAt16KAnd64KTheGatherAside) {

@@ -124,8 +124,12 @@ void SupportRefresh::gather(const Range& layers) {
           {span.sequence, span.span, finish_selection(span, layers), &span.traffic});
     });
   }
-  if (!refreshes.empty())
-    parts_.timeline.run(Phase::gather, [&] { gather_.refresh(refreshes, layers); });
+  if (refreshes.empty()) return;
+  parts_.timeline.run(Phase::gather, [&] {
+    gather_.refresh(refreshes, layers);
+    for (const Gather::Refresh& each : refreshes)
+      *each.traffic += sketcher_.extend(*each.sequence, each.span->support_length(), layers);
+  });
 }
 
 }  // namespace sfi

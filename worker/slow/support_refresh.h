@@ -2,6 +2,7 @@
 
 #include "worker/slow/gather.h"
 #include "worker/slow/ring_attention.h"
+#include "worker/slow/sketcher.h"
 
 namespace sfi {
 
@@ -13,7 +14,8 @@ class SupportRefresh {
   SupportRefresh(const StepParts& parts, PageStream& stream, const RingAttention& attention)
       : parts_(parts),
         attention_(attention),
-        gather_(parts.device, parts.communicator, parts.store.pool(), stream) {}
+        gather_(parts.device, parts.communicator, parts.store.pool(), stream),
+        sketcher_(parts.device, parts.communicator, parts.store.pool(), stream, config_.heads) {}
 
   // Sizes the buffers. Returns how many layers' logits are kept before `select` must read them.
   int prepare(StepLayout& layout, bool streams);
@@ -24,7 +26,7 @@ class SupportRefresh {
   // Copies the KV that fast steps made from the working sets to its pages.
   void store_fast_rows();
   void select(const Range& layers);
-  // Updates `layers` of the spans' working sets to their new supports.
+  // Updates `layers` of the spans' working sets to their new supports, and extends their sketches.
   void gather(const Range& layers);
 
  private:
@@ -38,6 +40,7 @@ class SupportRefresh {
   const ModelConfig& config_ = parts_.forward.config();
   StepLayout* layout_ = nullptr;
   Gather gather_;
+  Sketcher sketcher_;
   DeviceArray<float> evidence_{parts_.device}, lse_{parts_.device};
   DeviceArray<SelectorSums> sums_{parts_.device};
   DeviceArray<RankedCandidate> all_best_{parts_.device}, best_{parts_.device};

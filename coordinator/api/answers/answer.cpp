@@ -145,6 +145,7 @@ void Answer::end_choice(const Outcome& outcome) {
   outcome_.slow_steps += outcome.slow_steps;
   outcome_.fast_steps += outcome.fast_steps;
   outcome_.approximated_tokens += outcome.approximated_tokens;
+  outcome_.recall = num_ended_ == 0 ? outcome.recall : std::min(outcome_.recall, outcome.recall);
   outcome_.drafted += outcome.drafted;
   outcome_.copied_tokens += outcome.copied_tokens;
   outcome_.traffic += outcome.traffic;
@@ -182,6 +183,7 @@ Json Answer::steps() const {
                 {"gather_bytes", outcome_.traffic.gather_bytes},
                 {"prefill_seconds", outcome_.prefill_seconds},
                 {"decode_seconds", outcome_.decode_seconds}};
+  if (request_.settings.options.mode == Mode::sfi) steps["recall"] = outcome_.recall;
   if (request_.settings.options.mode == Mode::exact) {
     steps["drafted"] = outcome_.drafted;
     steps["accepted"] = outcome_.fast_steps;
