@@ -13,7 +13,8 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
   std::string text;
   std::vector<Variant> variants;
   node.on_first_rank([&] {
-    if (settings.eval.num_questions == 0 && settings.eval.num_tokens == 0)
+    if (settings.eval.num_questions == 0 && settings.eval.num_tokens == 0 &&
+        settings.eval.answer_tokens() == 0)
       refuse("--tokens and --questions are both 0, which leaves nothing to measure: raise one");
     variants = list_variants(settings.node.options, settings.node.storage(), settings.eval);
     for (const std::string& path : settings.files)

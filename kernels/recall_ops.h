@@ -10,29 +10,31 @@ namespace sfi {
 
 // One list's sketch of one page. Sizes and offsets count 16-bit words.
 //
-// Each channel has a mean (of each block of keys, and of the page's values) and a spread, which is
-// the page's mean distance from those means. A key's sign bits say on which side of the mean each
-// channel lies. A row has the key and the value in four bits a channel: code n stands for
-// mean + spread * step * (n - 7.5), with a step for the key and one for the value.
+// Each channel has a mean, of each block of keys and of the page's values. Its spread is the page's
+// mean distance from those means, and its range is the greatest distance. A key's sign bits say on
+// which side of the mean each channel lies. A row has the key and the value in four bits a channel:
+// code n stands for mean + range * step * (n - 7.5), with a step for the key and one for the value.
+// Codes do not use the spread, since a channel that is seldom large would then coarsen all others.
 struct SketchLayout {
   static constexpr int kHeadMultiple = 16;
   static constexpr int kBlockTokens = 64;
   static constexpr int kBlocks = kPageTokens / kBlockTokens;
   static constexpr int kHalfCodes = 8;
-  static constexpr float kLeastScale = 0x1p-60F;  // of a spread or a step, so that it can divide
+  static constexpr float kMostSteps = kHalfCodes - 0.5F;
+  static constexpr float kLeastScale = 0x1p-60F;  // of a range or a step, so that it can divide
 
   int head_dim = 0;
 
   // The sign bits come first: [head_dim / 8][token] bytes, with the lowest channel in bit 0.
   constexpr int key_means() const { return head_dim * kPageTokens / 16; }
   constexpr int key_spreads() const { return key_means() + kBlocks * head_dim; }
-  // All that precedes this is what a scan reads.
-  constexpr int value_means() const { return key_spreads() + head_dim; }
-  constexpr int value_spreads() const { return value_means() + head_dim; }
+  constexpr int scanned_size() const { return key_spreads() + head_dim; }
+  constexpr int ranges(bool of_value) const { return scanned_size() + (of_value ? head_dim : 0); }
+  constexpr int value_means() const { return ranges(true) + head_dim; }
   // A row is the key's codes, the value's codes and their two steps. Byte i of the codes has
   // channel i in its low half, and channel i + head_dim / 2 in its high half.
   constexpr int row(int token) const {
-    return value_spreads() + head_dim + token * (head_dim / 2 + 2);
+    return value_means() + head_dim + token * (head_dim / 2 + 2);
   }
   constexpr int codes(int token, bool of_value) const {
     return row(token) + (of_value ? head_dim / 4 : 0);
@@ -43,7 +45,6 @@ struct SketchLayout {
   constexpr int means(int token, bool of_value) const {
     return of_value ? value_means() : key_means() + token / kBlockTokens * head_dim;
   }
-  constexpr int spreads(bool of_value) const { return of_value ? value_spreads() : key_spreads(); }
   constexpr int size() const { return row(kPageTokens); }
 
   // `steps` is the distance from the mean in steps. NaN gives code 0.
@@ -53,7 +54,7 @@ struct SketchLayout {
     const int whole = static_cast<int>(held);
     return whole - int{static_cast<float>(whole) > held} + kHalfCodes;
   }
-  static constexpr float steps_of(int code) { return static_cast<float>(code) - 7.5F; }
+  static constexpr float steps_of(int code) { return static_cast<float>(code) - kMostSteps; }
 };
 
 // A sequence's sketches fill pages of the pool, end to end in order of page and list.
@@ -132,17 +133,22 @@ struct RecallLayer {
 };
 
 // Writes `chosen`: the tokens outside the support that some query head is guessed to weigh most. A
-// guess is the logit of the key's mean plus or minus its spreads, less the head's log-sum-exp over
-// the support. For each page, the query times the spreads is rounded to whole multiples of a
-// kMostWeight-th of its largest element, so that tables of bytes can add them up.
+// guess is the logit of the key's mean plus or minus the spreads, less the head's log-sum-exp over
+// the support. So that tables of bytes can add up the second part, each run of kRunPages pages uses
+// its first page's spreads, and the query times those is rounded to whole multiples of a
+// kMostWeight-th of its largest element.
 struct ChooseRecalledArgs {
   static constexpr float kMostWeight = 15;
+  static constexpr int32_t kRunPages = 8;
 
   RecallLayer layer;
   DeviceSpan<const float> queries;   // [rows][heads][head_dim]
   DeviceSpan<const float> partials;  // [rows][partial_size], over the support
   float scale = 1;
 
+  constexpr const Bf16* spreads_of(int64_t task, int32_t page) const {
+    return layer.sketch(task, page / kRunPages * kRunPages) + layer.places.layout.key_spreads();
+  }
   // These two are of the task's first query head. The others follow.
   constexpr const float* queries_of(int64_t task) const {
     return queries.address() + task * layer.heads.group_size() * layer.heads.head_dim;

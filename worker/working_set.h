@@ -45,7 +45,7 @@ inline int64_t recalled_bytes(const SfiOptions& options, const HeadShape& heads,
   const SketchLayout layout{heads.head_dim};
   const int64_t num_pages = count_sketched_pages(options, heads, length);
   const int64_t rows = num_pages == 0 ? 0 : layout.row(options.recall) - layout.row(0);
-  return (num_pages * layout.value_means() + rows) * int64_t{sizeof(Bf16)};
+  return (num_pages * layout.scanned_size() + rows) * int64_t{sizeof(Bf16)};
 }
 
 // How many slots of a working set are filled. Each list (a layer and KV head) has the support in an

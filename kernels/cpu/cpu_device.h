@@ -24,6 +24,7 @@ class CpuDevice : public PlainDevice {
   void weigh_candidates(const WeighArgs& call) override;
   void score_candidates(const ScoreArgs& call) override;
   void pick_candidates(const PickArgs& args) override;
+  void sketch(const SketchArgs& args) override;
   void choose_recalled(const ChooseRecalledArgs& args) override;
   void expand_recalled(const ExpandRecalledArgs& args) override;
 

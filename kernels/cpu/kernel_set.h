@@ -205,17 +205,20 @@ struct DecodeKernels {
 
 inline constexpr int kMostScannedChannels = 256;
 
-// Guesses a page's logits from its sketch, for the query heads that share it: see
+// Guesses the logits of some pages of one run, for the query heads that share their sketches: see
 // ChooseRecalledArgs.
 struct ScanArgs {
+  static constexpr int kPagesAhead = 2;
+
   SketchLayout layout;
-  const Bf16* sketch;
-  const Bf16* next;      // the sketch to fetch meanwhile
+  const Bf16* const* sketches;  // [num_pages + kPagesAhead]; the last are only fetched
+  int num_pages;
+  const Bf16* spreads;
   const float* queries;  // [num_heads][head_dim]
   const float* lse;      // [num_heads]
   int num_heads;
   float scale;
-  float* guesses;  // written: [kPageTokens], the highest of any head
+  float* guesses;  // written: [num_pages][kPageTokens], the highest of any head
 };
 
 // The rest, always in f32. The Selector's loops work on whole lines of kPageTokens.
@@ -262,10 +265,15 @@ struct VectorKernels {
   // Writes the indices of the scores that reach `least`, and returns how many.
   int64_t (*find_at_least)(const float* scores, float least, int32_t* indices);
 
+  // `rows` is a page's keys or values in f32, and is overwritten.
+  void (*sketch_half)(const SketchLayout& layout, bool of_value, float* rows, Bf16* sketch);
   void (*scan_sketch)(const ScanArgs& args);
   // highest[i] is the greatest of values[i], values[i + width] and so on. Both sizes are multiples
   // of kPageTokens.
   void (*fold_highest)(const float* values, int64_t count, int64_t width, float* highest);
+  // A value that at least `wanted` of `count` values reach, and no more unless some are equal.
+  // `count` is a multiple of kMostLanes.
+  float (*find_threshold)(const float* values, int64_t count, int64_t wanted);
   void (*expand_row)(const SketchLayout& layout, const Bf16* sketch, int token, bool of_value,
                      Bf16* to);
 

@@ -8,36 +8,36 @@
 namespace sfi::cpu {
 namespace {
 
-// Rounds the mean of `count` rows' `term`s to bf16, and writes it as that and as f32.
-template <typename Term>
-void write_means(const float* rows, int count, int64_t size, Term term, float* means, Bf16* to) {
-  std::fill_n(means, size, 0.0F);
-  for (int token = 0; token < count; ++token) {
-    for (int64_t i = 0; i < size; ++i) means[i] += term(rows[token * size + i]);
-  }
-  for (int64_t i = 0; i < size; ++i) {
-    to[i] = to_bf16(means[i] / static_cast<float>(count));
-    means[i] = to_float(to[i]);
-  }
-}
-
-// `rows` is a page's keys or values in f32, followed by room for one more row.
-void sketch_half(const SketchLayout& layout, bool of_value, float* rows, Bf16* sketch) {
-  const int64_t size = layout.head_dim;
-  float* scales = rows + kPageTokens * size;
+// Takes the means out of one channel of a page's rows, and divides it by its range.
+void sketch_channel(const SketchLayout& layout, bool of_value, int channel, float* rows,
+                    Bf16* sketch) {
+  const auto element = [&](int64_t token) -> float& {
+    return rows[token * layout.head_dim + channel];
+  };
   const int block = of_value ? kPageTokens : SketchLayout::kBlockTokens;
+  float distances = 0;
+  float farthest = SketchLayout::kLeastScale;
   for (int first = 0; first < kPageTokens; first += block) {
-    write_means(rows + first * size, block, size, std::identity(), scales,
-                sketch + layout.means(first, of_value));
+    float sum = 0;
+    for (int token = first; token < first + block; ++token) sum += element(token);
+    const Bf16 mean = to_bf16(sum / static_cast<float>(block));
+    sketch[layout.means(first, of_value) + channel] = mean;
     for (int token = first; token < first + block; ++token) {
-      for (int64_t i = 0; i < size; ++i) rows[token * size + i] -= scales[i];
+      element(token) -= to_float(mean);
+      distances += std::abs(element(token));
+      farthest = std::max(farthest, std::abs(element(token)));
     }
   }
-  write_means(
-      rows, kPageTokens, size, [](float x) { return std::abs(x); }, scales,
-      sketch + layout.spreads(of_value));
-  for (int64_t i = 0; i < size; ++i) scales[i] = std::max(SketchLayout::kLeastScale, scales[i]);
+  if (!of_value) sketch[layout.key_spreads() + channel] = to_bf16(distances / kPageTokens);
+  const float range = to_float(sketch[layout.ranges(of_value) + channel] = to_bf16(farthest));
+  for (int token = 0; token < kPageTokens; ++token) element(token) /= range;
+}
 
+// `rows` is a page's keys or values in f32.
+void sketch_half(const SketchLayout& layout, bool of_value, float* rows, Bf16* sketch) {
+  const int64_t size = layout.head_dim;
+  for (int channel = 0; channel < size; ++channel)
+    sketch_channel(layout, of_value, channel, rows, sketch);
   for (int token = 0; token < kPageTokens; ++token) {
     float* row = rows + token * size;
     for (int64_t byte = 0; !of_value && byte < size / 8; ++byte) {
@@ -46,15 +46,12 @@ void sketch_half(const SketchLayout& layout, bool of_value, float* rows, Bf16* s
       reinterpret_cast<uint8_t*>(sketch)[byte * kPageTokens + token] = static_cast<uint8_t>(signs);
     }
     float farthest = SketchLayout::kLeastScale;
-#pragma omp simd reduction(max : farthest)
     for (int64_t i = 0; i < size; ++i) {
-      row[i] /= scales[i];
       farthest = std::max(farthest, std::abs(row[i]));
     }
     const float step = to_float(sketch[layout.step(token, of_value)] =
-                                    to_bf16(farthest / SketchLayout::kHalfCodes));
+                                    to_bf16(farthest / SketchLayout::kMostSteps));
     auto* codes = reinterpret_cast<uint8_t*>(sketch + layout.codes(token, of_value));
-#pragma omp simd
     for (int64_t i = 0; i < size / 2; ++i) {
       codes[i] = static_cast<uint8_t>(SketchLayout::code_of(row[i] / step) |
                                       SketchLayout::code_of(row[size / 2 + i] / step) << 4);
@@ -63,12 +60,12 @@ void sketch_half(const SketchLayout& layout, bool of_value, float* rows, Bf16* s
 }
 
 // One query head's guesses for a page, of which `best` keeps each token's highest.
-void guess_logits(const SketchLayout& layout, const Bf16* sketch, const float* query, float scale,
-                  float lse, float* best) {
+void guess_logits(const SketchLayout& layout, const Bf16* sketch, const Bf16* spreads,
+                  const float* query, float scale, float lse, float* best) {
   std::vector<float> weights(layout.head_dim);
   float largest = SketchLayout::kLeastScale;
   for (int i = 0; i < layout.head_dim; ++i) {
-    weights[i] = query[i] * to_float(sketch[layout.key_spreads() + i]);
+    weights[i] = query[i] * to_float(spreads[i]);
     largest = std::max(largest, std::abs(weights[i]));
   }
   for (float& weight : weights)
@@ -88,13 +85,13 @@ void guess_logits(const SketchLayout& layout, const Bf16* sketch, const float* q
 void expand_row(const SketchLayout& layout, const Bf16* sketch, int token, bool of_value,
                 Bf16* to) {
   const Bf16* means = sketch + layout.means(token, of_value);
-  const Bf16* spreads = sketch + layout.spreads(of_value);
+  const Bf16* ranges = sketch + layout.ranges(of_value);
   const auto* codes = reinterpret_cast<const uint8_t*>(sketch + layout.codes(token, of_value));
   const float step = to_float(sketch[layout.step(token, of_value)]);
   const int half = layout.head_dim / 2;
   for (int i = 0; i < layout.head_dim; ++i) {
     const float steps = SketchLayout::steps_of(i < half ? codes[i] & 15 : codes[i - half] >> 4);
-    to[i] = to_bf16(to_float(means[i]) + to_float(spreads[i]) * step * steps);
+    to[i] = to_bf16(to_float(means[i]) + to_float(ranges[i]) * step * steps);
   }
 }
 
@@ -104,7 +101,7 @@ void PlainDevice::sketch(const SketchArgs& args) {
   const int64_t size = args.heads.head_dim;
   threads_.for_each(args.moves.size(), [&](int64_t index, Scratch& scratch) {
     const KvMove& move = args.moves.address()[index];
-    float* rows = scratch.get((kPageTokens + 1) * size);
+    float* rows = scratch.get(kPageTokens * size);
     for (const bool of_value : {false, true}) {
       const Bf16* row =
           args.from.data.address() + move.from + (of_value ? args.from.value_offset : 0);
@@ -125,7 +122,7 @@ void PlainDevice::choose_recalled(const ChooseRecalledArgs& args) {
     std::vector<float> guesses(int64_t{row.num_pages} * kPageTokens, -INFINITY);
     for (int32_t page = 0; page < row.num_pages; ++page) {
       for (int64_t head = 0; head < layer.heads.group_size(); ++head) {
-        guess_logits(layer.places.layout, layer.sketch(task, page),
+        guess_logits(layer.places.layout, layer.sketch(task, page), args.spreads_of(task, page),
                      args.queries_of(task) + head * layer.heads.head_dim, args.scale,
                      args.lse_of(task)[head], &guesses[int64_t{page} * kPageTokens]);
       }

@@ -39,6 +39,24 @@ std::vector<ScanPart> cut_scans(const RecallLayer& layer, int num_threads) {
   return parts;
 }
 
+void guess_logits(const VectorKernels& kernels, const ChooseRecalledArgs& args,
+                  const ScanPart& part, float* guesses) {
+  constexpr int32_t kRun = ChooseRecalledArgs::kRunPages;
+  const RecallLayer& layer = args.layer;
+  std::array<const Bf16*, kMostScanPages + ScanArgs::kPagesAhead> sketches;
+  for (int32_t i = 0; i < part.num_pages + ScanArgs::kPagesAhead; ++i)
+    sketches[i] = layer.sketch(part.task, part.first_page + std::min(i, part.num_pages - 1));
+  for (int32_t done = 0; done < part.num_pages;) {
+    const int32_t page = part.first_page + done;
+    const int32_t count = std::min(kRun - page % kRun, part.num_pages - done);
+    kernels.scan_sketch({layer.places.layout, &sketches[done], count,
+                         args.spreads_of(part.task, page), args.queries_of(part.task),
+                         args.lse_of(part.task), layer.heads.group_size(), args.scale,
+                         guesses + int64_t{done} * kPageTokens});
+    done += count;
+  }
+}
+
 // The guesses are folded into a few times as many maxima as are wanted. At least `count` guesses
 // reach the maximum that ranks there, and few more do.
 void scan_part(const VectorKernels& kernels, const ChooseRecalledArgs& args, ScanPart& part,
@@ -49,38 +67,65 @@ void scan_part(const VectorKernels& kernels, const ChooseRecalledArgs& args, Sca
   const int64_t width = round_up(int64_t{2} * row.count, kPageTokens);
   float* guesses = scratch.get(size + width);
   float* maxima = guesses + size;
-  ScanArgs scan{.layout = layer.places.layout,
-                .next = layer.sketch(part.task, part.first_page),
-                .queries = args.queries_of(part.task),
-                .lse = args.lse_of(part.task),
-                .num_heads = layer.heads.group_size(),
-                .scale = args.scale};
-  for (int32_t page = 0; page < part.num_pages; ++page) {
-    scan.sketch = std::exchange(
-        scan.next,
-        layer.sketch(part.task, part.first_page + std::min(page + 1, part.num_pages - 1)));
-    scan.guesses = guesses + int64_t{page} * kPageTokens;
-    kernels.scan_sketch(scan);
-  }
+  guess_logits(kernels, args, part, guesses);
   const int32_t first = part.first_page * kPageTokens;
   // Positions outside the part land just past its guesses, which saves a branch.
   for (const int32_t position : std::span(layer.support(part.task), row.num_support))
     guesses[std::min<int64_t>(static_cast<uint32_t>(position - first), size)] = -INFINITY;
 
   kernels.fold_highest(guesses, size, width, maxima);
-  std::replace_if(maxima, maxima + width, [](float x) { return std::isnan(x); }, -INFINITY);
-  std::nth_element(maxima, maxima + row.count - 1, maxima + width, std::greater());
+  const float least = kernels.find_threshold(maxima, width, row.count);
   std::array<int32_t, kPageTokens> found{};
   part.best.reserve(width);
   for (int32_t start = 0; start < size; start += kPageTokens) {
-    const int64_t count =
-        kernels.find_at_least(guesses + start, maxima[row.count - 1], found.data());
+    const int64_t count = kernels.find_at_least(guesses + start, least, found.data());
     for (const int32_t at : std::span(found).first(count))
       part.best.push_back(rank_candidate(guesses[start + at], first + start + at));
   }
 }
 
+// As keep_best, which then has only equal scores left to decide between.
+void keep_highest(const VectorKernels& kernels, std::vector<RankedCandidate>& ranked, int32_t count,
+                  Scratch& scratch) {
+  const int64_t size = round_up(std::ssize(ranked), kMostLanes);
+  float* scores = scratch.get(size);
+  std::fill(std::ranges::transform(ranked, scores, score_of).out, scores + size, -INFINITY);
+  const float least = kernels.find_threshold(scores, size, count);
+  size_t kept = 0;
+  for (const RankedCandidate candidate : ranked) {
+    ranked[kept] = candidate;
+    kept += size_t{score_of(candidate) >= least};
+  }
+  ranked.resize(kept);
+  keep_best(ranked, count);
+}
+
 }  // namespace
+
+void CpuDevice::sketch(const SketchArgs& args) {
+  const int64_t size = args.heads.head_dim;
+  if (!has_tuned_recall(args.heads)) {
+    PlainDevice::sketch(args);
+    return;
+  }
+  threads().for_each(args.moves.size(), [&](int64_t index, Scratch& scratch) {
+    const KvMove& move = args.moves.address()[index];
+    float* rows = scratch.get(kPageTokens * size);
+    for (const bool of_value : {false, true}) {
+      const Bf16* row =
+          args.from.data.address() + move.from + (of_value ? args.from.value_offset : 0);
+      for (int token = 0; token < kPageTokens; ++token, row += args.token_stride) {
+        if (args.heads.kv_type == KvType::int8) {
+          kernels_.vector.int8_to_floats(row, size, rows + token * size);
+        } else {
+          kernels_.vector.f32.to_words(DType::bf16, row, size, rows + token * size);
+        }
+      }
+      kernels_.vector.sketch_half({args.heads.head_dim}, of_value, rows,
+                                  args.to.address() + move.to);
+    }
+  });
+}
 
 void CpuDevice::choose_recalled(const ChooseRecalledArgs& args) {
   const RecallLayer& layer = args.layer;
@@ -92,12 +137,13 @@ void CpuDevice::choose_recalled(const ChooseRecalledArgs& args) {
   threads().for_each(std::ssize(parts), [&](int64_t index, Scratch& scratch) {
     scan_part(kernels_.vector, args, parts[index], scratch);
   });
-  threads().for_each(layer.num_tasks(), [&](int64_t task, Scratch&) {
+  threads().for_each(layer.num_tasks(), [&](int64_t task, Scratch& scratch) {
+    const int32_t count = layer.row_of(task).count;
     std::vector<RankedCandidate> best;
     for (const ScanPart& part : std::ranges::equal_range(parts, task, {}, &ScanPart::task))
       best.insert(best.end(), part.best.begin(), part.best.end());
-    keep_best(best, layer.row_of(task).count);
-    best.resize(layer.row_of(task).count);
+    keep_highest(kernels_.vector, best, count, scratch);
+    best.resize(count);
     std::ranges::copy(best, layer.chosen_of(task));
   });
 }
@@ -125,7 +171,7 @@ void CpuDevice::expand_recalled(const ExpandRecalledArgs& args) {
       const int32_t position = args.position(task, index);
       const Bf16* sketch = sketches[index - first] = layer.sketch(task, position / kPageTokens);
       prefetch(sketch + layout.means(position % kPageTokens, false), layout.head_dim);
-      prefetch(sketch + layout.key_spreads(), layout.row(0) - layout.key_spreads());
+      prefetch(sketch + layout.scanned_size(), layout.row(0) - layout.scanned_size());
       prefetch(sketch + layout.row(position % kPageTokens), layout.row(1) - layout.row(0));
     }
     for (int32_t index = first; index < end; ++index) {

@@ -72,8 +72,10 @@ std::optional<VectorKernels> vector_kernels() {
       .suppress = suppress,
       .push_apart = push_apart,
       .find_at_least = find_at_least,
+      .sketch_half = sketch_half,
       .scan_sketch = scan_sketch,
       .fold_highest = fold_highest,
+      .find_threshold = find_threshold,
       .expand_row = expand_row,
       .read = read,
   };

@@ -13,13 +13,14 @@ constexpr SignBytes kSignBytes;
 constexpr SignHalves kSignHalves;
 constexpr int64_t kScanTokens = hn::MaxLanes(kSignBytes);
 constexpr int kMostScanHeads = 4;
+constexpr int64_t kLinesAhead = ceil_div(kScanTokens * 21 / 8, kCacheLineBytes);
 
-// One query head's guess for a token is offsets[its block] + factor * (its sum of entries).
+// One query head's guess for a token is the logit of its block's means, plus `offset`, plus
+// `factor` times its sum of entries.
 struct ScanTables {
   // The table of channels 16m + 4j to 16m + 4j + 3 starts at entries[j][16m].
   alignas(64) uint8_t entries[4][kMostScannedChannels];
-  float offsets[SketchLayout::kBlocks];
-  float factor;
+  float offset, factor;
 };
 
 // [half of eight channels][channel of that half][entry]: where that entry finds its term, in a line
@@ -34,17 +35,10 @@ constexpr auto kTermPlaces = [] {
 HWY_INLINE void make_scan_tables(const ScanArgs& args, int head, ScanTables& tables) {
   const SketchLayout& layout = args.layout;
   const float* query = args.queries + int64_t{head} * layout.head_dim;
-  const Bf16* spreads = args.sketch + layout.key_spreads();
+  const Bf16* spreads = args.spreads;
   Vec largest = splat(SketchLayout::kLeastScale);
-  Vec of_means[SketchLayout::kBlocks];
-  for (Vec& sum : of_means) sum = splat(0);
-  for (int64_t i = 0; i < layout.head_dim; i += kLanes) {
+  for (int64_t i = 0; i < layout.head_dim; i += kLanes)
     largest = hn::Max(largest, hn::Abs(load(query + i) * load(spreads + i)));
-    for (int64_t block = 0; block < SketchLayout::kBlocks; ++block) {
-      const Bf16* means = args.sketch + layout.key_means() + block * layout.head_dim;
-      of_means[block] = hn::MulAdd(load(query + i), load(means + i), of_means[block]);
-    }
-  }
   const float unit = max_of(largest) / ChooseRecalledArgs::kMostWeight;
   const Vec per_unit = splat(ChooseRecalledArgs::kMostWeight / max_of(largest));
   alignas(64) int8_t weights[kMostScannedChannels] = {};
@@ -56,10 +50,7 @@ HWY_INLINE void make_scan_tables(const ScanArgs& args, int head, ScanTables& tab
     sizes = sizes + hn::Abs(hn::ConvertTo(kFloats, whole));
   }
   tables.factor = 2 * unit * args.scale;
-  for (int block = 0; block < SketchLayout::kBlocks; ++block) {
-    tables.offsets[block] =
-        args.scale * sum_of(hn::NegMulAdd(sizes, splat(unit), of_means[block])) - args.lse[head];
-  }
+  tables.offset = -args.scale * unit * sum_of(sizes) - args.lse[head];
 
   const hn::RebindToSigned<SignBytes> signed_bytes;
   for (int64_t i = 0; i < layout.head_dim; i += kScanTokens) {
@@ -80,28 +71,60 @@ HWY_INLINE void make_scan_tables(const ScanArgs& args, int head, ScanTables& tab
   }
 }
 
-// Raises `best`, which for each vector of tokens is [token % 4][token / 4], to these heads'
-// guesses.
+// For each head and block: all of a guess that does not depend on the signs.
 template <int kHeads>
-HWY_INLINE void scan_heads(const ScanArgs& args, int first_head, float* best, Prefetcher& ahead) {
-  ScanTables tables[kHeads];
-  for (int head = 0; head < kHeads; ++head) make_scan_tables(args, first_head + head, tables[head]);
+HWY_INLINE void find_offsets(const ScanArgs& args, int first_head, const Bf16* sketch,
+                             const ScanTables* tables, float (*offsets)[SketchLayout::kBlocks]) {
+  const int64_t size = args.layout.head_dim;
+  Vec sums[kHeads][SketchLayout::kBlocks];
+  for (auto& of_head : sums) {
+    for (Vec& sum : of_head) sum = splat(0);
+  }
+  for (int64_t i = 0; i < size; i += kLanes) {
+    for (int64_t block = 0; block < SketchLayout::kBlocks; ++block) {
+      const Vec means = load(sketch + args.layout.key_means() + block * size + i);
+      for (int head = 0; head < kHeads; ++head) {
+        sums[head][block] = hn::MulAdd(load(args.queries + (first_head + head) * size + i), means,
+                                       sums[head][block]);
+      }
+    }
+  }
+  for (int head = 0; head < kHeads; ++head) {
+    const Four logits = sums_of(sums[head][0], sums[head][1], sums[head][2], sums[head][3]);
+    hn::StoreU(hn::MulAdd(logits, hn::Set(kFour, args.scale), hn::Set(kFour, tables[head].offset)),
+               kFour, offsets[head]);
+  }
+}
+
+// Raises a page's guesses, which for each vector of tokens are [token % 4][token / 4], to those of
+// these heads.
+template <int kHeads>
+HWY_INLINE void scan_page(const ScanArgs& args, int first_head, int64_t page,
+                          const ScanTables* tables) {
+  float offsets[kHeads][SketchLayout::kBlocks];
+  find_offsets<kHeads>(args, first_head, args.sketches[page], tables, offsets);
   const auto low_bits = hn::Set(kSignBytes, 15);
-  Prefetcher prefetcher = ahead;
+  const int64_t size = args.layout.head_dim;
+  float* best = args.guesses + page * kPageTokens;
+  const auto* ahead =
+      reinterpret_cast<const std::byte*>(args.sketches[page + ScanArgs::kPagesAhead]);
   for (int64_t token = 0; token < kPageTokens; token += kScanTokens) {
     // A pair of tokens' sums, the odd one's 256 times; and the odd one's alone.
     hn::Vec<SignHalves> pairs[kHeads], odd[kHeads];
     for (int head = 0; head < kHeads; ++head) pairs[head] = odd[head] = hn::Zero(kSignHalves);
-    const uint8_t* signs = reinterpret_cast<const uint8_t*>(args.sketch) + token;
-    for (int64_t i = 0; i < args.layout.head_dim; i += 16, signs += int64_t{2} * kPageTokens) {
+    const uint8_t* signs = reinterpret_cast<const uint8_t*>(args.sketches[page]) + token;
+    for (int64_t i = 0; i < size; i += 16, signs += int64_t{2} * kPageTokens) {
       hn::Vec<SignBytes> nibbles[4];
       for (int64_t half = 0; half < 2; ++half) {
         const auto bytes = hn::LoadU(kSignBytes, signs + half * kPageTokens);
         const auto shifted = hn::ShiftRight<4>(hn::BitCast(kSignHalves, bytes));
         nibbles[2 * half] = bytes & low_bits;
         nibbles[2 * half + 1] = hn::BitCast(kSignBytes, shifted) & low_bits;
-        prefetcher.step();
       }
+      // In all, this fetches the bytes that the later scan reads: 21 for each 16 of the signs.
+      for (int64_t line = 0; line < kLinesAhead; ++line)
+        __builtin_prefetch(ahead + line * kCacheLineBytes);
+      ahead += kScanTokens * 21 / 8;
       for (int head = 0; head < kHeads; ++head) {
         const auto entry = [&](int j) HWY_ATTR {
           return hn::TableLookupBytes(hn::LoadDup128(kSignBytes, tables[head].entries[j] + i),
@@ -118,32 +141,32 @@ HWY_INLINE void scan_heads(const ScanArgs& args, int first_head, float* best, Pr
         const auto both = hn::BitCast(
             kWords, part % 2 == 0 ? pairs[head] - hn::ShiftLeft<8>(odd[head]) : odd[head]);
         const auto own = part < 2 ? both & hn::Set(kWords, 0xFFFF) : hn::ShiftRight<16>(both);
-        highest = hn::Max(
-            highest,
-            hn::MulAdd(hn::ConvertTo(kFloats, hn::BitCast(kInts, own)), splat(tables[head].factor),
-                       splat(tables[head].offsets[token / SketchLayout::kBlockTokens])));
+        highest =
+            hn::Max(highest, hn::MulAdd(hn::ConvertTo(kFloats, hn::BitCast(kInts, own)),
+                                        splat(tables[head].factor),
+                                        splat(offsets[head][token / SketchLayout::kBlockTokens])));
       }
       store(highest, best + token + part * kLanes);
     }
   }
-  ahead = prefetcher;
+}
+
+template <int kHeads>
+HWY_NOINLINE void scan_heads(const ScanArgs& args, int first_head) {
+  ScanTables tables[kHeads];
+  for (int head = 0; head < kHeads; ++head) make_scan_tables(args, first_head + head, tables[head]);
+  for (int page = 0; page < args.num_pages; ++page)
+    scan_page<kHeads>(args, first_head, page, tables);
 }
 
 inline void scan_sketch(const ScanArgs& args) {
-  // The first pass over the signs fetches all that the next scan reads, twice over at most.
-  const int64_t num_steps = kPageTokens / kScanTokens * args.layout.head_dim / 8;
-  const int64_t bytes = args.layout.value_means() * int64_t{sizeof(Bf16)};
-  Prefetcher ahead{args.next, std::min(bytes / num_steps, kCacheLineBytes)};
-  for (int64_t at = ahead.stride * num_steps; at < bytes; at += kCacheLineBytes)
-    __builtin_prefetch(reinterpret_cast<const std::byte*>(args.next) + at);
   for (int first = 0; first < args.num_heads; first += kMostScanHeads) {
     boost::mp11::mp_with_index<kMostScanHeads>(
-        std::min(args.num_heads - first, kMostScanHeads) - 1, [&](auto index) HWY_ATTR {
-          scan_heads<decltype(index)::value + 1>(args, first, args.guesses, ahead);
-        });
-    ahead = {args.sketch, 0};
+        std::min(args.num_heads - first, kMostScanHeads) - 1,
+        [&](auto index) HWY_ATTR { scan_heads<decltype(index)::value + 1>(args, first); });
   }
-  for (float* at = args.guesses; at < args.guesses + kPageTokens; at += kScanTokens) {
+  for (float* at = args.guesses; at < args.guesses + int64_t{args.num_pages} * kPageTokens;
+       at += kScanTokens) {
     const Vec parts[] = {load(at), load(at + kLanes), load(at + 2 * kLanes), load(at + 3 * kLanes)};
     hn::StoreInterleaved4(parts[0], parts[1], parts[2], parts[3], kFloats, at);
   }
@@ -157,21 +180,104 @@ inline void fold_highest(const float* values, int64_t count, int64_t width, floa
   }
 }
 
+// By bisection, on scores as ordered integers.
+inline float find_threshold(const float* values, int64_t count, int64_t wanted) {
+  RankedCandidate low = rank_candidate(-INFINITY, 0) >> 32;
+  RankedCandidate high = rank_candidate(INFINITY, 0) >> 32;
+  while (low < high) {
+    const RankedCandidate middle = (low + high + 1) / 2;
+    const Vec least = splat(score_of(middle << 32));
+    int64_t reached = 0;
+    for (int64_t i = 0; i < count; i += kLanes)
+      reached += static_cast<int64_t>(hn::CountTrue(kFloats, hn::Ge(load(values + i), least)));
+    if (reached >= wanted) low = middle;
+    if (reached <= wanted) high = reached == wanted ? middle : middle - 1;
+  }
+  return score_of(low << 32);
+}
+
+// Rounds to nearest, and returns what it stored. NaN may not stay NaN.
+HWY_INLINE Vec store_bf16(Vec value, Bf16* to) {
+  const auto bits = hn::BitCast(kWords, value);
+  const auto to_even = (hn::ShiftRight<16>(bits) & hn::Set(kWords, 1)) + hn::Set(kWords, 0x7FFF);
+  const auto rounded = hn::ShiftRight<16>(bits + to_even);
+  const hn::Rebind<uint16_t, Floats> narrow;
+  hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(kInts, rounded)), narrow, &to->bits);
+  return hn::BitCast(kFloats, hn::ShiftLeft<16>(rounded));
+}
+
+// Takes the means out of `rows`, and divides them by the ranges.
+HWY_INLINE void sketch_channels(const SketchLayout& layout, bool of_value, float* rows,
+                                Bf16* sketch) {
+  const int64_t size = layout.head_dim;
+  const int block = of_value ? kPageTokens : SketchLayout::kBlockTokens;
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Vec distances = splat(0);
+    Vec farthest = splat(SketchLayout::kLeastScale);
+    for (int first = 0; first < kPageTokens; first += block) {
+      Vec sum = splat(0);
+      for (int token = first; token < first + block; ++token)
+        sum = sum + load(rows + token * size + i);
+      const Vec mean = store_bf16(sum / splat(static_cast<float>(block)),
+                                  sketch + layout.means(first, of_value) + i);
+      for (int token = first; token < first + block; ++token) {
+        const Vec distance = load(rows + token * size + i) - mean;
+        store(distance, rows + token * size + i);
+        distances = distances + hn::Abs(distance);
+        farthest = hn::Max(hn::Abs(distance), farthest);
+      }
+    }
+    if (!of_value) store_bf16(distances / splat(kPageTokens), sketch + layout.key_spreads() + i);
+    const Vec range = store_bf16(farthest, sketch + layout.ranges(of_value) + i);
+    for (int token = 0; token < kPageTokens; ++token)
+      store(load(rows + token * size + i) / range, rows + token * size + i);
+  }
+}
+
+inline void sketch_half(const SketchLayout& layout, bool of_value, float* rows, Bf16* sketch) {
+  sketch_channels(layout, of_value, rows, sketch);
+  const int64_t half = layout.head_dim / 2;
+  for (int token = 0; token < kPageTokens; ++token, rows += layout.head_dim) {
+    Vec farthest = splat(SketchLayout::kLeastScale);
+    for (int64_t first = 0; first < layout.head_dim; first += 16) {
+      uint64_t signs = 0;
+      for (int64_t i = 0; i < 16; i += kLanes) {
+        const Vec own = load(rows + first + i);
+        farthest = hn::Max(hn::Abs(own), farthest);
+        uint64_t bits = 0;
+        hn::StoreMaskBits(kFloats, own > splat(0), reinterpret_cast<uint8_t*>(&bits));
+        signs |= bits << i;
+      }
+      if (of_value) continue;
+      uint8_t* bytes = reinterpret_cast<uint8_t*>(sketch) + first / 8 * kPageTokens + token;
+      bytes[0] = static_cast<uint8_t>(signs);
+      bytes[kPageTokens] = static_cast<uint8_t>(signs >> 8);
+    }
+    const Vec step = splat(to_float(sketch[layout.step(token, of_value)] =
+                                        to_bf16(max_of(farthest) / SketchLayout::kMostSteps)));
+    const auto code_at = [&](int64_t i) HWY_ATTR {
+      const Vec steps = hn::Max(hn::Floor(load(rows + i) / step), splat(-SketchLayout::kHalfCodes));
+      return hn::Min(steps, splat(SketchLayout::kHalfCodes - 1)) + splat(SketchLayout::kHalfCodes);
+    };
+    const hn::Rebind<uint8_t, Floats> narrow;
+    auto* codes = reinterpret_cast<uint8_t*>(sketch + layout.codes(token, of_value));
+    for (int64_t i = 0; i < half; i += kLanes) {
+      const Vec both = hn::MulAdd(code_at(half + i), splat(16), code_at(i));
+      hn::StoreU(hn::DemoteTo(narrow, hn::NearestInt(both)), narrow, codes + i);
+    }
+  }
+}
+
 inline void expand_row(const SketchLayout& layout, const Bf16* sketch, int token, bool of_value,
                        Bf16* to) {
   const Bf16* means = sketch + layout.means(token, of_value);
-  const Bf16* spreads = sketch + layout.spreads(of_value);
+  const Bf16* ranges = sketch + layout.ranges(of_value);
   const auto* codes = reinterpret_cast<const uint8_t*>(sketch + layout.codes(token, of_value));
   const Vec step = splat(to_float(sketch[layout.step(token, of_value)]));
   const int64_t half = layout.head_dim / 2;
   const auto expand = [&](hn::Vec<Ints> code, int64_t at) HWY_ATTR {
     const Vec steps = hn::ConvertTo(kFloats, code) + splat(SketchLayout::steps_of(0));
-    const auto bits =
-        hn::BitCast(kWords, hn::MulAdd(load(spreads + at) * step, steps, load(means + at)));
-    const auto to_even = (hn::ShiftRight<16>(bits) & hn::Set(kWords, 1)) + hn::Set(kWords, 0x7FFF);
-    const hn::Rebind<uint16_t, Floats> narrow;
-    hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(kInts, hn::ShiftRight<16>(bits + to_even))), narrow,
-               &to[at].bits);
+    store_bf16(hn::MulAdd(load(ranges + at) * step, steps, load(means + at)), to + at);
   };
   for (int64_t i = 0; i < half; i += kLanes) {
     const auto both = hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint8_t, Floats>(), codes + i));

@@ -36,7 +36,9 @@ template <int kDim>
 class PageScan {
  public:
   __device__ PageScan(const ChooseRecalledArgs& args, int page)
-      : args_(args), sketch_(args.layer.sketch(blockIdx.x, page)) {}
+      : args_(args),
+        sketch_(args.layer.sketch(blockIdx.x, page)),
+        spreads_(args.spreads_of(blockIdx.x, page)) {}
 
   __device__ void run(float* guesses) {
     SFI_UNROLL
@@ -56,16 +58,16 @@ class PageScan {
   __device__ static bool has_channels() { return lane_index() < kDim / 4; }
   __device__ static auto& tables() { return shared_memory<SignTables>().of_warps[warp_index()]; }
 
-  __device__ float4 own_of(int offset) const {
+  __device__ static float4 own_of(const Bf16* line) {
     if (!has_channels()) return {};
-    const uint2 pairs = *reinterpret_cast<const uint2*>(sketch_ + offset + 4 * lane_index());
+    const uint2 pairs = *reinterpret_cast<const uint2*>(line + 4 * lane_index());
     return {low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y)};
   }
 
   // Heads past the group's end repeat its last.
   __device__ void make_tables(int first_head) {
     const SketchLayout layout{kDim};
-    const float4 spreads = own_of(layout.key_spreads());
+    const float4 spreads = own_of(spreads_);
     uint32_t above[4] = {}, below[4] = {};
     SFI_UNROLL
     for (int byte = 0; byte < kWordHeads; ++byte) {
@@ -90,7 +92,7 @@ class PageScan {
       factors_[byte] = 2 * unit * args_.scale;
       SFI_UNROLL
       for (int block = 0; block < SketchLayout::kBlocks; ++block) {
-        const float4 m = own_of(layout.key_means() + block * kDim);
+        const float4 m = own_of(sketch_ + layout.key_means() + block * kDim);
         const float sum =
             warp_reduce(q.x * m.x + q.y * m.y + q.z * m.z + q.w * m.w - sizes * unit, Add());
         if (block == lane_index() * kLaneTokens / SketchLayout::kBlockTokens)
@@ -139,6 +141,7 @@ class PageScan {
 
   const ChooseRecalledArgs& args_;
   const Bf16* sketch_;
+  const Bf16* spreads_;
   float factors_[kWordHeads] = {}, offsets_[kWordHeads] = {};
   float best_[kLaneTokens] = {};
 };

@@ -23,7 +23,7 @@ class SketchMaker {
 
   __device__ void run() const {
     if (thread_index() < kDim) write_channel(thread_index());
-    __syncthreads();  // the means and spreads are written
+    __syncthreads();  // the means and ranges are written
     for (int token = warp_index(); token < kPageTokens; token += kThreads / kWarpSize)
       write_row(token);
   }
@@ -43,15 +43,20 @@ class SketchMaker {
   __device__ void write_channel(int channel) const {
     const int block = of_value_ ? kPageTokens : SketchLayout::kBlockTokens;
     float distances = 0;
+    float farthest = SketchLayout::kLeastScale;
     for (int first = 0; first < kPageTokens; first += block) {
       float sum = 0;
       for (int token = first; token < first + block; ++token) sum += element(token, channel);
       const Bf16 mean = rounded(sum / static_cast<float>(block));
       sketch_[layout().means(first, of_value_) + channel] = mean;
-      for (int token = first; token < first + block; ++token)
-        distances += fabsf(element(token, channel) - widened(mean));
+      for (int token = first; token < first + block; ++token) {
+        const float distance = fabsf(element(token, channel) - widened(mean));
+        distances += distance;
+        farthest = fmaxf(farthest, distance);
+      }
     }
-    sketch_[layout().spreads(of_value_) + channel] = rounded(distances / kPageTokens);
+    if (!of_value_) sketch_[layout().key_spreads() + channel] = rounded(distances / kPageTokens);
+    sketch_[layout().ranges(of_value_) + channel] = rounded(farthest);
   }
 
   __device__ void write_row(int token) const {
@@ -61,16 +66,15 @@ class SketchMaker {
     for (int j = 0; j < kCount; ++j) {
       const int channel = channel_of(j);
       x[j] = element(token, channel) - widened(sketch_[layout().means(token, of_value_) + channel]);
+      x[j] /= widened(sketch_[layout().ranges(of_value_) + channel]);
       const unsigned signs = __ballot_sync(kWholeWarp, x[j] > 0);
       if (!of_value_ && lane_index() % 8 == 0) {
         reinterpret_cast<uint8_t*>(sketch_)[channel / 8 * kPageTokens + token] =
             static_cast<uint8_t>(signs >> lane_index());
       }
-      x[j] /=
-          fmaxf(widened(sketch_[layout().spreads(of_value_) + channel]), SketchLayout::kLeastScale);
       farthest = fmaxf(farthest, fabsf(x[j]));
     }
-    const Bf16 step = rounded(warp_reduce(farthest, Max()) / SketchLayout::kHalfCodes);
+    const Bf16 step = rounded(warp_reduce(farthest, Max()) / SketchLayout::kMostSteps);
     if (lane_index() == 0) sketch_[layout().step(token, of_value_)] = step;
     auto* codes = reinterpret_cast<uint8_t*>(sketch_ + layout().codes(token, of_value_));
     SFI_UNROLL
@@ -111,7 +115,7 @@ __global__ void expand_kernel(const __grid_constant__ ExpandRecalledArgs args) {
     const float steps = SketchLayout::steps_of(i < half ? codes[i] & 15 : codes[i - half] >> 4);
     args.target(blockIdx.x, index, of_value)[i] =
         rounded(widened(sketch[layout.means(token, of_value) + i]) +
-                widened(sketch[layout.spreads(of_value) + i]) * step * steps);
+                widened(sketch[layout.ranges(of_value) + i]) * step * steps);
   }
 }
 

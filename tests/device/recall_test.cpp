@@ -136,7 +136,7 @@ TEST_P(Recalling, FindsTheKeysThatTheHeadsLookForUnlessTheSupportHasThem) {
   EXPECT_TRUE(found.contains(1000) && found.contains(31) && !found.contains(30));
 }
 
-// Four bits over about five spreads should err by a tenth of a channel's size.
+// Four bits over under four times a channel's size should err by under a tenth of it.
 TEST_P(Recalling, ExpandedRowsAreNearTheStoredOnes) {
   for (const HeadShape& heads : {HeadShape{2, 2, 64, KvType::int8}, {1, 1, 128}}) {
     Bench bench(GetParam());

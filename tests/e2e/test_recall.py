@@ -1,0 +1,62 @@
+"""Fast steps that look up dropped tokens in a sketch of the context."""
+
+import json
+import random
+
+import pytest
+
+from support.cuda import needs_cuda
+from support.jobs import ended, probe_body, submit, text_of
+from support.probe import make_case
+from support.processes import EMULATED, Server, run
+
+# Without recall, the probe's answer needs a refresh for each of its parts.
+NO_REFRESH = ["--mode", "sfi", "--min-gap", 1000, "--max-gap", 1000, "--budget", 64]
+ON_DISK = ["--kv-device", "4MiB", "--kv-disk", "64MiB"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "env"),
+    [
+        (1, [], {}),
+        (3, ["--kv-dtype", "int8"], {}),
+        (1, ON_DISK, {}),
+        pytest.param(2, ["--device", "cuda"], EMULATED, marks=[needs_cuda, pytest.mark.heavy]),
+    ],
+)
+def test_recall_finds_what_a_stale_support_lacks(probe_model, ranks, flags, env):
+    case = make_case(3000 if env else 8192, seed=ranks)
+    with Server(probe_model, *NO_REFRESH, "--recall", 1024, *flags, ranks=ranks, env=env) as server:
+        cold, cached = (server.complete(case["prompt"], max_tokens=100) for _ in range(2))
+        without = server.complete(case["prompt"], max_tokens=100, sfi={"recall": 0})
+    assert cached["usage"]["prompt_tokens_details"]["cached_tokens"] > 2000
+    for reply in (cold, cached):
+        assert reply["choices"][0]["text"] == case["answer"]
+        assert (reply["sfi"]["recall"], reply["sfi"]["slow_steps"]) == (1024, 1)
+    assert without["sfi"]["recall"] == 0
+    assert without["choices"][0]["text"] != case["answer"]
+
+
+def test_a_job_keeps_its_own_recall(probe_model):
+    case = make_case(4096, seed=0)
+    with Server(probe_model, *NO_REFRESH, "--recall", 1024) as server:
+        with_it = ended(server, submit(server, probe_body(case)))
+        without = ended(server, submit(server, probe_body(case) | {"sfi": {"recall": 0}}))
+    assert text_of(with_it) == case["answer"] != text_of(without)
+    assert [job["result"]["sfi"]["recall"] for job in (with_it, without)] == [1024, 0]
+
+
+def test_eval_compares_on_dense_answers(random_model, tmp_path):
+    (tmp_path / "text").write_text("".join(random.Random(0).choices("abcdefgh  \n", k=3000)))
+    sizes = ["--context", 2560, "--documents", 1, "--tokens", 0, "--answer-tokens", 1]
+    others = ["--compare", '{"recall":1024}', "--compare", '{"budget":4096}']
+    flags = [*sizes, "--questions", 0, "--budget", 16, *others, "--no-controls", "--json"]
+    result = run("eval", "--model", random_model, "-f", tmp_path / "text", *flags)
+    assert result.returncode == 0, result.stderr
+    variants = json.loads(result.stdout)["variants"]
+    dense, stale, recalling, whole = (variant["answers"] for variant in variants)
+    assert variants[0]["fidelity"] is None
+    assert dense["passages"] == 5
+    assert dense["tokens"] == stale["tokens"] == recalling["tokens"] > 100
+    assert dense["kl"]["mean"] == 0
+    assert whole["kl"]["mean"] < recalling["kl"]["mean"] < stale["kl"]["mean"] / 2
