@@ -100,6 +100,16 @@ struct RecallRow {
   int32_t num_support = 0;
   int32_t num_pages = 0;  // of the context, that the sketch has
   int32_t count = 0;      // to recall. Each list has at least so many tokens outside its support.
+  // Sums over the earlier rows. They place this row in buffers that all rows share, so that one
+  // long context in a batch does not make every row's share as large.
+  int32_t pages_before = 0, expanded_before = 0;
+
+  constexpr int32_t num_expanded() const { return (count + kPageTokens - 1) / kPageTokens; }
+  constexpr RecallRow followed_by(RecallRow next) const {
+    next.pages_before = pages_before + num_pages;
+    next.expanded_before = expanded_before + num_expanded();
+    return next;
+  }
 };
 
 // One layer of a fast step.
@@ -109,8 +119,9 @@ struct RecallLayer {
   int32_t first_list = 0;
   DeviceSpan<const Bf16> pool;
   DeviceSpan<const RecallRow> rows;
-  int32_t most_pages = 0, most_count = 0;  // of any row; the second is a multiple of kPageTokens
-  DeviceSpan<RankedCandidate> chosen;      // [rows][KV heads][most_count], in order of position
+  int32_t total_pages = 0;             // of all rows, or more
+  int32_t most_count = 0;              // of any row, in whole pages
+  DeviceSpan<RankedCandidate> chosen;  // [rows][KV heads][most_count], in order of position
 
   // A "task" is one KV head of one row.
   constexpr int64_t num_tasks() const { return rows.size() * heads.num_kv_heads; }
@@ -163,7 +174,7 @@ struct ChooseRecalledArgs {
 // Expands the chosen tokens' rows into pages of bf16, each of one layer, for `attend` to read.
 struct ExpandRecalledArgs {
   RecallLayer layer;
-  DeviceSpan<Bf16> pages;  // written: [rows][most_count / kPageTokens] of them
+  DeviceSpan<Bf16> pages;  // written: each row's `num_expanded()` of them
 
   // Scores that are not finite can leave entries of `chosen` at zero. Those become the first token.
   constexpr int32_t position(int64_t task, int32_t index) const {
@@ -172,7 +183,7 @@ struct ExpandRecalledArgs {
   }
   constexpr Bf16* target(int64_t task, int32_t index, bool of_value) const {
     const int num_heads = layer.heads.num_kv_heads;
-    const int64_t page = (task / num_heads * layer.most_count + index) / kPageTokens;
+    const int64_t page = layer.row_of(task).expanded_before + index / kPageTokens;
     const int64_t half = (page * num_heads + task % num_heads) * 2 + int{of_value};
     return pages.address() + (half * kPageTokens + index % kPageTokens) * layer.heads.head_dim;
   }

@@ -4,6 +4,7 @@
 #include "coordinator/engine/scheduler.h"
 
 #include <cmath>
+#include <set>
 
 #include "coordinator/engine/draft_policy.h"
 #include "model/generation_config.h"
@@ -101,12 +102,16 @@ std::optional<Reservation> Scheduler::place(const SequenceState& state,
 }
 
 // Whether `state` would fit if only sequences up to `id` were running. Shared pages that changed
-// hands since their admission are not counted, nor are sketches, which errs towards letting no
-// request overtake.
+// hands since their admission are not counted, which errs towards letting no request overtake.
 bool Scheduler::fits_without_those_after(SequenceId id, const SequenceState& state) const {
   PageLedger earlier(pools_);
+  std::set<int64_t> counted;
   for (const auto& [other, running] : running_) {
-    if (other <= id) earlier.add(running.reservation);
+    if (other > id) break;
+    earlier.add(running.reservation);
+    const int64_t num_before = std::ssize(counted);
+    counted.insert(running.sketch_pages.begin(), running.sketch_pages.end());
+    earlier.count_sketch_pages(running.reservation.decoding_rank, std::ssize(counted) - num_before);
   }
   return place(state, earlier).has_value();
 }

@@ -43,6 +43,10 @@ struct SchedulerSettings {
   void raise_budget(SequenceRequest& request) const;
   // Sizes the request's sketch, or sets its `recall` to 0 if it needs none or has no room for one.
   void fit_sketch(SequenceRequest& request) const;
+  // Whether `batch` such sequences, which share `num_shared` tokens, run at once with their
+  // sketches.
+  bool fits_sketches(const SfiOptions& options, int64_t length, int64_t batch = 1,
+                     int64_t num_shared = 0) const;
   int64_t sketch_pages(const SequenceRequest& request) const {
     return sketches.num_pool_pages(request.most_sketched);
   }

@@ -22,6 +22,19 @@ void SchedulerSettings::fit_sketch(SequenceRequest& request) const {
   max_tokens = static_cast<int32_t>(std::min<int64_t>(max_tokens, longest - request.prompt_end()));
 }
 
+bool SchedulerSettings::fits_sketches(const SfiOptions& options, int64_t length, int64_t batch,
+                                      int64_t num_shared) const {
+  const int64_t num_pages = count_sketched_pages(options, heads, length);
+  if (num_pages == 0) return true;
+  const int64_t shared = sketches.num_full_pool_pages(num_shared / kPageTokens);
+  const int64_t taken =
+      shared + ceil_div(batch, num_ranks) * (sketches.num_pool_pages(num_pages) - shared);
+  const PoolSize all = pools();
+  const int64_t counted_again = (batch - 1) * (num_shared / kPageTokens / num_ranks);
+  return taken + batch * all.pages_needed(options, length) - counted_again <= all.pages &&
+         taken + batch * all.device_pages_needed(options, length) <= all.device_pages();
+}
+
 // For each rank, the most sketch pages that `state` could share with a sequence that decodes there.
 std::vector<std::span<const int64_t>> Scheduler::find_shared_sketches(
     const SequenceState& state) const {

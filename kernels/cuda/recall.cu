@@ -13,17 +13,51 @@ constexpr int kLaneTokens = kPageTokens / kWarpSize;
 constexpr int kWordHeads = 4;
 constexpr int kLeastPartPages = 16;
 
+// Each row's pages are cut into parts. The rows' parts lie in order, with at most one unused
+// between.
 struct ChooseLaunch {
   ChooseRecalledArgs args;
-  int part_pages, num_parts;
-  float* guesses;             // [tasks][most_pages][kPageTokens]
-  RankedCandidate* of_parts;  // [tasks][parts][most_count]
+  int part_pages;
+  float* guesses;             // [KV heads][parts][part_pages][kPageTokens]
+  RankedCandidate* of_parts;  // [KV heads][parts][most_count]
 
-  __device__ float* guesses_of(int page) const {
-    return guesses + (int64_t{blockIdx.x} * args.layer.most_pages + page) * kPageTokens;
+  constexpr int64_t num_parts() const {
+    return args.layer.total_pages / part_pages + args.layer.rows.size();
   }
-  __device__ RankedCandidate* best_of(int part) const {
-    return of_parts + (int64_t{blockIdx.x} * num_parts + part) * args.layer.most_count;
+  __device__ int first_part(int64_t row) const {
+    return args.layer.rows.address()[row].pages_before / part_pages + static_cast<int>(row);
+  }
+  __device__ int row_of(int part) const {
+    int low = 0;
+    for (auto high = static_cast<int>(args.layer.rows.size()) - 1; low < high;) {
+      const int middle = (low + high + 1) / 2;
+      if (first_part(middle) <= part) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+};
+
+// One part of the KV head that `blockIdx.y` names.
+struct Part {
+  int64_t task;
+  int first_page, num_pages;  // there are none if its row recalls nothing
+  float* guesses;
+  RankedCandidate* best;
+
+  __device__ Part(const ChooseLaunch& p, int index) {
+    const RecallLayer& layer = p.args.layer;
+    const int row = p.row_of(index);
+    task = int64_t{row} * layer.heads.num_kv_heads + blockIdx.y;
+    first_page = (index - p.first_part(row)) * p.part_pages;
+    const RecallRow& own = layer.rows.address()[row];
+    num_pages = own.count > 0 ? Min()(own.num_pages - first_page, p.part_pages) : 0;
+    const int64_t place = blockIdx.y * p.num_parts() + index;
+    guesses = p.guesses + place * p.part_pages * kPageTokens;
+    best = p.of_parts + place * layer.most_count;
   }
 };
 
@@ -35,10 +69,12 @@ struct SignTables {
 template <int kDim>
 class PageScan {
  public:
-  __device__ PageScan(const ChooseRecalledArgs& args, int page)
+  __device__ PageScan(const ChooseRecalledArgs& args, int64_t task, int page)
       : args_(args),
-        sketch_(args.layer.sketch(blockIdx.x, page)),
-        spreads_(args.spreads_of(blockIdx.x, page)) {}
+        queries_(args.queries_of(task)),
+        lse_(args.lse_of(task)),
+        sketch_(args.layer.sketch(task, page)),
+        spreads_(args.spreads_of(task, page)) {}
 
   __device__ void run(float* guesses) {
     SFI_UNROLL
@@ -72,8 +108,7 @@ class PageScan {
     SFI_UNROLL
     for (int byte = 0; byte < kWordHeads; ++byte) {
       const int head = Min()(first_head + byte, args_.layer.heads.group_size() - 1);
-      const auto* query =
-          reinterpret_cast<const float4*>(args_.queries_of(blockIdx.x) + head * kDim);
+      const auto* query = reinterpret_cast<const float4*>(queries_ + head * kDim);
       const float4 q = has_channels() ? query[lane_index()] : float4{};
       const float weights[] = {q.x * spreads.x, q.y * spreads.y, q.z * spreads.z, q.w * spreads.w};
       float largest = SketchLayout::kLeastScale;
@@ -96,7 +131,7 @@ class PageScan {
         const float sum =
             warp_reduce(q.x * m.x + q.y * m.y + q.z * m.z + q.w * m.w - sizes * unit, Add());
         if (block == lane_index() * kLaneTokens / SketchLayout::kBlockTokens)
-          offsets_[byte] = args_.scale * sum - args_.lse_of(blockIdx.x)[head];
+          offsets_[byte] = args_.scale * sum - lse_[head];
       }
     }
     SFI_UNROLL
@@ -140,79 +175,82 @@ class PageScan {
   }
 
   const ChooseRecalledArgs& args_;
+  const float* queries_;
+  const float* lse_;
   const Bf16* sketch_;
   const Bf16* spreads_;
   float factors_[kWordHeads] = {}, offsets_[kWordHeads] = {};
   float best_[kLaneTokens] = {};
 };
 
-// The grid is [tasks][pages / kScanWarps].
+// The grid is [parts][KV heads][part_pages / kScanWarps].
 template <int kDim>
 __global__ void scan_kernel(const __grid_constant__ ChooseLaunch p) {
+  const Part part(p, static_cast<int>(blockIdx.x));
   take_turn();
-  const RecallRow& row = p.args.layer.row_of(blockIdx.x);
-  const int page = static_cast<int>(blockIdx.y) * kScanWarps + warp_index();
-  if (row.count > 0 && page < row.num_pages) PageScan<kDim>(p.args, page).run(p.guesses_of(page));
+  const int page = static_cast<int>(blockIdx.z) * kScanWarps + warp_index();
+  if (page < part.num_pages)
+    PageScan<kDim>(p.args, part.task, part.first_page + page)
+        .run(part.guesses + page * kPageTokens);
 }
 
-// The grid is [tasks][parts].
+// The grid is [parts][KV heads].
 __global__ void __launch_bounds__(kMaxKeepThreads, 2)
     best_guesses_kernel(const __grid_constant__ ChooseLaunch p) {
+  const Part part(p, static_cast<int>(blockIdx.x));
   take_turn();
-  const RecallRow& row = p.args.layer.row_of(blockIdx.x);
-  const int first_page = static_cast<int>(blockIdx.y) * p.part_pages;
-  if (row.count == 0 || first_page >= row.num_pages) return;
-  const int first = first_page * kPageTokens;
-  const int size = Min()(row.num_pages - first_page, p.part_pages) * kPageTokens;
-  float* guesses = p.guesses_of(first_page);
-  const int32_t* support = p.args.layer.support(blockIdx.x);
+  if (part.num_pages <= 0) return;
+  const RecallRow& row = p.args.layer.row_of(part.task);
+  const int first = part.first_page * kPageTokens;
+  const int size = part.num_pages * kPageTokens;
+  const int32_t* support = p.args.layer.support(part.task);
   for_each_item(
       row.num_support, [&](int slot) { return support[slot] - first; },
       [&](int /*slot*/, int at) {
-        if (at >= 0 && at < size) guesses[at] = kMinusInfinity;
+        if (at >= 0 && at < size) part.guesses[at] = kMinusInfinity;
       });
   __syncthreads();  // the support is ruled out
-  RankedCandidate* best = p.best_of(static_cast<int>(blockIdx.y));
   const int count = keep_best(
-      size, [&](int at) { return rank_candidate(guesses[at], first + at); }, row.count, best,
-      shared_memory<KeepRoom>());
-  for (int i = count + thread_index(); i < p.args.layer.most_count; i += block_size()) best[i] = 0;
+      size, [&](int at) { return rank_candidate(part.guesses[at], first + at); }, row.count,
+      part.best, shared_memory<KeepRoom>());
+  for (int i = count + thread_index(); i < p.args.layer.most_count; i += block_size())
+    part.best[i] = 0;
 }
 
+// The grid is [rows][KV heads].
 __global__ void __launch_bounds__(kMaxKeepThreads, 2)
     choose_kernel(const __grid_constant__ ChooseLaunch p) {
+  const Part first(p, p.first_part(blockIdx.x));
   take_turn();
   const RecallLayer& layer = p.args.layer;
-  const RecallRow& row = layer.row_of(blockIdx.x);
+  const RecallRow& row = layer.row_of(first.task);
   if (row.count == 0) return;
-  const RankedCandidate* all = p.best_of(0);
   keep_best((row.num_pages + p.part_pages - 1) / p.part_pages * layer.most_count,
-            [&](int i) { return all[i]; }, row.count, layer.chosen_of(blockIdx.x),
+            [&](int i) { return first.best[i]; }, row.count, layer.chosen_of(first.task),
             shared_memory<KeepRoom>());
 }
 
 }  // namespace
 
-// The parts are as long as makes the two rounds of choosing about equal.
+// The parts are as long as makes the two rounds of choosing about equal for a row of mean length.
 void choose_recalled(const Context& context, const ChooseRecalledArgs& args) {
   const RecallLayer& layer = args.layer;
-  const int64_t count_pages = layer.most_count / kPageTokens;
-  const auto part_pages =
-      std::max(static_cast<int>(std::sqrt(layer.most_pages * count_pages)), kLeastPartPages);
-  const int64_t num_parts = ceil_div(layer.most_pages, part_pages);
-  const int64_t num_kept = layer.num_tasks() * num_parts * layer.most_count;
-  auto* kept = context.scratch_for<RankedCandidate>(
-      num_kept + layer.num_tasks() * layer.most_pages * kPageTokens / 2);
-  const ChooseLaunch p{args, part_pages, static_cast<int>(num_parts),
-                       reinterpret_cast<float*>(kept + num_kept), kept};
+  const int64_t num_heads = layer.heads.num_kv_heads;
+  const auto balanced = static_cast<int>(
+      std::sqrt(layer.total_pages / layer.rows.size() * (layer.most_count / kPageTokens)));
+  ChooseLaunch p{args, std::max(balanced, kLeastPartPages)};
+  const int64_t part_tokens = int64_t{p.part_pages} * kPageTokens;
+  const int64_t num_kept = num_heads * p.num_parts() * layer.most_count;
+  p.of_parts =
+      context.scratch_for<RankedCandidate>(num_kept + num_heads * p.num_parts() * part_tokens / 2);
+  p.guesses = reinterpret_cast<float*>(p.of_parts + num_kept);
   launch_early(context, layer.heads.head_dim == 64 ? scan_kernel<64> : scan_kernel<128>,
-               {layer.num_tasks(), ceil_div(layer.most_pages, kScanWarps)}, kScanWarps * kWarpSize,
-               sizeof(SignTables), p);
-  launch_early(context, best_guesses_kernel, {layer.num_tasks(), num_parts},
-               threads_to_keep(int64_t{std::min(part_pages, layer.most_pages)} * kPageTokens),
-               sizeof(KeepRoom), p);
-  launch_early(context, choose_kernel, {layer.num_tasks()},
-               threads_to_keep(num_parts * layer.most_count), sizeof(KeepRoom), p);
+               {p.num_parts(), num_heads, ceil_div(p.part_pages, kScanWarps)},
+               kScanWarps * kWarpSize, sizeof(SignTables), p);
+  launch_early(context, best_guesses_kernel, {p.num_parts(), num_heads},
+               threads_to_keep(part_tokens), sizeof(KeepRoom), p);
+  launch_early(context, choose_kernel, {layer.rows.size(), num_heads},
+               threads_to_keep(p.num_parts() * layer.most_count), sizeof(KeepRoom), p);
 }
 
 }  // namespace sfi::cuda

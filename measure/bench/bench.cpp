@@ -108,9 +108,12 @@ class Bench {
     row.kv_bytes = row.batch * row.context * token_bytes_;
   }
 
-  void check_fit(const BenchRow& row) const {
+  void check_fit(BenchRow& row) const {
     const SequenceSettings settings = settings_for(row, settings_);
-    engine_.check_fits_pools(settings.options, row.context + 1 + settings.max_tokens, row.batch);
+    const int64_t length = row.context + 1 + settings.max_tokens;
+    engine_.check_fits_pools(settings.options, length, row.batch);
+    row.lacks_sketch |=
+        !engine_.settings().scheduler.fits_sketches(settings.options, length, row.batch);
   }
 
   void measure(BenchRow& row) {
@@ -125,11 +128,6 @@ class Bench {
     std::vector<Outcome> outcomes;
     row.traffic = {};
     for (const auto& watch : watches) row.traffic += outcomes.emplace_back(watch->wait()).traffic;
-    if (count_sketched_pages(settings_for(row, settings_).options, model_.config.heads,
-                             row.context) > 0 &&
-        outcomes.back().recall == 0)
-      refuse("a context of {} has no room for its sketch: raise --kv-device, or set --recall 0",
-             row.context);
     if (row.is_prefill) {
       count_prefill(row, outcomes.back().prefill_seconds);
       timed_from_ = watches.back()->made_at;

@@ -45,6 +45,7 @@ struct BenchRow {
   int64_t batch = 1;
   std::string tier = "device";
   Storage storage;
+  bool lacks_sketch = false;  // it runs without recall, since the batch's sketches do not fit
 
   int64_t tokens = 0;           // timed, in one repeat
   std::vector<double> seconds;  // of each repeat

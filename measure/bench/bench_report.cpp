@@ -166,6 +166,7 @@ std::string describe_rows(const std::vector<BenchRow>& rows) {
         held_as(row).empty() ? "" : "  " + held_as(row));
     for (size_t rank = 0; rank < row.splits.size(); ++rank)
       text += fmt::format("  rank {}: {}\n", rank, row.splits[rank].as_text());
+    if (row.lacks_sketch) text += "  it ran without recall: raise --kv-device for its sketches\n";
     if (row.allowed_gain)
       text += fmt::format("  the costs of its steps and the acceptance allow {:.2f}x\n",
                           *row.allowed_gain);
@@ -257,6 +258,7 @@ std::string BenchReport::as_json() const {
     if (!row.fast_seconds.empty()) entry["fast_step_seconds"] = median(row.fast_seconds);
     for (const TimeSplit& split : row.splits) entry["by_rank"].push_back(split.as_json());
     if (const auto gain = gain_over_dense(row, rows)) entry["gain_over_dense"] = *gain;
+    if (row.mode == Mode::sfi) entry["recall"] = settings_for(row, settings).options.recall;
     if (row.allowed_gain) entry["allowed_gain"] = *row.allowed_gain;
     all_rows.push_back(std::move(entry));
   }

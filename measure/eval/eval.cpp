@@ -65,7 +65,12 @@ void check_eval(const EvalParts& parts) {
     refuse("the tasks need a chat template: give --chat-template, or set --questions 0");
   check_fidelity(parts);
   parts.with_tested([&](Engine& engine) {
-    for (const Variant& variant : parts.variants) engine.check_fits(variant.options, context - 1);
+    for (const Variant& variant : parts.variants) {
+      engine.check_fits(variant.options, context - 1);
+      if (!engine.settings().scheduler.fits_sketches(variant.options, context + kPageTokens))
+        refuse("the sketch of {} tokens does not fit: raise --kv-device, or set --recall 0",
+               context);
+    }
   });
 }
 

@@ -36,7 +36,7 @@ class TextBench {
       : engine_(engine), model_(model), document_(document), settings_(settings) {}
 
   // Refuses a batch that does not fit at once: it would run in turns, and its speed would mislead.
-  void check_fit(const TextRow& row) const {
+  void check_fit(TextRow& row) const {
     int64_t length = 0;
     for (int64_t member = 0; member < row.batch; ++member) {
       for (const TextRequest& request : document_.requests(row.task, member))
@@ -59,6 +59,14 @@ class TextBench {
           "--batch",
           row.batch, mode_name(row.mode));
     }
+    if (row.mode != Mode::sfi) return;
+    const int64_t num_shared = settings_.separate_documents ? 0 : std::ssize(document_.tokens());
+    const bool fits =
+        engine_.settings().scheduler.fits_sketches(options, length, row.batch, num_shared);
+    row.recall = fits ? options.recall : 0;
+    if (row.recall != options.recall)
+      log_warning("a batch of {} runs without recall: raise --kv-device for its sketches",
+                  row.batch);
   }
 
   // Prefills the document into the prefix cache. One extra token makes its last page shareable too.
@@ -138,6 +146,7 @@ class TextBench {
     for (int64_t member = 0; member < row.batch; ++member) {
       submissions.push_back({request_for(batch[member].prompt, row.mode, member),
                              replies.emplace_back(std::make_shared<Stopwatch>())});
+      if (row.recall) submissions.back().request.settings.options.recall = *row.recall;
     }
     engine_.submit(std::move(submissions));
     Clock::time_point start = Clock::time_point::max(), end;

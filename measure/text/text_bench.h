@@ -39,6 +39,7 @@ struct TextRow {
   TextTask task = TextTask::quote;
   Mode mode = Mode::dense;
   int64_t batch = 1;
+  std::optional<int32_t> recall;  // in sfi mode: the option, or 0 if the sketches do not fit
 
   std::vector<double> tokens_per_second;  // of each repeat
   std::vector<TextAnswer> answers;        // [repeat][request][member]

@@ -92,6 +92,7 @@ Json text_row_json(const TextRun& run, const TextRow& row) {
           {"gain", or_null(figures.gain)},
           {"allowed_gain", or_null(row.allowed_gain)},
           {"gap", figures.gap},
+          {"recall", or_null(row.recall)},
           {"drafted", row.num_drafted},
           {"copied_tokens", row.num_copied},
           {"acceptance", or_null(figures.acceptance)},

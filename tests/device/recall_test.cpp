@@ -58,14 +58,17 @@ class Sketched {
     std::vector<int32_t> positions(int64_t{places_.num_lists} * (kSupport + 5));
     for (int32_t i = 0; i < std::ssize(positions); ++i) positions[i] = i % (kSupport + 5) * 3;
     std::vector<RecallRow> rows;
-    for (int32_t num_pages = num_pages_; const int32_t count : counts)
-      rows.push_back({pool_pages_, bench_.put(positions), kSupport, num_pages--, count});
+    RecallRow last;
+    for (int32_t num_pages = num_pages_; const int32_t count : counts) {
+      last = rows.emplace_back(
+          last.followed_by({pool_pages_, bench_.put(positions), kSupport, num_pages--, count}));
+    }
     RecallLayer layer{heads_,
                       places_,
                       places_.num_lists - heads_.num_kv_heads,
                       pool_,
                       bench_.put(rows),
-                      num_pages_ + 3,
+                      last.pages_before + last.num_pages + 3,
                       static_cast<int32_t>(round_up(std::ranges::max(counts), kPageTokens))};
     layer.chosen = bench_.put(std::vector<RankedCandidate>(layer.num_tasks() * layer.most_count));
     return layer;
@@ -150,7 +153,9 @@ TEST_P(Recalling, ExpandedRowsAreNearTheStoredOnes) {
     ExpandRecalledArgs args{layer, bench.room<Bf16>(2 * layer.chosen.size() * heads.head_dim)};
     bench->expand_recalled(args);
     std::vector<Bf16> pages = bench.get(args.pages);
+    const std::vector<RecallRow> rows = bench.get(layer.rows);
     args.pages = {pages.data(), std::ssize(pages)};
+    args.layer.rows = {rows.data(), std::ssize(rows)};
     for (int64_t task = 0; task < layer.num_tasks(); ++task) {
       for (int32_t item = 0; item < 2 * counts[task / heads.num_kv_heads]; ++item) {
         const bool of_value = item % 2 == 1;

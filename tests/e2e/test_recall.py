@@ -8,7 +8,7 @@ import pytest
 from support.cuda import needs_cuda
 from support.jobs import ended, probe_body, submit, text_of
 from support.probe import make_case
-from support.processes import EMULATED, Server, run
+from support.processes import EMULATED, Server, only_error, run
 
 # Without recall, the probe's answer needs a refresh for each of its parts.
 NO_REFRESH = ["--mode", "sfi", "--min-gap", 1000, "--max-gap", 1000, "--budget", 64]
@@ -60,3 +60,23 @@ def test_eval_compares_on_dense_answers(random_model, tmp_path):
     assert dense["tokens"] == stale["tokens"] == recalling["tokens"] > 100
     assert dense["kl"]["mean"] == 0
     assert whole["kl"]["mean"] < recalling["kl"]["mean"] < stale["kl"]["mean"] / 2
+
+
+def test_measuring_says_when_sketches_do_not_fit(random_model, tmp_path):
+    flags = ["--model", random_model, "--recall", 256, "--budget", 16, "--kv-host", 0]
+    rows = ["--prefill", 0, "--context", 8192, "--tokens", 4, "--gap", 4, "--repeats", 1]
+
+    def bench(*more):
+        result = run("bench", *flags, *rows, "--mode", "sfi", "--json", *more)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)["rows"]
+
+    (alone,) = bench()
+    assert alone["recall"] == 256
+    room = ["--kv-device", alone["kv_bytes"] * 12 // 5, "--kv-disk", 0]
+    assert [row["recall"] for row in bench(*room, "--batch", "1,2")] == [256, 0]
+    (tmp_path / "text").write_text("a b " * 3000)
+    room = ["--kv-device", alone["kv_bytes"] * 6 // 5, "--kv-disk", 0]
+    sizes = ["--documents", 1, "--tokens", 0, "--answer-tokens", 1, "--questions", 0]
+    refused = run("eval", *flags, "-f", tmp_path / "text", *sizes, *room)
+    assert "the sketch of 8192 tokens does not fit" in only_error(refused)

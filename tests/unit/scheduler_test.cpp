@@ -156,6 +156,25 @@ TEST(Scheduler, AShortRequestPassesOneThatWaitsForALaterLongOneAndALongQueue) {
   }
 }
 
+TEST(Scheduler, AShortRequestPassesOneThatWaitsForAnEarlierOnesSketch) {
+  SchedulerSettings settings{.pool_pages = 240, .heads = kHeads, .cost = kCost};
+  settings.sketches = SketchPlaces::of(kHeads, 60);
+  FakeWorkers workers(settings);
+  for (SequenceId id = 0; id < 2; ++id) {
+    SequenceRequest request = request_of(90 * kPageTokens, 100);
+    request.settings.options.recall = 256;
+    settings.fit_sketch(request);
+    ASSERT_EQ(request.most_sketched, 90);
+    workers.scheduler.add(id, request);
+  }
+  workers.round();
+  ASSERT_EQ(workers.plan.admitted.size(), 1);
+  workers.scheduler.add(2, request_of(30, 1));
+  workers.round();
+  workers.round();
+  EXPECT_TRUE(workers.finished.contains(2));
+}
+
 TEST(Scheduler, QuestionsShareAPrefillThatOutlivesItsFirstAskerAndFitWhereOneCopyFits) {
   FakeWorkers workers({.num_ranks = 3, .pool_pages = 100, .heads = kHeads, .cost = kCost});
   for (SequenceId id = 0; id < 9; ++id) workers.add_sharing(id, request_of(65'536 + 10 + id, 20));

@@ -176,7 +176,17 @@ class Gather::Round {
 };
 
 void Gather::refresh(std::span<const Refresh> refreshes, const Range& layers) {
-  Round(*this, refreshes, layers).run();
+  while (!refreshes.empty()) {
+    size_t count = 0;
+    for (int64_t num_rows = 0; count < refreshes.size() && num_rows < rows_at_once_; ++count) {
+      const Refresh& next = refreshes[count];
+      num_rows += layers.count * layout_.num_kv_heads *
+                  std::min<int64_t>(next.span->end_position(),
+                                    next.sequence->options().working_set_tokens());
+    }
+    Round(*this, refreshes.first(count), layers).run();
+    refreshes = refreshes.subspan(count);
+  }
 }
 
 Traffic Gather::store(const Sequence& sequence, int32_t first, int32_t end) {

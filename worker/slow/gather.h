@@ -25,6 +25,7 @@ class Gather {
       : device_(device),
         communicator_(communicator),
         layout_(pool.layout()),
+        rows_at_once_(staging_bytes / 8),
         mover_(device, communicator, pool, stream, staging_bytes) {}
 
   // Copies the KV of positions [first, end) from the working set to its pages, which must be in the
@@ -34,7 +35,8 @@ class Gather {
   // Updates `layers` of the working sets, and fetches only the rows that they lack. Call it for the
   // layers in order. If any page is cold, `layers` must be the one layer that was just streamed.
   //
-  // The device makes all the tables. The host waits once, to learn how many rows go each way.
+  // The device makes all the tables. The host waits once for each eight million rows of the
+  // working sets, to learn how many go each way.
   void refresh(std::span<const Refresh> refreshes, const Range& layers);
 
  private:
@@ -43,6 +45,7 @@ class Gather {
   Device& device_;
   Communicator& communicator_;
   const PageLayout& layout_;
+  const int64_t rows_at_once_;  // of working sets, which bounds the tables
   RowMover mover_;
   DeviceArray<PagePlace> pages_{device_};
   DeviceArray<RowSource> sources_{device_};
