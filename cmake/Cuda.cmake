@@ -46,11 +46,19 @@ enable_language(CUDA)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
-add_library(sfi_cuda MODULE ${SFI_CUDA_KERNELS} ${SFI_CUDA_HOST_SOURCES})
+# Hopper's own instructions exist in no other architecture, earlier or later.
+set(for_hopper ${PROJECT_SOURCE_DIR}/kernels/cuda/hopper_attention.cu)
+set(for_all ${SFI_CUDA_KERNELS})
+list(REMOVE_ITEM for_all ${for_hopper})
+add_library(sfi_hopper OBJECT ${for_hopper})
+set_target_properties(sfi_hopper PROPERTIES CUDA_ARCHITECTURES OFF POSITION_INDEPENDENT_CODE ON)
+target_compile_options(sfi_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+target_link_libraries(sfi_hopper PRIVATE sfi_settings)
+
+add_library(sfi_cuda MODULE ${for_all} $<TARGET_OBJECTS:sfi_hopper> ${SFI_CUDA_HOST_SOURCES})
 set_target_properties(sfi_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-set_target_properties(sfi_cuda PROPERTIES UNITY_BUILD OFF)  # the kernels share local names
-# clang-tidy reads these sources as the emulator compiles them.
-set_target_properties(sfi_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+# The kernels share local names, and clang-tidy reads them as the emulator compiles them.
+set_target_properties(sfi_cuda sfi_hopper PROPERTIES UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
 target_include_directories(sfi_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 if(SFI_HAS_CUDNN)
   target_sources(sfi_cuda PRIVATE ${PROJECT_SOURCE_DIR}/kernels/cuda/cudnn_api.cpp)
@@ -58,10 +66,12 @@ if(SFI_HAS_CUDNN)
 endif()
 target_link_libraries(sfi_cuda PRIVATE
   sfi_settings fmt::fmt nlohmann_json::nlohmann_json CUDA::cudart_static CUDA::cublas ${NCCL_LIBRARY})
-target_compile_options(sfi_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-warn-lmem-usage>")
-if(SFI_WERROR)
-  target_compile_options(sfi_cuda PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-Werror;-Werror=all-warnings>")
-endif()
+foreach(target sfi_cuda sfi_hopper)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-warn-lmem-usage>")
+  if(SFI_WERROR)
+    target_compile_options(${target} PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-Werror;-Werror=all-warnings>")
+  endif()
+endforeach()

@@ -68,7 +68,7 @@ constexpr int64_t partial_size(const HeadShape& heads) {
 }
 
 struct AttentionPage {
-  int64_t offset;  // of the page in AttentionArgs::kv
+  int64_t offset;  // of the page in AttentionArgs::kv; in bf16, a multiple of kPageTokens rows
   int32_t first_position;
   int32_t num_tokens;
   int32_t evidence_index;  // the page's index within its rows' evidence
@@ -124,7 +124,7 @@ struct AttentionArgs {
   DeviceSpan<float> partials;  // [rows][partial_size]
   bool merge = false;          // whether `partials` already holds results over other pages
   DeviceSpan<float> evidence;
-  float scale = 0;  // a logit is this times the product of a query and a key
+  float scale = 0;  // positive: a logit is this times the product of a query and a key
 };
 
 }  // namespace sfi

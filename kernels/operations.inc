@@ -22,5 +22,5 @@ SFI_OPERATION(list_moves, ListMovesArgs)
 SFI_OPERATION(locate_rows, LocateRowsArgs)
 SFI_OPERATION(sketch, SketchArgs)
 SFI_OPERATION(choose_recalled, ChooseRecalledArgs)
-SFI_OPERATION(expand_recalled, ExpandRecalledArgs)
+SFI_OPERATION(attend_recalled, AttendRecalledArgs)
 #undef SFI_OPERATION

@@ -100,16 +100,7 @@ struct RecallRow {
   int32_t num_support = 0;
   int32_t num_pages = 0;  // of the context, that the sketch has
   int32_t count = 0;      // to recall. Each list has at least so many tokens outside its support.
-  // Sums over the earlier rows. They place this row in buffers that all rows share, so that one
-  // long context in a batch does not make every row's share as large.
-  int32_t pages_before = 0, expanded_before = 0;
-
-  constexpr int32_t num_expanded() const { return (count + kPageTokens - 1) / kPageTokens; }
-  constexpr RecallRow followed_by(RecallRow next) const {
-    next.pages_before = pages_before + num_pages;
-    next.expanded_before = expanded_before + num_expanded();
-    return next;
-  }
+  int32_t pages_before = 0;  // the sum of the earlier rows' `num_pages`
 };
 
 // One layer of a fast step.
@@ -171,21 +162,17 @@ struct ChooseRecalledArgs {
   }
 };
 
-// Expands the chosen tokens' rows into pages of bf16, each of one layer, for `attend` to read.
-struct ExpandRecalledArgs {
+// Attends to the chosen tokens' four-bit rows, and merges that into `partials`.
+struct AttendRecalledArgs {
   RecallLayer layer;
-  DeviceSpan<Bf16> pages;  // written: each row's `num_expanded()` of them
+  DeviceSpan<const float> queries;
+  DeviceSpan<float> partials;
+  float scale = 1;
 
   // Scores that are not finite can leave entries of `chosen` at zero. Those become the first token.
   constexpr int32_t position(int64_t task, int32_t index) const {
     const RankedCandidate chosen = layer.chosen_of(task)[index];
     return chosen == 0 ? 0 : position_of(chosen);
-  }
-  constexpr Bf16* target(int64_t task, int32_t index, bool of_value) const {
-    const int num_heads = layer.heads.num_kv_heads;
-    const int64_t page = layer.row_of(task).expanded_before + index / kPageTokens;
-    const int64_t half = (page * num_heads + task % num_heads) * 2 + int{of_value};
-    return pages.address() + (half * kPageTokens + index % kPageTokens) * layer.heads.head_dim;
   }
 };
 

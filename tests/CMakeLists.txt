@@ -58,6 +58,9 @@ add_test(NAME mpi_over_tcp
                  --mca btl_tcp_if_include lo -x UCX_TLS=tcp,self -x UCX_NET_DEVICES=lo
                  $<TARGET_FILE:sfi_mpi_tests>)
 if(SFI_HAS_CUDA)
+  add_test(NAME emulated_hopper
+           COMMAND sfi_unit_tests --gtest_brief=1 --gtest_filter=*Attention.*/EmulatedCuda:-*Int8*)
+  set_tests_properties(emulated_hopper PROPERTIES ENVIRONMENT SFI_EMULATOR_GPU=hopper)
   add_test(NAME mpi_with_emulated_nccl
            COMMAND ${PROJECT_SOURCE_DIR}/scripts/mpirun -np 3
                    -x SFI_CUDA_LIBRARY=$<TARGET_FILE:sfi_cuda_emulated>

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "kvstore/page_pool.h"
-#include "worker/attention_tables.h"
 #include "worker/sequence.h"
 
 namespace sfi {
@@ -24,12 +23,9 @@ class Recall {
   const PagePool& pool_;
   const HeadShape heads_;
   RecallLayer layer_;
-  AttentionArgs attention_;
-  DeviceAttentionTables tables_{device_};
   DeviceArray<int64_t> pool_pages_{device_};
   DeviceArray<RecallRow> rows_{device_};
   DeviceArray<RankedCandidate> chosen_{device_};
-  DeviceArray<Bf16> recalled_{device_};
 };
 
 }  // namespace sfi

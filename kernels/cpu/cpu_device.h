@@ -26,7 +26,7 @@ class CpuDevice : public PlainDevice {
   void pick_candidates(const PickArgs& args) override;
   void sketch(const SketchArgs& args) override;
   void choose_recalled(const ChooseRecalledArgs& args) override;
-  void expand_recalled(const ExpandRecalledArgs& args) override;
+  void attend_recalled(const AttendRecalledArgs& args) override;
 
  private:
   // Leaves each score in the first line of its list.

@@ -275,7 +275,7 @@ struct VectorKernels {
   // `count` is a multiple of kMostLanes.
   float (*find_threshold)(const float* values, int64_t count, int64_t wanted);
   void (*expand_row)(const SketchLayout& layout, const Bf16* sketch, int token, bool of_value,
-                     Bf16* to);
+                     float* to);
 
   // Reads `count` floats, a multiple of 1024, in `streams` sequential runs at once.
   float (*read)(const float* data, int64_t count, int64_t streams);

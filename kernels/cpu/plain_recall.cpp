@@ -1,7 +1,9 @@
 // Making a sketch, and recalling from it.
 #include <cmath>
+#include <numeric>
 
 #include "kernels/cpu/plain_device.h"
+#include "kernels/cpu/row_math.h"
 #include "kernels/cpu/stored_rows.h"
 #include "kernels/keep_best.h"
 
@@ -83,7 +85,7 @@ void guess_logits(const SketchLayout& layout, const Bf16* sketch, const Bf16* sp
 }
 
 void expand_row(const SketchLayout& layout, const Bf16* sketch, int token, bool of_value,
-                Bf16* to) {
+                float* to) {
   const Bf16* means = sketch + layout.means(token, of_value);
   const Bf16* ranges = sketch + layout.ranges(of_value);
   const auto* codes = reinterpret_cast<const uint8_t*>(sketch + layout.codes(token, of_value));
@@ -91,7 +93,7 @@ void expand_row(const SketchLayout& layout, const Bf16* sketch, int token, bool 
   const int half = layout.head_dim / 2;
   for (int i = 0; i < layout.head_dim; ++i) {
     const float steps = SketchLayout::steps_of(i < half ? codes[i] & 15 : codes[i - half] >> 4);
-    to[i] = to_bf16(to_float(means[i]) + to_float(ranges[i]) * step * steps);
+    to[i] = to_float(means[i]) + to_float(ranges[i]) * step * steps;
   }
 }
 
@@ -138,15 +140,23 @@ void PlainDevice::choose_recalled(const ChooseRecalledArgs& args) {
   });
 }
 
-void PlainDevice::expand_recalled(const ExpandRecalledArgs& args) {
+// One token is a partial result of its own: its value, and its logit.
+void PlainDevice::attend_recalled(const AttendRecalledArgs& args) {
   const RecallLayer& layer = args.layer;
-  threads_.for_each(layer.num_tasks(), [&](int64_t task, Scratch&) {
+  const HeadShape& heads = layer.heads;
+  threads_.for_each(layer.rows.size() * heads.num_heads, [&](int64_t item, Scratch&) {
+    const int64_t task = item / heads.group_size();
+    const float* query = args.queries.address() + item * heads.head_dim;
+    const HeadPartial partial(heads, args.partials.address(), item / heads.num_heads,
+                              item % heads.num_heads);
+    std::vector<float> key(heads.head_dim), value(heads.head_dim);
     for (int32_t index = 0; index < layer.row_of(task).count; ++index) {
       const int32_t position = args.position(task, index);
-      for (const bool of_value : {false, true}) {
-        expand_row(layer.places.layout, layer.sketch(task, position / kPageTokens),
-                   position % kPageTokens, of_value, args.target(task, index, of_value));
-      }
+      const Bf16* sketch = layer.sketch(task, position / kPageTokens);
+      expand_row(layer.places.layout, sketch, position % kPageTokens, false, key.data());
+      expand_row(layer.places.layout, sketch, position % kPageTokens, true, value.data());
+      partial.merge(value.data(),
+                    args.scale * std::inner_product(key.begin(), key.end(), query, 0.0F));
     }
   });
 }

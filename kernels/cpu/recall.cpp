@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cpu/row_math.h"
 #include "kernels/keep_best.h"
 
 namespace sfi::cpu {
@@ -100,6 +101,71 @@ void keep_highest(const VectorKernels& kernels, std::vector<RankedCandidate>& ra
   keep_best(ranked, count);
 }
 
+constexpr int64_t kPartTokens = kLogitsMultiple;
+
+// Writes [keys, values][kPartTokens][head_dim], with zeros past `count`. The rows lie far apart, so
+// all are fetched before any is read.
+void expand_rows(const VectorKernels& kernels, const AttendRecalledArgs& args, int64_t task,
+                 int32_t first, int64_t count, float* rows) {
+  const SketchLayout& layout = args.layer.places.layout;
+  const auto prefetch = [](const Bf16* start, int64_t size) {
+    for (int64_t at = 0; at < size; at += kCacheLineBytes / 2) __builtin_prefetch(start + at);
+    __builtin_prefetch(start + size - 1);
+  };
+  std::array<std::pair<const Bf16*, int>, kPartTokens> places{};
+  for (int32_t i = 0; i < count; ++i) {
+    const int32_t position = args.position(task, first + i);
+    const auto [sketch, token] =
+        places[i] = {args.layer.sketch(task, position / kPageTokens), position % kPageTokens};
+    prefetch(sketch + layout.means(token, false), layout.head_dim);
+    prefetch(sketch + layout.scanned_size(), layout.row(0) - layout.scanned_size());
+    prefetch(sketch + layout.row(token), layout.row(1) - layout.row(0));
+  }
+  for (const bool of_value : {false, true}) {
+    for (const auto& [sketch, token] : std::span(places).first(count)) {
+      kernels.expand_row(layout, sketch, token, of_value, rows);
+      rows += layout.head_dim;
+    }
+    rows = std::fill_n(rows, (kPartTokens - count) * layout.head_dim, 0.0F);
+  }
+}
+
+// Writes each of the task's heads' output over some of its tokens, and then their log-sum-exps.
+void attend_part(const VectorKernels& kernels, const AttendRecalledArgs& args, int64_t task,
+                 int32_t first, float* results, Scratch& scratch) {
+  constexpr int64_t kSteps = kPartTokens / kRuns;
+  const int64_t size = args.layer.heads.head_dim, num_heads = args.layer.heads.group_size();
+  const int64_t count = std::min<int64_t>(args.layer.row_of(task).count - first, kPartTokens);
+  float* keys = scratch.get(2 * kPartTokens * size + num_heads * (size + 2 * kPartTokens));
+  float* values = keys + kPartTokens * size;
+  float* queries = values + kPartTokens * size;
+  float* products = queries + num_heads * size;
+  float* weights = products + num_heads * kPartTokens;
+  expand_rows(kernels, args, task, first, count, keys);
+  for (int64_t head = 0; head < num_heads; ++head) {
+    kernels.f32.pack_input(args.queries.address() + (task * num_heads + head) * size, size,
+                           DType::f32, queries + head * size);
+  }
+  DotArgs dot{queries, num_heads, DType::f32, {}, kSteps, size, products, kPartTokens};
+  for (int64_t run = 0; run < kRuns; ++run) dot.runs[run] = keys + run * kSteps * size;
+  kernels.f32.dot(dot);
+  for (int64_t head = 0; head < num_heads; ++head) {
+    float* line = weights + head * kPartTokens;
+    for (int64_t i = 0; i < kPartTokens; ++i) {
+      const float product = products[head * kPartTokens + i % kSteps * kRuns + i / kSteps];
+      line[i] = i < count ? args.scale * product : kMinusInfinity;
+    }
+    RunningSoftmax softmax;
+    kernels.softmax_line(line, kPartTokens, softmax, line);
+    for (int64_t i = 0; i < kPartTokens; ++i) line[i] *= 1 / softmax.sum;
+    results[num_heads * size + head] = softmax.highest + std::log(softmax.sum);
+  }
+  Prefetcher nothing{values};
+  kernels.f32.multiply(
+      {weights, kPartTokens, values, size, results, size, num_heads, kPartTokens, size, false},
+      nothing);
+}
+
 }  // namespace
 
 void CpuDevice::sketch(const SketchArgs& args) {
@@ -148,40 +214,32 @@ void CpuDevice::choose_recalled(const ChooseRecalledArgs& args) {
   });
 }
 
-// The rows lie far apart, so a task fetches all of its own before it reads any.
-void CpuDevice::expand_recalled(const ExpandRecalledArgs& args) {
-  constexpr int32_t kTaskRows = 32;
+void CpuDevice::attend_recalled(const AttendRecalledArgs& args) {
   const RecallLayer& layer = args.layer;
-  const SketchLayout& layout = layer.places.layout;
-  if (!has_tuned_recall(layer.heads)) {
-    PlainDevice::expand_recalled(args);
+  const HeadShape& heads = layer.heads;
+  if (!has_tuned_recall(heads)) {
+    PlainDevice::attend_recalled(args);
     return;
   }
-  const auto prefetch = [](const Bf16* first, int64_t size) {
-    for (int64_t at = 0; at < size; at += kCacheLineBytes / 2) __builtin_prefetch(first + at);
-    __builtin_prefetch(first + size - 1);
-  };
-  const int64_t num_runs = layer.most_count / kTaskRows;
-  threads().for_each(layer.num_tasks() * num_runs, [&](int64_t run, Scratch&) {
-    const int64_t task = run / num_runs;
-    const auto first = static_cast<int32_t>(run % num_runs * kTaskRows);
-    const int32_t end = std::min(first + kTaskRows, layer.row_of(task).count);
-    std::array<const Bf16*, kTaskRows> sketches{};
-    for (int32_t index = first; index < end; ++index) {
-      const int32_t position = args.position(task, index);
-      const Bf16* sketch = sketches[index - first] = layer.sketch(task, position / kPageTokens);
-      prefetch(sketch + layout.means(position % kPageTokens, false), layout.head_dim);
-      prefetch(sketch + layout.scanned_size(), layout.row(0) - layout.scanned_size());
-      prefetch(sketch + layout.row(position % kPageTokens), layout.row(1) - layout.row(0));
-    }
-    for (int32_t index = first; index < end; ++index) {
-      for (const bool of_value : {false, true}) {
-        kernels_.vector.expand_row(layout, sketches[index - first],
-                                   args.position(task, index) % kPageTokens, of_value,
-                                   args.target(task, index, of_value));
-      }
-    }
+  const int64_t num_parts = layer.most_count / kPartTokens, group_size = heads.group_size();
+  const int64_t part_size = group_size * (heads.head_dim + 1);
+  const auto results =
+      std::make_unique_for_overwrite<float[]>(layer.num_tasks() * num_parts * part_size);
+  threads().for_each(layer.num_tasks() * num_parts, [&](int64_t part, Scratch& scratch) {
+    const auto first = static_cast<int32_t>(part % num_parts * kPartTokens);
+    if (first < layer.row_of(part / num_parts).count)
+      attend_part(kernels_.vector, args, part / num_parts, first, &results[part * part_size],
+                  scratch);
   });
+  for (int64_t item = 0; item < layer.rows.size() * heads.num_heads; ++item) {
+    const int64_t task = item / group_size, head = item % group_size;
+    const HeadPartial partial(heads, args.partials.address(), item / heads.num_heads,
+                              item % heads.num_heads);
+    for (int64_t part = 0; part * kPartTokens < layer.row_of(task).count; ++part) {
+      const float* own = &results[(task * num_parts + part) * part_size];
+      partial.merge(own + head * heads.head_dim, own[group_size * heads.head_dim + head]);
+    }
+  }
 }
 
 }  // namespace sfi::cpu

@@ -269,7 +269,7 @@ inline void sketch_half(const SketchLayout& layout, bool of_value, float* rows, 
 }
 
 inline void expand_row(const SketchLayout& layout, const Bf16* sketch, int token, bool of_value,
-                       Bf16* to) {
+                       float* to) {
   const Bf16* means = sketch + layout.means(token, of_value);
   const Bf16* ranges = sketch + layout.ranges(of_value);
   const auto* codes = reinterpret_cast<const uint8_t*>(sketch + layout.codes(token, of_value));
@@ -277,7 +277,7 @@ inline void expand_row(const SketchLayout& layout, const Bf16* sketch, int token
   const int64_t half = layout.head_dim / 2;
   const auto expand = [&](hn::Vec<Ints> code, int64_t at) HWY_ATTR {
     const Vec steps = hn::ConvertTo(kFloats, code) + splat(SketchLayout::steps_of(0));
-    store_bf16(hn::MulAdd(load(ranges + at) * step, steps, load(means + at)), to + at);
+    store(hn::MulAdd(load(ranges + at) * step, steps, load(means + at)), to + at);
   };
   for (int64_t i = 0; i < half; i += kLanes) {
     const auto both = hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint8_t, Floats>(), codes + i));

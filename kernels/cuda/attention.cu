@@ -4,17 +4,11 @@
 // queries that stay in registers, 16 to a warp. For prefill, a block has eight warps with queries
 // of their own. For decoding and for checking drafts it has four, and where a group has too few
 // queries for them, they divide the tokens instead. attention_splits.cuh says what each block
-// takes.
-//
-// Fragments follow mma.m16n8k16. With g = lane / 4 and t = lane % 4, a lane holds rows g and g + 8,
-// and in each 8 columns, columns 2t and 2t + 1.
+// takes. On Hopper, hopper_attention.cu takes the groups with more queries than four warps hold.
 #include "kernels/cuda/attention_tiles.cuh"
 
 namespace sfi::cuda {
 namespace {
-
-constexpr int kWarpQueries = 16;
-constexpr float kLn2 = 0.69314718F;
 
 template <KvType kType, int kHeadDim, int kBlockQueries>
 struct Shape {
@@ -34,139 +28,93 @@ template <typename S>
 union Shared {
   typename S::KvStages stages;
   // At the end, the results of warps that divided the tokens.
-  float parts[S::kTokenParts][S::kTokenParts == 1 ? 1 : S::kQueries][S::kDim + 1];
+  float parts[S::kTokenParts == 1 ? 1 : S::kQueries][S::kTokenParts]
+             [HeadPartial::packed_size(S::kDim)];
 };
 
 struct TileInfo {
   const Bf16* keys;
-  int first_position;
-  int num_tokens;  // that some query of the block sees
-};
-
-// What a lane knows of one of its two rows.
-struct RowState {
-  int position = -1;  // sees nothing: a row past the group's end
-  float highest = kLowest;
-  float sum = 0;            // this lane's part
-  float* logits = nullptr;  // its line of evidence in the first page
-  int num_lines = 0;
+  Columns columns;  // they end at the last token that some query of the block sees
 };
 
 template <typename S>
 class Block {
  public:
-  __device__ Block(const SplitAttention& p, const AttentionGroup& group, int first_query)
+  __device__ Block(const SplitAttention& p, const Share& share)
       : p_(p),
-        group_(group),
-        num_queries_(p.num_queries(group)),
-        first_query_(first_query),
-        shared_(shared_memory<Shared<S>>()) {
-    const int end = Min()(num_queries_, first_query_ + S::kQueries);
-    int needs_norms = 0;
-    for (int query = first_query_ + lane_index(); query < end; query += kWarpSize) {
-      const AttentionRow& row = p.row(group, query);
-      last_position_ = Max()(last_position_, row.position);
-      needs_norms |= int{row.evidence.offset >= 0 && row.evidence.needs_norms};
-    }
-    last_position_ = warp_reduce(last_position_, Max());
-    writes_norms_ = warp_reduce(needs_norms, Max()) != 0 && warp_index() < S::kTokenParts;
-  }
+        share_(share),
+        last_position_(p.last_position(share.queries)),
+        writes_norms_(p.needs_norms(share.queries) && warp_index() < S::kTokenParts),
+        warp_(p, share.queries, share.queries.first + first_local_query()) {}
 
-  // Attends over the group's tiles [first, end), for its result number `split`.
-  __device__ void run(int first, int end, int split) {
+  __device__ void run() {
+    if (share_.first + thread_index() < share_.end && thread_index() < kPrefetchedTiles)
+      prefetch(tile_info(share_.first + thread_index()));
     wait_for_earlier_kernels();
-    if (first < end) start_copy(first);
-    load_query<0>();
-    load_query<1>();
-    for (int tile = first; tile < end; ++tile) {
+    if (share_.first < share_.end) start_copy(share_.first);
+    warp_.load();
+    for (int tile = share_.first; tile < share_.end; ++tile) {
       wait_for_copies<0>();
       __syncthreads();  // everyone's copies have landed, and everyone has left the other stage
-      if (tile + 1 < end) start_copy(tile + 1);
+      if (tile + 1 < share_.end) start_copy(tile + 1);
       add_tile(tile);
     }
-    write_results(split);
+    write_results();
   }
 
  private:
-  static constexpr int kSteps = S::kDim / 16;  // of the sum over a head
+  // In a fast step these are all of a block's tiles, and they arrive during the product before.
+  static constexpr int kPrefetchedTiles = 4;
+  static constexpr int kSteps = WarpQueries<S::kDim>::kSteps;
 
-  __device__ static int kv_head() { return static_cast<int>(blockIdx.y); }
-  __device__ static int column() { return lane_index() % 4 * 2; }
+  __device__ static Shared<S>& shared() { return shared_memory<Shared<S>>(); }
   __device__ static int first_token() { return warp_index() % S::kTokenParts * S::kWarpTokens; }
-  __device__ static int local_query(int half) {
-    return warp_index() / S::kTokenParts * kWarpQueries + half * 8 + lane_index() / 4;
-  }
-
-  // A row's evidence for this KV head in the first page.
-  __device__ static float* evidence_line(const AttentionArgs& args, const EvidencePlace& place,
-                                         int line) {
-    return args.evidence.address() + place.offset +
-           (int64_t{kv_head()} * place.num_lines + line) * kPageTokens;
-  }
-
-  __device__ const AttentionPage& page_of(int tile) const {
-    return p_.args.pages.address()[group_.first_page + tile / kTilesPerPage];
-  }
-
-  // From there to a tile's own place.
-  __device__ int64_t evidence_offset(int tile, int num_lines) const {
-    const int64_t page = page_of(tile).evidence_index;
-    return page * p_.args.heads.num_kv_heads * num_lines * kPageTokens +
-           tile % kTilesPerPage * kTileTokens;
-  }
-
-  template <int kHalf>
-  __device__ void load_query() {
-    const int query = first_query_ + local_query(kHalf);
-    if (query >= num_queries_) return;
-    const AttentionRow& row = p_.row(group_, query);
-    rows_[kHalf].position = row.position;
-    if (row.evidence.offset >= 0) {
-      rows_[kHalf].num_lines = row.evidence.num_lines;
-      rows_[kHalf].logits = evidence_line(
-          p_.args, row.evidence, row.evidence.first_line + query % p_.args.heads.group_size());
-    }
-    const float* values = p_.args.queries.address() + row.query_offset +
-                          p_.head(kv_head(), query) * S::kDim + column();
-    SFI_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      const float2 low = *reinterpret_cast<const float2*>(values + step * 16);
-      const float2 high = *reinterpret_cast<const float2*>(values + step * 16 + 8);
-      queries_[step][kHalf] = pack_bf16(low.x, low.y);
-      queries_[step][2 + kHalf] = pack_bf16(high.x, high.y);
-    }
-  }
+  __device__ static int first_local_query() { return warp_index() / S::kTokenParts * kWarpQueries; }
 
   __device__ TileInfo tile_info(int tile) const {
-    const AttentionPage& page = page_of(tile);
+    const AttentionPage& page =
+        p_.args.pages.address()[share_.queries.group.first_page + tile / kTilesPerPage];
     const int first = tile % kTilesPerPage * kTileTokens;
-    const int seen = last_position_ + 1 - page.first_position;
-    const int count = (seen < page.num_tokens ? seen : page.num_tokens) - first;
-    return {p_.args.kv.address() + page.offset +
-                (kv_head() * 2 * kPageTokens + first) * S::KvStages::kRowSize,
-            page.first_position + first, count < kTileTokens ? count : kTileTokens};
+    const int count = Min()(last_position_ + 1 - page.first_position, page.num_tokens) - first;
+    return {
+        p_.args.kv.address() + page.offset +
+            (share_.queries.kv_head * 2 * kPageTokens + first) * S::KvStages::kRowSize,
+        {first, page.first_position + first, 0, Min()(count, kTileTokens), page.evidence_index}};
+  }
+
+  __device__ static void prefetch(const TileInfo& info) {
+    constexpr int kBytes = kTileTokens * S::KvStages::kRowSize * sizeof(Bf16);
+    if (info.columns.end <= 0) return;
+    prefetch_to_l2(info.keys, kBytes);
+    prefetch_to_l2(info.keys + kPageTokens * S::KvStages::kRowSize, kBytes);
   }
 
   __device__ void start_copy(int tile) {
     const TileInfo info = tile_info(tile);
-    if (info.num_tokens <= 0) return;
-    shared_.stages.start_copy(tile, info.keys, info.num_tokens);
+    if (info.columns.end <= 0) return;
+    shared().stages.start_copy(tile, info.keys, info.columns.end);
     commit_copies();
   }
 
   __device__ void add_tile(int tile) {
-    const TileInfo info = tile_info(tile);
-    if (info.num_tokens > 0) shared_.stages.widen(tile);
-    if (info.num_tokens <= first_token()) return;
-    write_norms(tile);
+    const Columns all = tile_info(tile).columns;
+    if (all.end > 0) shared().stages.widen(tile);
+    if (all.end <= first_token()) return;
+    for (int token = first_token() + lane_index();
+         writes_norms_ && token < first_token() + S::kWarpTokens; token += kWarpSize) {
+      write_norm(p_, share_.queries, all.evidence_index, all.first_token + token,
+                 shared().stages.squared_norm(tile, token));
+    }
     SFI_NO_UNROLL
     for (int pass = 0; pass < S::kWarpTokens / S::kPassTokens; ++pass) {
-      add_tokens(tile, info, first_token() + pass * S::kPassTokens);
+      const int first = first_token() + pass * S::kPassTokens;
+      add_tokens(shared().stages.tiles(tile), first,
+                 {all.first_token + first, all.first_position + first, 0, all.end - first,
+                  all.evidence_index});
     }
   }
 
-  __device__ void add_tokens(int tile, const TileInfo& info, int first) {
-    TilePair<S::kDim>& stage = shared_.stages.tiles(tile);
+  __device__ void add_tokens(TilePair<S::kDim>& stage, int first, const Columns& columns) {
     const int lane = lane_index();
 
     float logits[S::kPassTokens / 8][4] = {};
@@ -177,169 +125,75 @@ class Block {
         uint32_t keys[4];
         load_matrices<false>(keys, stage.keys.at(first + n * 16 + lane / 16 * 8 + lane % 8,
                                                  2 * step + lane / 8 % 2));
-        mma(logits[2 * n], queries_[step], keys[0], keys[1]);
-        mma(logits[2 * n + 1], queries_[step], keys[2], keys[3]);
+        mma(logits[2 * n], warp_.queries[step], keys[0], keys[1]);
+        mma(logits[2 * n + 1], warp_.queries[step], keys[2], keys[3]);
       }
     }
 
-    softmax<0>(logits, info, tile, first);
-    softmax<1>(logits, info, tile, first);
+    warp_.weigh(logits, columns);
+    if (warp_.must_shrink()) warp_.shrink_output();
+    uint32_t weights[S::kPassTokens / 16][4];
+    pack_weights(logits, weights);
 
     SFI_UNROLL
     for (int n = 0; n < S::kPassTokens / 16; ++n) {
-      const uint32_t weights[4] = {pack_bf16(logits[2 * n][0], logits[2 * n][1]),
-                                   pack_bf16(logits[2 * n][2], logits[2 * n][3]),
-                                   pack_bf16(logits[2 * n + 1][0], logits[2 * n + 1][1]),
-                                   pack_bf16(logits[2 * n + 1][2], logits[2 * n + 1][3])};
       SFI_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         uint32_t values[4];
         load_matrices<true>(values,
                             stage.values.at(first + n * 16 + lane % 16, 2 * step + lane / 16));
-        mma(output_[2 * step], weights, values[0], values[1]);
-        mma(output_[2 * step + 1], weights, values[2], values[3]);
+        mma(warp_.output[2 * step], weights[n], values[0], values[1]);
+        mma(warp_.output[2 * step + 1], weights[n], values[2], values[3]);
       }
     }
   }
 
-  // For each sequence whose first query is in this block, by the warps that hold the block's first.
-  __device__ void write_norms(int tile) {
-    if (!writes_norms_) return;
-    const int group_size = p_.args.heads.group_size();
-    for (int token = first_token() + lane_index(); token < first_token() + S::kWarpTokens;
-         token += kWarpSize) {
-      const float squares = shared_.stages.squared_norm(tile, token);
-      for (int query = (first_query_ + group_size - 1) / group_size * group_size;
-           query < first_query_ + S::kQueries && query < num_queries_; query += group_size) {
-        const EvidencePlace& place = p_.row(group_, query).evidence;
-        if (place.offset < 0 || place.first_line != 0) continue;
-        evidence_line(p_.args, place,
-                      place.num_lines - 1)[evidence_offset(tile, place.num_lines) + token] =
-            squares;
-      }
-    }
+  __device__ HeadPartial result_of(int local) const {
+    const QuerySlice& slice = share_.queries;
+    if (slice.first + local >= slice.end) return {};
+    return HeadPartial::packed(
+        p_.result(slice.group, slice.kv_head, slice.first + local, share_.split), S::kDim);
   }
 
-  // Keeps one row's logits for the Selector, masks them, and turns them into weights, in base 2.
-  template <int kHalf>
-  __device__ void softmax(float (&logits)[S::kPassTokens / 8][4], const TileInfo& info, int tile,
-                          int first) {
-    const float scale = p_.args.scale;
-    RowState& row = rows_[kHalf];
-    const int seen = row.position + 1 - info.first_position;
-    const int num_visible = seen < info.num_tokens ? seen : info.num_tokens;
-    float highest = row.highest;
-    SFI_UNROLL
-    for (int n = 0; n < S::kPassTokens / 8; ++n) {
-      const int token = first + n * 8 + column();
-      float& a = logits[n][2 * kHalf];
-      float& b = logits[n][2 * kHalf + 1];
-      if (row.logits != nullptr) {
-        *reinterpret_cast<float2*>(row.logits + evidence_offset(tile, row.num_lines) + token) = {
-            a * scale, b * scale};
-      }
-      a = token < num_visible ? a * (scale * kLog2E) : kMinusInfinity;
-      b = token + 1 < num_visible ? b * (scale * kLog2E) : kMinusInfinity;
-      highest = fmaxf(highest, fmaxf(a, b));
-    }
-    highest = warp_reduce<4>(highest, Max());
-    const float shrink = fast_exp2(row.highest - highest);
-    row.highest = highest;
-    row.sum *= shrink;
-    SFI_UNROLL
-    for (int i = 0; i < S::kPassTokens / 4; ++i) {
-      float& value = logits[i / 2][2 * kHalf + i % 2];
-      value = fast_exp2(value - highest);
-      row.sum += value;
-    }
-    SFI_UNROLL
-    for (int i = 0; i < S::kDim / 4; ++i) output_[i / 2][2 * kHalf + i % 2] *= shrink;
+  __device__ static HeadPartial part_of(int local, int part) {
+    return HeadPartial::packed(shared().parts[local][part], S::kDim);
   }
 
-  // Writes one row as its output and log-sum-exp, if `to` is not null.
-  template <int kHalf>
-  __device__ void write_row(float* to) {
-    const float sum = warp_reduce<4>(rows_[kHalf].sum, Add());
-    if (to == nullptr) return;
-    const float factor = sum == 0 ? 0 : 1 / sum;
-    SFI_UNROLL
-    for (int i = 0; i < S::kDim / 4; ++i) {
-      to[i / 2 * 8 + column() + i % 2] = output_[i / 2][2 * kHalf + i % 2] * factor;
-    }
-    if (column() == 0) to[S::kDim] = rows_[kHalf].highest * kLn2 + logf(sum);
-  }
-
-  __device__ float* result_of(int local, int split) const {
-    const int query = first_query_ + local;
-    return query < num_queries_ ? p_.result(group_, kv_head(), query, split) : nullptr;
-  }
-
-  __device__ void write_results(int split) {
+  __device__ void write_results() {
+    const int upper = warp_.query_of(first_local_query(), 0);
+    const int lower = warp_.query_of(first_local_query(), 1);
     if constexpr (S::kTokenParts == 1) {
-      write_row<0>(result_of(local_query(0), split));
-      write_row<1>(result_of(local_query(1), split));
+      warp_.template write_row<0>(result_of(upper));
+      warp_.template write_row<1>(result_of(lower));
     } else {
       __syncthreads();  // the tiles' memory is free
-      write_row<0>(shared_.parts[warp_index() % S::kTokenParts][local_query(0)]);
-      write_row<1>(shared_.parts[warp_index() % S::kTokenParts][local_query(1)]);
+      warp_.template write_row<0>(part_of(upper, warp_index() % S::kTokenParts));
+      warp_.template write_row<1>(part_of(lower, warp_index() % S::kTokenParts));
       __syncthreads();
-      for (int local = warp_index(); local < S::kQueries; local += S::kWarps) {
-        if (float* to = result_of(local, split)) merge_parts(local, to);
+      for (int local = warp_index(); local < share_.queries.end - share_.queries.first;
+           local += S::kWarps) {
+        Merged<S::kDim> merged;
+        SFI_UNROLL
+        for (int part = 0; part < S::kTokenParts; ++part) merged.add(part_of(local, part));
+        merged.write(result_of(local));
       }
     }
-  }
-
-  __device__ void merge_parts(int local, float* to) const {
-    float lse = kMinusInfinity;
-    for (const auto& part : shared_.parts) lse = log_add(lse, part[local][S::kDim]);
-    for (int i = lane_index(); i < S::kDim; i += kWarpSize) {
-      float value = 0;
-      for (const auto& part : shared_.parts)
-        value += expf(part[local][S::kDim] - fmaxf(lse, kLowest)) * part[local][i];
-      to[i] = value;
-    }
-    if (lane_index() == 0) to[S::kDim] = lse;
   }
 
   const SplitAttention& p_;
-  const AttentionGroup group_;
-  const int num_queries_;
-  const int first_query_;
-  Shared<S>& shared_;
-  int last_position_ = -1;
-  bool writes_norms_ = false;
-  RowState rows_[2];
-  uint32_t queries_[kSteps][4] = {};
-  float output_[S::kDim / 8][4] = {};
+  const Share share_;
+  const int last_position_;
+  const bool writes_norms_;
+  WarpQueries<S::kDim> warp_;
 };
 
-// The grid is [tiles of queries * splits][KV heads][groups].
+// The grid is [slices of queries * splits][KV heads][groups].
 template <typename S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     prefill_attention_kernel(const __grid_constant__ SplitAttention p) {
-  const AttentionGroup group = p.args.groups.address()[blockIdx.z];
-  const int first_query = static_cast<int>(blockIdx.x) / p.num_splits * S::kQueries;
-  if (first_query >= p.num_queries(group)) return;
-  const int run = p.library.run_of(static_cast<int>(blockIdx.z), group, first_query);
-  const int first = run < 0 ? 0 : p.library.runs[run].num_pages * kTilesPerPage;
-  const int64_t count = group.num_pages * kTilesPerPage - first;
-  const int split = static_cast<int>(blockIdx.x) % p.num_splits;
-  Block<S>(p, group, first_query)
-      .run(first + static_cast<int>(count * split / p.num_splits),
-           first + static_cast<int>(count * (split + 1) / p.num_splits), split);
-}
-
-// How many groups end at or before `tile`, when all groups' tiles lie end to end.
-__device__ int count_groups_before(const SplitAttention& p, int tile, int first_query) {
-  int count = 0;
-  for (int first = 0, passed = 0; first < p.args.groups.size() && passed <= tile;
-       first += kWarpSize) {
-    const int own = p.num_tiles(first + lane_index(), first_query);
-    const Scanned<int> tiles = warp_scan(own, 0, Add());
-    count += __popc(__ballot_sync(kWholeWarp, passed + tiles.before + own <= tile));
-    passed += tiles.total;
-  }
-  return count;
+  const Share share = p.prefill_share(static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x),
+                                      static_cast<int>(blockIdx.z));
+  if (share.queries.first < share.queries.end) Block<S>(p, share).run();
 }
 
 // The grid is [splits][KV heads][slices of queries].
@@ -347,20 +201,11 @@ template <typename S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     decode_attention_kernel(const __grid_constant__ SplitAttention p) {
   let_next_kernel_start();
-  const auto block = static_cast<int>(blockIdx.x);
-  const int first_query =
-      S::kQueries == kPrefillQueries ? static_cast<int>(blockIdx.z) * S::kQueries : 0;
-  int left = p.tiles_per_block(first_query);
-  int index = count_groups_before(p, block * left, first_query);
-  int first = block * left - p.tiles_before(index, first_query);
-  for (; left > 0 && index < p.args.groups.size(); ++index, first = 0) {
-    const int count = Min()(p.num_tiles(index, first_query) - first, left);
-    if (count == 0) continue;
-    Block<S>(p, p.args.groups.address()[index], first_query)
-        .run(first, first + count, block + index);
-    left -= count;
-    __syncthreads();  // the next group may use the shared memory
-  }
+  p.for_each_share<S::kQueries>(static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x),
+                                static_cast<int>(blockIdx.z), [&](const Share& share) {
+                                  Block<S>(p, share).run();
+                                  __syncthreads();  // the next group may use the shared memory
+                                });
   wait_for_earlier_kernels();
 }
 
@@ -368,10 +213,8 @@ template <typename S>
 void prefill(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
   SplitAttention p{args, GroupKind::prefill, args.bounds.group_rows * args.heads.group_size()};
   if (library != nullptr) p.library = library->start(context, args);
-  const int64_t unsplit =
-      ceil_div(args.rows.size() * args.heads.group_size(), S::kQueries) * args.heads.num_kv_heads;
   p.num_splits = static_cast<int>(
-      std::clamp<int64_t>(int64_t{2} * context.num_multiprocessors / unsplit, 1,
+      std::clamp<int64_t>(int64_t{2} * context.num_multiprocessors / p.num_unsplit_blocks(), 1,
                           std::max<int64_t>(int64_t{args.bounds.group_pages} * kTilesPerPage, 1)));
   p.results = context.scratch_for<float>(p.results_size());
   launch(context, prefill_attention_kernel<S>,
@@ -402,12 +245,21 @@ void attend_with(const Context& context, const AttentionArgs& args, LibraryAtten
   const int longest_tail =
       std::min(args.bounds.group_rows, AttentionGroup::kMaxTailRows) * args.heads.group_size();
   const bool is_alone = args.groups.size() == 1;
+  const bool is_for_hopper = context.is_hopper && kType == KvType::bf16;
   if (args.bounds.group_rows > AttentionGroup::kMaxTailRows) {
-    prefill<Shape<kType, kDim, kPrefillQueries>>(context, args, library);
+    if (is_for_hopper) {
+      attend_on_hopper(context, {args, GroupKind::prefill, most});
+    } else {
+      prefill<Shape<kType, kDim, kPrefillQueries>>(context, args, library);
+    }
     if (is_alone) return;
   }
   if (longest_tail > kMaxDecodeQueries) {
-    decode<Shape<kType, kDim, kPrefillQueries>>(context, args, longest_tail);
+    if (is_for_hopper) {
+      attend_on_hopper(context, {args, GroupKind::long_tail, longest_tail});
+    } else {
+      decode<Shape<kType, kDim, kPrefillQueries>>(context, args, longest_tail);
+    }
     if (is_alone) return;
   }
   if (most <= kWarpQueries) {

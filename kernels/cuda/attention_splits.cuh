@@ -1,8 +1,8 @@
 // How attention is cut between blocks, and where their results wait to be combined.
 #pragma once
 
-#include "kernels/cuda/block.cuh"
 #include "kernels/cuda/library_attention.h"
+#include "kernels/cuda/partials.cuh"
 
 namespace sfi::cuda {
 
@@ -22,6 +22,20 @@ struct SplitRange {
   int first, count;
 };
 
+// A block's queries of one group.
+struct QuerySlice {
+  AttentionGroup group;
+  int kv_head;
+  int first, end;
+};
+
+// What a block does for one group: the tiles [first, end), for its result number `split`.
+struct Share {
+  QuerySlice queries;
+  int first, end;
+  int split;
+};
+
 // The prefill kernel cuts every group's pages into `num_splits` parts. The decode kernel lays all
 // its groups' tiles end to end, and gives an equal share to each of `num_splits` blocks, so that
 // long and short sequences together fill the GPU. The device works those shares out, since one
@@ -31,7 +45,7 @@ struct SplitAttention {
   GroupKind kind;
   int max_queries;  // of any group that this launch takes
   int num_splits;
-  float* results;  // each is the output, then the log-sum-exp
+  float* results;  // packed; null if the kernel writes the partials itself
   LibraryWork library;
 
   constexpr bool decodes() const { return kind != GroupKind::prefill; }
@@ -51,7 +65,7 @@ struct SplitAttention {
     return num_queries(group) > first_query ? group.num_pages * kTilesPerPage : 0;
   }
 
-  // A whole warp calls these three.
+  // A whole warp calls each function from here to `needs_norms`.
   __device__ int tiles_before(int group_index, int first_query) const {
     int count = 0;
     for (int index = lane_index(); index < group_index; index += kWarpSize)
@@ -76,6 +90,69 @@ struct SplitAttention {
             own == 0 ? 0 : (before + own - 1) / each - before / each + 1};
   }
 
+  // How many groups end at or before `tile`, when all groups' tiles lie end to end.
+  __device__ int count_groups_before(int tile, int first_query) const {
+    int count = 0;
+    for (int first = 0, passed = 0; first < args.groups.size() && passed <= tile;
+         first += kWarpSize) {
+      const int own = num_tiles(first + lane_index(), first_query);
+      const Scanned<int> tiles = warp_scan(own, 0, Add());
+      count += __popc(__ballot_sync(kWholeWarp, passed + tiles.before + own <= tile));
+      passed += tiles.total;
+    }
+    return count;
+  }
+
+  // For one block of a decode kernel.
+  template <int kQueries, typename Visit>
+  __device__ void for_each_share(int kv_head, int block, int slice, Visit visit) const {
+    const int first_query = kQueries == kPrefillQueries ? slice * kQueries : 0;
+    int left = tiles_per_block(first_query);
+    int index = count_groups_before(block * left, first_query);
+    int first = block * left - tiles_before(index, first_query);
+    for (; left > 0 && index < args.groups.size(); ++index, first = 0) {
+      const int count = Min()(num_tiles(index, first_query) - first, left);
+      if (count == 0) continue;
+      const AttentionGroup group = args.groups.address()[index];
+      visit(Share{{group, kv_head, first_query, Min()(num_queries(group), first_query + kQueries)},
+                  first,
+                  first + count,
+                  block + index});
+      left -= count;
+    }
+  }
+
+  // `block` counts the splits of each slice in turn. The share may have no queries.
+  __device__ Share prefill_share(int kv_head, int block, int group_index) const {
+    const AttentionGroup group = args.groups.address()[group_index];
+    const int first_query = block / num_splits * kPrefillQueries;
+    const int end_query = Min()(num_queries(group), first_query + kPrefillQueries);
+    const int run = first_query < end_query ? library.run_of(group_index, group, first_query) : -1;
+    const int first = run < 0 ? 0 : library.runs[run].num_pages * kTilesPerPage;
+    const int count = group.num_pages * kTilesPerPage - first;
+    const int split = block % num_splits;
+    return {{group, kv_head, first_query, end_query},
+            first + count * split / num_splits,
+            first + count * (split + 1) / num_splits,
+            split};
+  }
+
+  __device__ int last_position(const QuerySlice& slice) const {
+    int last = -1;
+    for (int query = slice.first + lane_index(); query < slice.end; query += kWarpSize)
+      last = Max()(last, row(slice.group, query).position);
+    return warp_reduce(last, Max());
+  }
+
+  __device__ bool needs_norms(const QuerySlice& slice) const {
+    bool needs = false;
+    for (int query = slice.first + lane_index(); query < slice.end; query += kWarpSize) {
+      const EvidencePlace& place = row(slice.group, query).evidence;
+      needs |= place.offset >= 0 && place.needs_norms;
+    }
+    return __ballot_sync(kWholeWarp, needs) != 0;
+  }
+
   __device__ const AttentionRow& row(const AttentionGroup& group, int query) const {
     return args.rows.address()[group.first_row + query / args.heads.group_size()];
   }
@@ -84,7 +161,17 @@ struct SplitAttention {
     return kv_head * args.heads.group_size() + query % args.heads.group_size();
   }
 
-  constexpr int result_size() const { return args.heads.head_dim + 4; }
+  __device__ HeadPartial partial(const AttentionGroup& group, int kv_head, int query) const {
+    return HeadPartial::of(args.heads, args.partials.address(), row(group, query).partial_index,
+                           head(kv_head, query));
+  }
+
+  int64_t num_unsplit_blocks() const {
+    return ceil_div(args.rows.size() * args.heads.group_size(), kPrefillQueries) *
+           args.heads.num_kv_heads;
+  }
+
+  constexpr int result_size() const { return HeadPartial::packed_size(args.heads.head_dim); }
   constexpr int64_t results_per_query() const {
     return num_splits + (decodes() ? args.groups.size() : 0);
   }
@@ -103,5 +190,8 @@ struct SplitAttention {
 
 // Merges each query's results and the library's, in a fixed order, into its partial result.
 void combine_splits(const Context& context, const SplitAttention& attention);
+
+// For bf16 KV and any kind but `few_queries`. It chooses the splits, and combines them.
+void attend_on_hopper(const Context& context, const SplitAttention& attention);
 
 }  // namespace sfi::cuda

@@ -4,8 +4,8 @@
 // Tokens that are not there become zeros: the memory behind them may hold anything.
 #pragma once
 
-#include "kernels/cuda/attention_splits.cuh"
 #include "kernels/cuda/int8_rows.cuh"
+#include "kernels/cuda/warp_queries.cuh"
 
 namespace sfi::cuda {
 
@@ -59,16 +59,9 @@ struct Stages<KvType::bf16, kDim, kThreads> {
 
   __device__ float squared_norm(int tile, int token) {
     float squares = 0;
-    for (int chunk = 0; chunk < kRowChunks; ++chunk) {
-      const uint4 words = *tiles(tile).keys.at(token, chunk);
-      squares +=
-          squares_of(words.x) + squares_of(words.y) + squares_of(words.z) + squares_of(words.w);
-    }
+    for (int chunk = 0; chunk < kRowChunks; ++chunk)
+      squares += squares_of(*tiles(tile).keys.at(token, chunk));
     return squares;
-  }
-
-  __device__ static float squares_of(uint32_t pair) {
-    return low_bf16(pair) * low_bf16(pair) + high_bf16(pair) * high_bf16(pair);
   }
 };
 
@@ -107,8 +100,9 @@ struct Stages<KvType::int8, kDim, kThreads> {
   // A copy may end inside the first absent row, but before its tail, so that row's scale is zero.
   __device__ void widen(int tile) {
     const auto& stage = stages[tile % kStages];
-    SFI_NO_UNROLL
-    for (int index = thread_index(); index < kTileTokens * kRowChunks; index += kThreads) {
+    SFI_UNROLL_4
+    for (int step = 0; step < kTileTokens * kRowChunks / kThreads; ++step) {
+      const int index = step * kThreads + thread_index();
       const int token = index / kRowChunks;
       const int chunk = index % kRowChunks;
       *widened.keys.at(token, chunk) = widen_chunk(stage.keys[token], chunk);

@@ -98,8 +98,10 @@ void Blas::linear(const Context& context, const LinearArgs& args) {
   const Weight& first = args.projections[0].matrix;
   auto* input = context.scratch_for<Bf16>(args.input.count * first.columns);
   convert_rows(context, args.input, first.columns, args.norm, operand_type(first.type), input);
-  multiply_few_rows(context, args.projections, args.combine == Combine::gate, input,
-                    output_of(args.output, args));
+  multiply_few_rows(context, args.projections,
+                    {.gates = args.combine == Combine::gate,
+                     .follows_attention = args.combine != Combine::concatenate},
+                    input, output_of(args.output, args));
 }
 
 void Blas::multiply_each(const Context& context, const LinearArgs& args) {
@@ -145,7 +147,8 @@ void Blas::mlp(const Context& context, const MlpArgs& args) {
   Bf16* inner = args.inner.data.as<Bf16>().address();
   convert_rows(context, args.rows, hidden_size, &args.norm, DType::bf16, input);
   if (suits_few_rows(args.gate_up, count)) {
-    multiply_few_rows(context, args.gate_up, true, input, {inner, DType::bf16, count, size});
+    multiply_few_rows(context, args.gate_up, {.gates = true, .follows_attention = true}, input,
+                      {inner, DType::bf16, count, size});
   } else {
     const ProductOutput both{input + input_size, DType::bf16, count, 2 * size};
     if (const std::optional<Weight> whole = joined(args.gate_up)) {
@@ -158,7 +161,7 @@ void Blas::mlp(const Context& context, const MlpArgs& args) {
   }
   const ProductOutput output = output_of(args.rows, args.second_half());
   if (suits_few_rows({&args.down, 1}, count)) {
-    multiply_few_rows(context, {&args.down, 1}, false, inner, output);
+    multiply_few_rows(context, {&args.down, 1}, {}, inner, output);
   } else {
     multiply(context, args.down.matrix, inner, output);
   }

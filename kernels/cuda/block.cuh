@@ -193,10 +193,10 @@ __device__ Scanned<T> block_scan(T value, T neutral, Combine combine, ReduceRoom
       warp_reduce(of_warp, combine)};
 }
 
-// Gives each thread that `wants` one the next free place from `count` on, in order of thread, and
+// Gives each thread the first of its `wanted` places from `count` on, in order of thread, and
 // advances `count` in every thread.
-__device__ inline int take_place(bool wants, int& count, ReduceRoom& room) {
-  const Scanned<int> places = block_scan(int{wants}, 0, Add(), room);
+__device__ inline int take_places(int wanted, int& count, ReduceRoom& room) {
+  const Scanned<int> places = block_scan(wanted, 0, Add(), room);
   count += places.total;
   return count - places.total + places.before;
 }

@@ -23,6 +23,7 @@ CudaDevice::CudaDevice(const cudaDeviceProp& properties)
                                format_bytes(static_cast<int64_t>(properties.totalGlobalMem)))),
       num_multiprocessors_(properties.multiProcessorCount),
       total_bytes_(static_cast<int64_t>(properties.totalGlobalMem)),
+      is_hopper_(properties.major == 9 && properties.minor == 0),
       blas_(*this, stream()) {
   void* staging = nullptr;
   check(cudaMallocHost(&staging, kStagingBytes), "pin host memory");
@@ -42,7 +43,7 @@ void CudaDevice::check_supports(const ModelConfig& config) const {
 }
 
 std::string CudaDevice::prepare_attention(const HeadShape& heads) {
-  if (heads.kv_type != KvType::bf16) return {};
+  if (heads.kv_type != KvType::bf16 || is_hopper_) return {};
   try {
     if (!library_ || !library_->is_for(heads)) {
       library_.reset();
@@ -56,7 +57,9 @@ std::string CudaDevice::prepare_attention(const HeadShape& heads) {
 }
 
 // The evidence comes out of the tenth of memory that the KV leaves by default.
-DeviceTuning CudaDevice::tuning() const { return {.evidence_bytes_per_pass = total_bytes_ / 64}; }
+DeviceTuning CudaDevice::tuning() const {
+  return {.evidence_bytes_per_pass = total_bytes_ / 64, .sketched_bytes_at_once = 128 * kMiB};
+}
 
 std::optional<int64_t> CudaDevice::spare_bytes(int64_t weight_bytes) const {
   size_t free = 0;

@@ -56,7 +56,8 @@ class CudaDevice : public Device {
   using Graph = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 
   Context context() {
-    return {stream(), num_multiprocessors_, can_start_early_, scratch_, blas_, library_.get()};
+    return {stream(), num_multiprocessors_, can_start_early_, is_hopper_, scratch_,
+            blas_,    library_.get()};
   }
   // Returns false if the job is ending, and queued work may never finish.
   bool try_synchronize() noexcept;
@@ -69,6 +70,7 @@ class CudaDevice : public Device {
   std::string description_;
   int num_multiprocessors_;
   int64_t total_bytes_;
+  bool is_hopper_;
   bool can_start_early_ = kernels_can_start_early();
   Stream stream_ = make_stream();
   Stream side_stream_ = make_stream(true);

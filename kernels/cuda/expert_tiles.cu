@@ -32,7 +32,7 @@ __global__ void group_kernel(GroupLaunch p) {
   for (int first = 0; first < p.num_choices; first += kGroupThreads) {
     const int choice = first + thread_index();
     const bool is_member = choice < p.num_choices && p.experts[choice] == expert;
-    const int place = take_place(is_member, count, shared_memory<ReduceRoom>());
+    const int place = take_places(int{is_member}, count, shared_memory<ReduceRoom>());
     if (is_member) members[place] = choice;
   }
   if (thread_index() == 0) p.groups.counts[expert] = count;

@@ -35,7 +35,7 @@ struct FewRowsLaunch {
   int size;  // of a line
   const uint16_t* input;
   ProductOutput output;
-  bool gates;
+  bool gates, prefetches;
   int num_parts;  // of the rows. Blocks that follow each other share lines, through the L2 cache.
 };
 
@@ -67,7 +67,7 @@ class Product {
     const int first = warp_index() * kStepColumns;
     SFI_UNROLL
     for (int stage = 0; stage < kStages; ++stage) load_weights(stage, first + stage * kStride);
-    prefetch();
+    if (p_.prefetches) prefetch();
     wait_for_earlier_kernels();
     SFI_UNROLL
     for (int stage = 0; stage < kStages; ++stage) load_inputs(stage, first + stage * kStride);
@@ -257,13 +257,15 @@ bool suits_few_rows(std::span<const Projection> projections, int64_t num_rows) {
          });
 }
 
-void multiply_few_rows(const Context& context, std::span<const Projection> projections, bool gates,
-                       const void* input, const ProductOutput& output) {
+void multiply_few_rows(const Context& context, std::span<const Projection> projections,
+                       const FewRowsOptions& options, const void* input,
+                       const ProductOutput& output) {
   const Weight& first = projections.front().matrix;
   FewRowsLaunch p{.size = static_cast<int>(first.columns),
                   .input = static_cast<const uint16_t*>(input),
                   .output = output,
-                  .gates = gates};
+                  .gates = options.gates,
+                  .prefetches = !options.follows_attention};
   int num_blocks = 0;
   int num_outputs = 0;
   for (const auto& [matrix, bias] : projections) {
@@ -274,7 +276,7 @@ void multiply_few_rows(const Context& context, std::span<const Projection> proje
     num_blocks += static_cast<int>(ceil_div(num_lines, kLines));
     num_outputs += num_lines;
   }
-  if (gates) num_blocks = static_cast<int>(ceil_div(first.rows, kLines / 2));
+  if (p.gates) num_blocks = static_cast<int>(ceil_div(first.rows, kLines / 2));
   if (first.type == DType::int8) {
     launch_for<Int8>(context, p, num_blocks);
   } else {

@@ -76,14 +76,14 @@ class Placement {
         args_.positions_of(list())[slot] = position;
         is_free = !hold(position);
       }
-      const int place = take_place(is_free, num_free, room_.reduce);
+      const int place = take_places(int{is_free}, num_free, room_.reduce);
       if (is_free) free_slots_[place] = slot;
     }
   }
 
   // The whole block calls this. Each thread that `has_row` takes the next free slot for it.
   __device__ void fill_slots(bool has_row, int32_t position, RowSource source) {
-    const int place = take_place(has_row, num_filled_, room_.reduce);
+    const int place = take_places(int{has_row}, num_filled_, room_.reduce);
     if (!has_row) return;
     args_.positions_of(list())[free_slots_[place]] = position;
     set_source(free_slots_[place], source);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kMaxKeepThreads, 2)
     const int slot = first + thread_index();
     const bool is_own = slot < num_slots &&
                         args.source(list, slot).route(args.offsets.pages, args.num_ranks) == route;
-    const int place = take_place(is_own, count, shared_memory<ReduceRoom>());
+    const int place = take_places(int{is_own}, count, shared_memory<ReduceRoom>());
     if (is_own) args.write(list, slot, route, place);
   }
 }

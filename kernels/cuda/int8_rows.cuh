@@ -69,10 +69,12 @@ __device__ void store_int8(const WarpRow<kCount>& x, float squared_norm, Bf16* r
 // byte plus 128 goes into the mantissa of 2^15. Both products are exact.
 template <int kFirst>
 __device__ uint32_t widen_pair(uint32_t word, float scale) {
-  const uint32_t raised = (word ^ 0x80808080U) >> (8 * kFirst);
+  const uint32_t raised = word ^ 0x80808080U;
   const float offset = -(0x1p15F + 128) * scale;
-  return pack_bf16(__uint_as_float(0x47000000U | (raised << 8 & 0xFF00U)) * scale + offset,
-                   __uint_as_float(0x47000000U | (raised & 0xFF00U)) * scale + offset);
+  const auto widen = [&](unsigned byte) {
+    return __uint_as_float(__byte_perm(raised, 0x47000000U, 0x7404U | byte << 4)) * scale + offset;
+  };
+  return pack_bf16(widen(kFirst), widen(kFirst + 1));
 }
 
 }  // namespace sfi::cuda

@@ -13,7 +13,8 @@ class LibraryAttention;
 struct Context {
   cudaStream_t stream;
   int num_multiprocessors;
-  bool can_start_early;             // see launch_early
+  bool can_start_early;  // see launch_early
+  bool is_hopper;
   DeviceArray<std::byte>& scratch;  // any operation may overwrite it
   Blas& blas;
   LibraryAttention* library;  // may be null; `attend` hands it the groups that it supports
@@ -46,10 +47,16 @@ struct ProductOutput {
   }
 };
 bool suits_few_rows(std::span<const Projection> projections, int64_t num_rows);
-// Multiplies a few rows by the projections and adds the biases. The results lie side by side, or
-// are gated if `gates`. `input` is a dense matrix of the projections' operand type.
-void multiply_few_rows(const Context& context, std::span<const Projection> projections, bool gates,
-                       const void* input, const ProductOutput& output);
+struct FewRowsOptions {
+  bool gates = false;  // otherwise the results lie side by side
+  // It then fetches less ahead, which would slow attention's small kernels by more than it gains.
+  bool follows_attention = false;
+};
+// Multiplies a few rows by the projections and adds the biases. `input` is a dense matrix of the
+// projections' operand type.
+void multiply_few_rows(const Context& context, std::span<const Projection> projections,
+                       const FewRowsOptions& options, const void* input,
+                       const ProductOutput& output);
 // Dequantises some rows of an int8 matrix to bf16.
 void widen_int8(const Context& context, const Weight& matrix, int64_t first_row, int64_t num_rows,
                 Bf16* output);

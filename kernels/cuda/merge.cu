@@ -7,116 +7,60 @@ namespace {
 
 constexpr int kWarps = 4;
 
-struct HeadPartial {
-  float* output;
-  float* lse;
+constexpr int kCombineWarps = 8;
 
-  __device__ HeadPartial(const HeadShape& heads, float* partials, int64_t row, int64_t head)
-      : output(partials + row * partial_size(heads) + head * heads.head_dim),
-        lse(partials + row * partial_size(heads) + heads.query_size() + head) {}
-
-  // Every lane must have read the old value first.
-  __device__ void set_lse(float value) const {
-    __syncwarp();
-    if (lane_index() == 0) *lse = value;
-  }
+struct CombineLaunch {
+  SplitAttention attention;
+  int query_warps;  // that divide one query's results, so that all are loaded at once
 };
 
-// A sum of partial results for one head, of which a lane holds `kCount` channels.
-template <int kCount>
-struct Merged {
-  struct alignas(kCount * sizeof(float)) Channels {
-    float values[kCount];
-  };
-
-  float highest = kLowest;
-  float weight = 0;
-  Channels sums{};
-
-  __device__ static Channels own_of(const float* output) {
-    return reinterpret_cast<const Channels*>(output)[lane_index()];
-  }
-
-  __device__ static Channels own_of(const Bf16* output) {
-    Channels own;
-    SFI_UNROLL
-    for (int i = 0; i < kCount; i += 2) {
-      const uint32_t pair = *reinterpret_cast<const uint32_t*>(output + lane_index() * kCount + i);
-      own.values[i] = low_bf16(pair);
-      own.values[i + 1] = high_bf16(pair);
-    }
-    return own;
-  }
-
-  __device__ void add(const Channels& output, float lse) {
-    const float higher = fmaxf(highest, lse);
-    const float kept = expf(highest - higher);
-    const float share = expf(lse - higher);
-    highest = higher;
-    weight = weight * kept + share;
-    SFI_UNROLL
-    for (int i = 0; i < kCount; ++i)
-      sums.values[i] = sums.values[i] * kept + output.values[i] * share;
-  }
-
-  // Several are loaded before any is added, since each load takes longer than all the arithmetic.
-  __device__ void add_results(const float* results, int count, int stride) {
-    constexpr int kAtOnce = 8;
-    for (int first = 0; first < count; first += kAtOnce) {
-      Channels outputs[kAtOnce] = {};
-      float lse[kAtOnce] = {};
-      SFI_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i >= count) continue;
-        outputs[i] = own_of(results + (first + i) * stride);
-        lse[i] = results[(first + i) * stride + kCount * kWarpSize];
-      }
-      SFI_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i < count) add(outputs[i], lse[i]);
-      }
-    }
-  }
-
-  __device__ void add_library(const LibraryWork& work, int run, int kv_head, int query) {
-    const LibraryShape& shape = work.shape;
-    for (int entry = run * work.num_splits; entry < (run + 1) * work.num_splits; ++entry) {
-      if (work.entries.num_tokens[shape.length_index(entry)] == 0) continue;
-      const int64_t at = entry * shape.entry_queries() + kv_head * shape.run_queries() +
-                         query % shape.run_queries();
-      add(own_of(work.entries.outputs + at * kCount * kWarpSize), work.entries.lse[at]);
-    }
-  }
-
-  __device__ void write(const HeadPartial& into) {
-    SFI_UNROLL
-    for (float& value : sums.values) value = weight == 0 ? 0 : value / weight;
-    reinterpret_cast<Channels*>(into.output)[lane_index()] = sums;
-    into.set_lse(highest + logf(weight));
-  }
-};
-
-// The grid is [queries / kWarps][KV heads][groups].
 template <int kDim>
-__global__ void combine_kernel(const __grid_constant__ SplitAttention p) {
+struct alignas(16) CombineRoom {
+  float of_warps[kCombineWarps][HeadPartial::packed_size(kDim)];
+};
+
+template <int kDim>
+__device__ void add_library(Merged<kDim>& merged, const LibraryWork& work, int run, int kv_head,
+                            int query) {
+  const LibraryShape& shape = work.shape;
+  for (int entry = run * work.num_splits; entry < (run + 1) * work.num_splits; ++entry) {
+    if (work.entries.num_tokens[shape.length_index(entry)] == 0) continue;
+    const int64_t at =
+        entry * shape.entry_queries() + kv_head * shape.run_queries() + query % shape.run_queries();
+    merged.add(merged.own_of(work.entries.outputs + at * kDim), work.entries.lse[at]);
+  }
+}
+
+// The grid is [queries * query_warps / kCombineWarps][KV heads][groups].
+template <int kDim>
+__global__ void combine_kernel(const __grid_constant__ CombineLaunch launch) {
   let_next_kernel_start();
+  const SplitAttention& p = launch.attention;
   const auto group_index = static_cast<int>(blockIdx.z);
   const auto kv_head = static_cast<int>(blockIdx.y);
   const AttentionGroup group = p.args.groups.address()[group_index];
-  const int query = static_cast<int>(blockIdx.x) * kWarps + warp_index();
-  if (query >= p.num_queries(group)) {
-    wait_for_earlier_kernels();
-    return;
-  }
-  const SplitRange splits = p.splits_of(group_index, query);
-  const HeadPartial into(p.args.heads, p.args.partials.address(), p.row(group, query).partial_index,
-                         p.head(kv_head, query));
+  const int query =
+      (static_cast<int>(blockIdx.x) * kCombineWarps + warp_index()) / launch.query_warps;
+  const int part = warp_index() % launch.query_warps;
+  const bool has_query = query < p.num_queries(group);
+  const SplitRange splits = has_query ? p.splits_of(group_index, query) : SplitRange{};
+  const HeadPartial into = has_query ? p.partial(group, kv_head, query) : HeadPartial{};
+  const int first = splits.count * part / launch.query_warps;
+  const int count = splits.count * (part + 1) / launch.query_warps - first;
+  const float* results = p.result(group, kv_head, query, splits.first + first);
   wait_for_earlier_kernels();
-  Merged<kDim / kWarpSize> merged;
-  if (p.args.merge) merged.add(merged.own_of(into.output), *into.lse);
-  merged.add_results(p.result(group, kv_head, query, splits.first), splits.count, p.result_size());
+
+  Merged<kDim> merged;
+  merged.add_results(results, count);
+  auto& room = shared_memory<CombineRoom<kDim>>().of_warps;
+  if (part > 0) merged.write(HeadPartial::packed(room[warp_index()], kDim));
+  __syncthreads();  // the other warps' sums are there
+  if (!has_query || part > 0) return;
+  for (int other = 1; other < launch.query_warps; ++other)
+    merged.add(HeadPartial::packed(room[warp_index() + other], kDim));
+  if (p.args.merge) merged.add(into);
   if (const int run = p.library.run_of(group_index, group, query); run >= 0)
-    merged.add_library(p.library, run, kv_head, query);
+    add_library(merged, p.library, run, kv_head, query);
   merged.write(into);
 }
 
@@ -130,7 +74,7 @@ struct MergeLaunch {
 __global__ void merge_kernel(MergeLaunch p) {
   const int64_t head = int64_t{blockIdx.y} * kWarps + warp_index();
   if (head >= p.heads.num_heads) return;
-  const HeadPartial into(p.heads, p.into, blockIdx.x, head);
+  const auto into = HeadPartial::of(p.heads, p.into, blockIdx.x, head);
   const float* other = p.from + (into.output - p.into);
   const float other_lse = p.from[into.lse - p.into];
   const float own_lse = *into.lse;
@@ -181,11 +125,16 @@ void unpack(const Context& context, const PackArgs& args) {
 }
 
 void combine_splits(const Context& context, const SplitAttention& attention) {
-  launch_early(context,
-               attention.args.heads.head_dim == 64 ? combine_kernel<64> : combine_kernel<128>,
-               {ceil_div(attention.max_queries, kWarps), attention.args.heads.num_kv_heads,
-                attention.args.groups.size()},
-               kWarps * kWarpSize, 0, attention);
+  const AttentionArgs& args = attention.args;
+  const int64_t usual_count = attention.decodes()
+                                  ? ceil_div(attention.num_splits, args.groups.size())
+                                  : attention.num_splits;
+  const auto query_warps =
+      std::min(static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(usual_count, 6))), kCombineWarps);
+  launch_early(context, args.heads.head_dim == 64 ? combine_kernel<64> : combine_kernel<128>,
+               {ceil_div(int64_t{attention.max_queries} * query_warps, kCombineWarps),
+                args.heads.num_kv_heads, args.groups.size()},
+               kCombineWarps * kWarpSize, sizeof(CombineRoom<128>), {attention, query_warps});
 }
 
 void merge(const Context& context, const MergeArgs& call) {

@@ -56,7 +56,7 @@ __device__ inline uint4 load_once(const void* from, bool read) {
 
 template <typename T>
 __device__ inline T& shared_memory() {
-  extern __shared__ __align__(128) unsigned char bytes[];
+  extern __shared__ __align__(1024) unsigned char bytes[];
   return *reinterpret_cast<T*>(bytes);
 }
 

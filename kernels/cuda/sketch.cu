@@ -1,19 +1,27 @@
-// Making sketches, and expanding their rows again.
+// Making sketches.
 #include "kernels/cuda/int8_rows.cuh"
 
 namespace sfi::cuda {
 namespace {
 
-constexpr int kThreads = 128;  // at least a head's channels
+constexpr int kThreads = 256;  // at least a head's channels
 
 __device__ Bf16 rounded(float value) { return {static_cast<uint16_t>(pack_bf16(value, 0))}; }
 __device__ float widened(Bf16 value) { return low_bf16(value.bits); }
 
-// A block takes the keys or the values of one sketch: first a thread for each channel, and then a
-// warp for each token.
-template <int kDim>
+// A block takes the keys or the values of one sketch into shared memory. Then a thread takes each
+// channel, and then a warp each token.
+template <KvType kType, int kDim>
 class SketchMaker {
  public:
+  static constexpr int kRowWords = (kType == KvType::int8 ? int8_row_bytes(kDim) : 2 * kDim) / 4;
+
+  struct Room {
+    uint32_t rows[kPageTokens][kRowWords];
+    float means[SketchLayout::kBlocks][kDim], ranges[kDim];
+    uint8_t signs[kDim / 8][kPageTokens];
+  };
+
   __device__ explicit SketchMaker(const SketchArgs& args)
       : args_(args),
         of_value_(blockIdx.y == 1),
@@ -22,20 +30,39 @@ class SketchMaker {
         sketch_(args.to.address() + args.moves.address()[blockIdx.x].to) {}
 
   __device__ void run() const {
+    load_rows();
+    __syncthreads();  // the rows are there
     if (thread_index() < kDim) write_channel(thread_index());
-    __syncthreads();  // the means and ranges are written
+    __syncthreads();  // the means and ranges are there
     for (int token = warp_index(); token < kPageTokens; token += kThreads / kWarpSize)
       write_row(token);
+    __syncthreads();  // the signs are there
+    for (int i = thread_index(); !of_value_ && i < kDim * kPageTokens / 32; i += kThreads)
+      reinterpret_cast<uint32_t*>(sketch_)[i] = reinterpret_cast<const uint32_t*>(room().signs)[i];
   }
 
  private:
   static constexpr int kCount = kDim / kWarpSize;
 
   __device__ static SketchLayout layout() { return {kDim}; }
+  __device__ static Room& room() { return shared_memory<Room>(); }
 
-  __device__ float element(int token, int channel) const {
-    const Bf16* row = rows_ + token * args_.token_stride;
-    if (args_.heads.kv_type == KvType::bf16) return widened(row[channel]);
+  // Rows of int8 are aligned to only four bytes.
+  __device__ void load_rows() const {
+    using Chunk = std::conditional_t<kType == KvType::int8, uint32_t, uint4>;
+    constexpr int kRowChunks = kRowWords * 4 / sizeof(Chunk);
+    for_each_item(
+        kPageTokens * kRowChunks,
+        [&](int i) {
+          return reinterpret_cast<const Chunk*>(rows_ + i / kRowChunks *
+                                                            args_.token_stride)[i % kRowChunks];
+        },
+        [&](int i, const Chunk& chunk) { reinterpret_cast<Chunk*>(room().rows)[i] = chunk; });
+  }
+
+  __device__ static float element(int token, int channel) {
+    const auto* row = reinterpret_cast<const Bf16*>(room().rows[token]);
+    if constexpr (kType == KvType::bf16) return widened(row[channel]);
     return static_cast<float>(reinterpret_cast<const int8_t*>(row)[channel]) *
            widened(reinterpret_cast<const Int8Tail*>(row + kDim / 2)->scale);
   }
@@ -46,9 +73,12 @@ class SketchMaker {
     float farthest = SketchLayout::kLeastScale;
     for (int first = 0; first < kPageTokens; first += block) {
       float sum = 0;
+      SFI_UNROLL_4
       for (int token = first; token < first + block; ++token) sum += element(token, channel);
       const Bf16 mean = rounded(sum / static_cast<float>(block));
       sketch_[layout().means(first, of_value_) + channel] = mean;
+      room().means[first / block][channel] = widened(mean);
+      SFI_UNROLL_4
       for (int token = first; token < first + block; ++token) {
         const float distance = fabsf(element(token, channel) - widened(mean));
         distances += distance;
@@ -57,6 +87,7 @@ class SketchMaker {
     }
     if (!of_value_) sketch_[layout().key_spreads() + channel] = rounded(distances / kPageTokens);
     sketch_[layout().ranges(of_value_) + channel] = rounded(farthest);
+    room().ranges[channel] = widened(rounded(farthest));
   }
 
   __device__ void write_row(int token) const {
@@ -65,13 +96,11 @@ class SketchMaker {
     SFI_UNROLL
     for (int j = 0; j < kCount; ++j) {
       const int channel = channel_of(j);
-      x[j] = element(token, channel) - widened(sketch_[layout().means(token, of_value_) + channel]);
-      x[j] /= widened(sketch_[layout().ranges(of_value_) + channel]);
+      const int block = of_value_ ? 0 : token / SketchLayout::kBlockTokens;
+      x[j] = (element(token, channel) - room().means[block][channel]) / room().ranges[channel];
       const unsigned signs = __ballot_sync(kWholeWarp, x[j] > 0);
-      if (!of_value_ && lane_index() % 8 == 0) {
-        reinterpret_cast<uint8_t*>(sketch_)[channel / 8 * kPageTokens + token] =
-            static_cast<uint8_t>(signs >> lane_index());
-      }
+      if (lane_index() % 8 == 0)
+        room().signs[channel / 8][token] = static_cast<uint8_t>(signs >> lane_index());
       farthest = fmaxf(farthest, fabsf(x[j]));
     }
     const Bf16 step = rounded(warp_reduce(farthest, Max()) / SketchLayout::kMostSteps);
@@ -92,44 +121,27 @@ class SketchMaker {
 };
 
 // The grid is [sketches][keys, values].
-template <int kDim>
+template <KvType kType, int kDim>
 __global__ void sketch_kernel(const __grid_constant__ SketchArgs args) {
-  SketchMaker<kDim>(args).run();
+  SketchMaker<kType, kDim>(args).run();
 }
 
-// The grid is [tasks][recalled keys and values / warps], with a warp for each.
-__global__ void expand_kernel(const __grid_constant__ ExpandRecalledArgs args) {
-  take_turn();
-  const SketchLayout& layout = args.layer.places.layout;
-  const int item = static_cast<int>(blockIdx.y) * (kThreads / kWarpSize) + warp_index();
-  const int index = item / 2;
-  const bool of_value = item % 2 == 1;
-  if (index >= args.layer.row_of(blockIdx.x).count) return;
-  const int32_t position = args.position(blockIdx.x, index);
-  const int token = position % kPageTokens;
-  const Bf16* sketch = args.layer.sketch(blockIdx.x, position / kPageTokens);
-  const auto* codes = reinterpret_cast<const uint8_t*>(sketch + layout.codes(token, of_value));
-  const float step = widened(sketch[layout.step(token, of_value)]);
-  const int half = layout.head_dim / 2;
-  for (int i = lane_index(); i < layout.head_dim; i += kWarpSize) {
-    const float steps = SketchLayout::steps_of(i < half ? codes[i] & 15 : codes[i - half] >> 4);
-    args.target(blockIdx.x, index, of_value)[i] =
-        rounded(widened(sketch[layout.means(token, of_value) + i]) +
-                widened(sketch[layout.ranges(of_value) + i]) * step * steps);
-  }
+template <KvType kType, int kDim>
+void sketch_with(const Context& context, const SketchArgs& args) {
+  launch(context, sketch_kernel<kType, kDim>, {args.moves.size(), 2}, kThreads,
+         sizeof(typename SketchMaker<kType, kDim>::Room), args);
+}
+
+template <KvType kType>
+void sketch_of(const Context& context, const SketchArgs& args) {
+  (args.heads.head_dim == 64 ? sketch_with<kType, 64> : sketch_with<kType, 128>)(context, args);
 }
 
 }  // namespace
 
 void sketch(const Context& context, const SketchArgs& args) {
-  launch(context, args.heads.head_dim == 64 ? sketch_kernel<64> : sketch_kernel<128>,
-         {args.moves.size(), 2}, kThreads, 0, args);
-}
-
-void expand_recalled(const Context& context, const ExpandRecalledArgs& args) {
-  launch_early(context, expand_kernel,
-               {args.layer.num_tasks(), 2 * args.layer.most_count / (kThreads / kWarpSize)},
-               kThreads, 0, args);
+  (args.heads.kv_type == KvType::int8 ? sketch_of<KvType::int8> : sketch_of<KvType::bf16>)(context,
+                                                                                           args);
 }
 
 }  // namespace sfi::cuda

@@ -363,14 +363,10 @@ void CheckedDevice::choose_recalled(const ChooseRecalledArgs& args) {
   }
 }
 
-void CheckedDevice::expand_recalled(const ExpandRecalledArgs& args) {
+void CheckedDevice::attend_recalled(const AttendRecalledArgs& args) {
   Mirror mirror(*this);
-  const ExpandRecalledArgs plain = mirror.copy(args);
-  std::ranges::fill(on_host(plain.pages), to_bf16(kUndefined));
-  plain_.expand_recalled(plain);
-  inner().expand_recalled(args);
-  compare("recall", widened(sfi::download(inner(), args.pages)), widened(on_host(plain.pages)),
-          kOneBf16Step);
+  const AttendRecalledArgs plain = mirror.run(&Device::attend_recalled, args);
+  compare("recall", args.partials, plain.partials, kInF32);
 }
 
 }  // namespace sfi

@@ -194,6 +194,12 @@ TEST_P(Attention, DividesLongTailsBesideAPrefill) {
       {4, 1, 64}, {{17, 900, true}, {70, 300}, {3, 500}, {64, 700}, {33, 100, false, 1, 2}})));
 }
 
+TEST_P(Attention, DividesAChunkOnlyIfItLeavesTheGpuIdle) {
+  EXPECT_TRUE(matches_plain(Problem({4, 2, 128}, {{256, 391, true}})));
+  EXPECT_TRUE(matches_plain(Problem({1, 1, 128}, {{100, 3000}})));
+  EXPECT_TRUE(matches_plain(Problem({2, 1, 64}, {{100, 100, false, 1, 2}})));  // it has no page
+}
+
 TEST_P(Attention, ALibraryTakesThePagesThatNeedNoMask) {
   const auto agrees = [&](const HeadShape& heads, const std::vector<GroupCase>& cases) {
     const Problem problem(heads, cases);
@@ -240,7 +246,7 @@ TEST_P(Attention, SurvivesHugeLogits) {
 }
 
 TEST_P(Attention, MergesOverPagesGivenInTwoCalls) {
-  const Problem problem({4, 2, 64}, {{1, 1000, true}, {23, 700}});
+  const Problem problem({4, 2, 64}, {{1, 1000, true}, {23, 700}, {40, 600}, {70, 300}});
   Bench bench(GetParam());
   AttentionArgs args = problem.upload(bench);
   std::vector<AttentionGroup> first_pages = problem.groups();
@@ -260,9 +266,9 @@ TEST_P(Attention, MergesOverPagesGivenInTwoCalls) {
 }
 
 TEST_P(Attention, APagePastTwoToTheThirtyOneElementsActsAsTheFirst) {
-  const Problem problem({3, 1, 64}, {{1, 300, true}, {20, 100}});
+  const Problem problem({3, 1, 64}, {{1, 300, true}, {30, 100}});
   Bench bench(GetParam());
-  const AttentionArgs far = problem.upload(bench, (int64_t{1} << 32) + 4096);
+  const AttentionArgs far = problem.upload(bench, (int64_t{1} << 32) + 16384);
   bench->attend(far);
   EXPECT_TRUE(all_near(problem.results(bench, far), problem(bench), 0));
 }

@@ -58,17 +58,17 @@ class Sketched {
     std::vector<int32_t> positions(int64_t{places_.num_lists} * (kSupport + 5));
     for (int32_t i = 0; i < std::ssize(positions); ++i) positions[i] = i % (kSupport + 5) * 3;
     std::vector<RecallRow> rows;
-    RecallRow last;
+    int32_t total = 0;
     for (int32_t num_pages = num_pages_; const int32_t count : counts) {
-      last = rows.emplace_back(
-          last.followed_by({pool_pages_, bench_.put(positions), kSupport, num_pages--, count}));
+      rows.push_back({pool_pages_, bench_.put(positions), kSupport, num_pages, count, total});
+      total += num_pages--;
     }
     RecallLayer layer{heads_,
                       places_,
                       places_.num_lists - heads_.num_kv_heads,
                       pool_,
                       bench_.put(rows),
-                      last.pages_before + last.num_pages + 3,
+                      total + 3,
                       static_cast<int32_t>(round_up(std::ranges::max(counts), kPageTokens))};
     layer.chosen = bench_.put(std::vector<RankedCandidate>(layer.num_tasks() * layer.most_count));
     return layer;
@@ -96,7 +96,7 @@ TEST_P(Recalling, ASketchHasThePlainOnesBits) {
 
 TEST_P(Recalling, ChoosesWhatThePlainLoopsChoose) {
   for (const auto& [heads, num_pages] :
-       {std::pair{HeadShape{6, 2, 64}, 4}, {{1, 1, 64}, 19}, {{7, 1, 128}, 4}}) {
+       {std::pair{HeadShape{6, 2, 64}, 4}, {{1, 1, 64}, 27}, {{7, 1, 128}, 4}}) {
     EXPECT_TRUE(matches_plain(
         [&](Bench& bench) {
           Random random(3);
@@ -139,35 +139,50 @@ TEST_P(Recalling, FindsTheKeysThatTheHeadsLookForUnlessTheSupportHasThem) {
   EXPECT_TRUE(found.contains(1000) && found.contains(31) && !found.contains(30));
 }
 
-// Four bits over under four times a channel's size should err by under a tenth of it.
-TEST_P(Recalling, ExpandedRowsAreNearTheStoredOnes) {
-  for (const HeadShape& heads : {HeadShape{2, 2, 64, KvType::int8}, {1, 1, 128}}) {
+TEST_P(Recalling, AttendsAsThePlainLoopsDo) {
+  for (const HeadShape& heads : {HeadShape{6, 2, 64}, {9, 1, 128}}) {
+    EXPECT_TRUE(matches_plain(
+        [&](Bench& bench) {
+          Random random(3);
+          const RecallLayer layer = Sketched(bench, heads, 4).layer({37, 0, 300});
+          std::vector<RankedCandidate> chosen(layer.chosen.size());
+          for (int32_t i = 0; i < std::ssize(chosen); ++i)
+            chosen[i] = rank_candidate(0, i * 7 % 512);
+          upload(*bench, chosen, layer.chosen);
+          const auto partials = bench.put(random.floats(3 * partial_size(heads), 3));
+          bench->attend_recalled(
+              {layer, bench.put(random.floats(3 * heads.query_size())), partials, 0.05F});
+          return bench.get(partials);
+        },
+        1e-4))
+        << heads.num_heads;
+  }
+}
+
+// With one token recalled and none in the support, the output is that token's value. The queries
+// are the channels' unit vectors, so the log-sum-exps are its key. Four bits over under four times
+// a channel's size should err by under a tenth of it.
+TEST_P(Recalling, RecalledRowsAreNearTheStoredOnes) {
+  for (const HeadShape& heads : {HeadShape{64, 1, 64, KvType::int8}, {128, 1, 128}}) {
     Bench bench(GetParam());
-    const Sketched sketched(bench, heads, 3);
-    const std::vector<int32_t> counts{5, 300};
-    const RecallLayer layer = sketched.layer(counts);
-    const auto position_at = [](int64_t index) { return static_cast<int32_t>(index * 7 % 512); };
-    std::vector<RankedCandidate> chosen(layer.chosen.size());
-    for (int64_t i = 0; i < std::ssize(chosen); ++i) chosen[i] = rank_candidate(0, position_at(i));
-    upload(*bench, chosen, layer.chosen);
-    ExpandRecalledArgs args{layer, bench.room<Bf16>(2 * layer.chosen.size() * heads.head_dim)};
-    bench->expand_recalled(args);
-    std::vector<Bf16> pages = bench.get(args.pages);
-    const std::vector<RecallRow> rows = bench.get(layer.rows);
-    args.pages = {pages.data(), std::ssize(pages)};
-    args.layer.rows = {rows.data(), std::ssize(rows)};
-    for (int64_t task = 0; task < layer.num_tasks(); ++task) {
-      for (int32_t item = 0; item < 2 * counts[task / heads.num_kv_heads]; ++item) {
-        const bool of_value = item % 2 == 1;
+    const Sketched sketched(bench, heads, 2);
+    const RecallLayer layer = sketched.layer({1});
+    std::vector<float> queries(heads.query_size()), empty(partial_size(heads), -INFINITY);
+    for (int64_t i = 0; i < heads.head_dim; ++i) queries[i * heads.head_dim + i] = 1;
+    std::fill_n(empty.begin(), heads.query_size(), 0.0F);
+    for (const int32_t position : {0, 63, 64, 255, 256, 400, 511}) {
+      upload(*bench, std::vector{rank_candidate(0, position)}, layer.chosen.first(1));
+      const auto partials = bench.put(empty);
+      bench->attend_recalled({layer, bench.put(queries), partials, 1});
+      const std::vector<float> found = bench.get(partials);
+      for (const bool of_value : {false, true}) {
         double squares = 0;
         for (int i = 0; i < heads.head_dim; ++i) {
-          const float error =
-              to_float(args.target(task, item / 2, of_value)[i]) -
-              sketched.element(static_cast<int>(task % heads.num_kv_heads),
-                               position_at(task * layer.most_count + item / 2), of_value, i);
+          const float error = found[of_value ? i : heads.query_size() + i] -
+                              sketched.element(0, position, of_value, i);
           squares += std::pow(error / static_cast<float>(1 + i % 3), 2);
         }
-        ASSERT_LT(std::sqrt(squares / heads.head_dim), 0.13) << task << ", " << item;
+        ASSERT_LT(std::sqrt(squares / heads.head_dim), 0.13) << position << ", " << of_value;
       }
     }
   }

@@ -3,6 +3,7 @@
 It recompiles for every fault, so scripts/long-tests runs it and scripts/test does not.
 """
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -17,9 +18,12 @@ LIBRARY = "libsfi_cuda_emulated.so"
 ATTENTION, NCCL = "kernels/cuda/attention.cu", "comm/nccl.cpp"
 TILES = "kernels/cuda/attention_tiles.cuh"
 FEW_ROWS = "kernels/cuda/few_rows.cu"
+HOPPER, QUERIES = "kernels/cuda/hopper_attention.cu", "kernels/cuda/warp_queries.cuh"
 DEVICE = "kernels/cuda/cuda_device.cpp"
 WAIT = "wait_for_copies<0>();"
 ATTENTION_TESTS, RING_TESTS = "*Attention.*/EmulatedCuda", "Communicator.AllGather*"
+
+HOPPER_TESTS = "*Attention.Divides*/EmulatedCuda"
 
 # The tests to run, and the edits as (file, text, replacement).
 FAULTS = {
@@ -71,6 +75,18 @@ FAULTS = {
         "*Support.TheBest*/EmulatedCuda",
         [("kernels/cuda/support.cu", "__syncthreads();  // the followers", "//")],
     ),
+    "no wait for a stage to fill": (
+        HOPPER_TESTS,
+        [(HOPPER, "ring().filled[at_.stage].wait(at_.lap);", "")],
+    ),
+    "no wait for a stage to be free": (
+        HOPPER_TESTS,
+        [(HOPPER, "ring.freed[at_.stage].wait(at_.lap - 1);", "")],
+    ),
+    "a miscounted wait for products": (
+        HOPPER_TESTS,
+        [(HOPPER, "finish_product<1>", "finish_product<2>")],
+    ),
     "no wait for cp.async": (ATTENTION_TESTS, [(ATTENTION, WAIT, "")]),
     "a miscounted wait": (ATTENTION_TESTS, [(ATTENTION, WAIT, "wait_for_copies<1>();")]),
     "a misaligned load": (
@@ -101,10 +117,10 @@ SHARED_MISTAKE = [
         "i / 4 * 8, lane % 4 * 2 + i % 2 + i / 2 % 2 * 8",
     ),
     ("tests/emulator/warp.cpp", "namespace {", "namespace {"),
-    (ATTENTION, "queries_[step][kHalf]", "queries_[step][2 * kHalf]"),
-    (ATTENTION, "queries_[step][2 + kHalf]", "queries_[step][2 * kHalf + 1]"),
-    (ATTENTION, "logits[2 * n][2], logits[2 * n][3]", "logits[1 + 2 * n][0], logits[1 + 2 * n][1]"),
-    (ATTENTION, "logits[2 * n + 1][0], logits[2 * n + 1][1]", "logits[2 * n][2], logits[2 * n][3]"),
+    (ATTENTION, WAIT, WAIT),
+    (QUERIES, "queries[step][half]", "queries[step][2 * half]"),
+    (QUERIES, "queries[step][2 + half]", "queries[step][2 * half + 1]"),
+    (QUERIES, "weights[i / 4][i % 4]", "weights[i / 4][i % 2 * 2 + i / 2 % 2]"),
 ]
 
 
@@ -146,7 +162,10 @@ def passes_with(edits, tests, folder):
 
     program = shutil.copy(BUILD / "sfi_unit_tests", folder)  # it loads the emulator beside it
     result = subprocess.run(
-        [program, f"--gtest_filter={tests}", "--gtest_fail_fast"], capture_output=True, timeout=300
+        [program, f"--gtest_filter={tests}", "--gtest_fail_fast"],
+        env=os.environ | ({"SFI_EMULATOR_GPU": "hopper"} if tests == HOPPER_TESTS else {}),
+        capture_output=True,
+        timeout=300,
     )
     assert b"[ RUN " in result.stdout
     return result.returncode == 0

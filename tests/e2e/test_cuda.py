@@ -117,7 +117,7 @@ def test_cudnn_is_used_only_if_it_agrees_with_the_built_in_kernel(probe_model, f
 def test_the_kernels_of_a_step_at_128k_would_fill_an_h100(tmp_path):
     flags = ["--model", ROOT / "measure/gpu_report/llama-8b.json", "--random-weights"]
     flags += ["--prefill", 0, "--context", 131072, "--mode", "sfi,exact", "--repeats", 1]
-    flags += ["--tokens", 4, "--gap", 2, "--kv-host", 0, "--kv-disk", 0]
+    flags += ["--recall", 512, "--tokens", 4, "--gap", 2, "--kv-host", 0, "--kv-disk", 0]
     result = run("bench", *flags, env=EMULATED | {"SFI_EMULATOR_LAUNCHES": str(tmp_path / "list")})
     assert result.returncode == 0, result.stderr
     listed = (tmp_path / "list").read_text()
@@ -128,11 +128,18 @@ def test_the_kernels_of_a_step_at_128k_would_fill_an_h100(tmp_path):
         most_blocks[name, address] = max(most_blocks.get((name, address), 0), int(blocks))
     # Each of these reads only a step's own rows, or the sums that a wider kernel left.
     of_rows = {"EmbedLaunch", "RotaryArgs", "ConvertLaunch", "RotateLaunch"}
-    of_sums = {"SplitAttention", "SumLaunch", "WeighLaunch", "ScoreLaunch", "SampleLaunch"}
+    of_sums = {"SumLaunch", "WeighLaunch", "ScoreLaunch", "SampleLaunch"}
+    of_sums |= {"CombineLaunch", "ChooseLaunch", "RecalledLaunch"}
     narrow = {name for (name, _), blocks in most_blocks.items() if blocks < 132 / 2}
     wide = {name for (name, _), blocks in most_blocks.items() if blocks >= 132 / 2}
     assert narrow <= of_rows | of_sums
-    assert wide >= of_sums | {"FewRowsLaunch", "PartsLaunch", "FinishLaunch"}
+    assert wide >= of_sums | {
+        "SplitAttention",
+        "HopperLaunch",
+        "FewRowsLaunch",
+        "PartsLaunch",
+        "FinishLaunch",
+    }
 
 
 @pytest.mark.heavy
@@ -230,6 +237,11 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
     for code in attention + experts:
         assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\w+", code))
     assert not re.search(r"\b(STL|LDL)\b", sass)
+    for_hopper = [code for code in sass.split("Function : ") if "hopper_kernel" in code[:200]]
+    assert len(for_hopper) == (4 if architecture == "sm_90" else 0)
+    for code in for_hopper:
+        # The assembler leaves a product pending only if it has not had to serialise them.
+        assert "UTMALDG" in code and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
 
 
 @pytest.mark.heavy

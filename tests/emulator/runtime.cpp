@@ -32,7 +32,13 @@ struct CUgraphExec_st : CUgraph_st {};
 namespace {
 
 constexpr int kNumGpus = 4;
-constexpr int kMostSharedBytes = 99 * 1024;  // on sm_86, the least of the GPUs supported
+
+bool is_hopper() {
+  return only_lists_launches() || sfi::environment_variable("SFI_EMULATOR_GPU") == "hopper";
+}
+
+// Otherwise it has as little as sm_86, the least of the GPUs supported.
+int most_shared_bytes() { return (is_hopper() ? 227 : 99) * 1024; }
 
 Gpu& gpu() { return Gpu::current(); }
 
@@ -121,7 +127,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {};
   std::ranges::copy("emulated GPU " + std::to_string(device), properties->name);
   properties->uuid.bytes[0] = static_cast<char>(physical_gpu(device));
-  properties->major = suffers("old-gpu") ? 7 : 8;
+  properties->major = suffers("old-gpu") ? 7 : 8 + int{is_hopper()};
   properties->multiProcessorCount = only_lists_launches() ? 132 : 4;
   properties->totalGlobalMem = Gpu::total_bytes();
   return cudaSuccess;
@@ -198,7 +204,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
-  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > kMostSharedBytes)
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > most_shared_bytes())
     return fail(cudaErrorInvalidValue);
   gpu().shared_bytes_allowed[kernel] = value;
   return cudaSuccess;

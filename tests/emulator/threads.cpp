@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstring>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "common/random.h"
@@ -18,7 +19,7 @@ constexpr size_t kStackBytes = (32 * 1024) + 192;  // uneven, so that the stacks
 constexpr size_t kMaxThreads = 1024;
 constexpr size_t kCopyBytes = 16;
 
-enum class State : uint8_t { ready, at_warp_operation, at_barrier, done };
+enum class State : uint8_t { ready, at_warp_operation, at_barrier, at_condition, done };
 
 struct Copy {
   void* to;
@@ -33,6 +34,8 @@ struct Thread {
   WarpOperation operation = nullptr;
   void* operand = nullptr;
   std::vector<Copy> copies;
+  std::vector<std::function<void()>> products;
+  const std::function<bool()>* condition = nullptr;
   int num_groups = 0;
   bool has_waited = false;
 };
@@ -94,6 +97,21 @@ void run_warp(Thread* lanes, bool backwards) {
   }
 }
 
+// Returns how many threads may go on.
+uint64_t wake(std::span<Thread> threads) {
+  const bool has_conditions = std::ranges::count(threads, State::at_condition, &Thread::state) > 0;
+  uint64_t num_woken = 0;
+  for (Thread& thread : threads) {
+    if (has_conditions ? thread.state != State::at_condition || !(*thread.condition)()
+                       : thread.state != State::at_barrier)
+      continue;
+    thread.state = State::ready;
+    ++num_woken;
+  }
+  require(num_woken > 0 || !has_conditions, "a block waits for ever");
+  return num_woken;
+}
+
 void run_block(Machine& m, unsigned num_threads) {
   const uint64_t seed = m.blocks_run++;
   std::vector<size_t> warps(num_threads / kLanes);
@@ -105,12 +123,7 @@ void run_block(Machine& m, unsigned num_threads) {
       std::ranges::sort(warps, {},
                         [&](size_t warp) { return random_bits(random_bits(seed, phase), warp); });
     for (const size_t warp : warps) run_warp(&m.threads[warp * kLanes], order == 1);
-    waiting = 0;
-    for (unsigned i = 0; i < num_threads; ++i) {
-      if (m.threads[i].state != State::at_barrier) continue;
-      m.threads[i].state = State::ready;
-      ++waiting;
-    }
+    waiting = wake(std::span(m.threads).first(num_threads));
   }
 }
 
@@ -149,6 +162,7 @@ void run_grid(dim3 grid, unsigned threads, size_t shared_size,
                          [&thread, &kernel](context::fiber&& scheduler) {
                            thread.scheduler = std::move(scheduler);
                            kernel();
+                           require(thread.products.empty(), "a product is never awaited");
                            thread.state = State::done;
                            return std::move(thread.scheduler);
                          });
@@ -161,6 +175,21 @@ void run_grid(dim3 grid, unsigned threads, size_t shared_size,
 }
 
 void sync_block() { pause(State::at_barrier); }
+
+void wait_until(const std::function<bool()>& holds) {
+  running->condition = &holds;
+  while (!holds()) pause(State::at_condition);
+}
+
+void start_product(std::function<void()> product) {
+  running->products.push_back(std::move(product));
+}
+
+void finish_products(size_t num_pending) {
+  for (auto& products = running->products; products.size() > num_pending;
+       products.erase(products.begin()))
+    products.front()();
+}
 
 void in_warp(WarpOperation operation, void* operand) {
   running->operation = operation;

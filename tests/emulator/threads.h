@@ -35,6 +35,8 @@ bool& has_waited();  // for earlier kernels
 void run_grid(dim3 grid, unsigned threads, size_t shared_size, const std::function<void()>& kernel);
 
 void sync_block();
+// Lets the other warps run meanwhile. Faults if all of the block's threads come to wait.
+void wait_until(const std::function<bool()>& holds);
 
 // Waits until all of the warp's lanes have called it with the same `operation`, which then runs
 // once on all of their operands.
@@ -45,6 +47,10 @@ void in_warp(WarpOperation operation, void* operand);
 void start_copy(void* to, const void* from, bool read);
 void commit_copies();
 void wait_for_copies(int pending_groups);
+
+// wgmma: a product runs only at the wait that covers it.
+void start_product(std::function<void()> product);
+void finish_products(size_t num_pending);
 
 // Faults unless these 16 bytes are aligned and in the block's shared memory.
 void check_shared_row(const void* address);

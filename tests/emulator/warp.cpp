@@ -66,7 +66,40 @@ void multiply_all(const Operands& all) {
   }
 }
 
+void multiply_all_slabs(const Operands& all) {
+  constexpr int kMostSize = 128;
+  const auto& shape = of_lane<SlabProduct>(all, 0);
+  float a[16][kMostSize];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < shape.depth / 2; ++i) {
+      const Place place = mma_a(lane, i % 8);
+      a[place.row][i / 8 * 16 + place.column] = half_of<Bf16>(of_lane<SlabProduct>(all, lane).a, i);
+    }
+  }
+  float c[16][kMostSize] = {};
+  for (int k = 0; k < shape.depth; ++k) {
+    float b[kMostSize];
+    for (int column = 0; column < shape.width; ++column) {
+      const int token = shape.is_over_tokens ? k : column;
+      const int channel = shape.is_over_tokens ? column : k;
+      b[column] =
+          to_float(shape.slabs[(channel / 64 * shape.num_tokens + token) * 64 + channel % 64]);
+    }
+    for (int row = 0; row < 16; ++row) {
+      for (int column = 0; column < shape.width; ++column) c[row][column] += a[row][k] * b[column];
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < shape.width / 2; ++i) {
+      const Place place = mma_c(lane, i % 4);
+      of_lane<SlabProduct>(all, lane).c[i] += c[place.row][i / 4 * 8 + place.column];
+    }
+  }
+}
+
 }  // namespace
+
+void multiply_slabs(SlabProduct product) { in_warp(multiply_all_slabs, &product); }
 
 uint64_t shuffle_xor(uint64_t value, int distance) {
   struct Shuffle {

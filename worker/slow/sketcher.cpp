@@ -5,14 +5,15 @@
 namespace sfi {
 
 Traffic Sketcher::extend(Sequence& sequence, int32_t length, const Range& layers) {
-  constexpr int64_t kBytesAtOnce = 32 * kMiB;  // of KV, on each rank
   const PageLayout& layout = pool_.layout();
   const Candidates candidates(sequence.options(), length);
   if (!candidates.drops_some()) return {};
   const auto end = std::min<int64_t>({sequence.admission.most_sketched, length / kPageTokens,
                                       ceil_div(candidates.end, kPageTokens)});
-  const int64_t step = std::max<int64_t>(kBytesAtOnce / (layers.count * layout.layer_bytes()), 1) *
-                       communicator_.size();
+  const int64_t step =
+      std::max<int64_t>(
+          device_.tuning().sketched_bytes_at_once / (layers.count * layout.layer_bytes()), 1) *
+      communicator_.size();
   std::vector<int32_t> pages;
   for (int32_t page = sequence.num_sketched; page < end; ++page) {
     SketchPage::Progress& made =

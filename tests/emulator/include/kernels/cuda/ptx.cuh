@@ -35,6 +35,15 @@ inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(va
 inline void atomicAdd(unsigned long long* sum, unsigned long long amount) { *sum += amount; }
 inline void atomicAdd(unsigned* sum, unsigned amount) { *sum += amount; }
 
+inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xFFU) << 8 * i;
+  return word;
+}
+
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   sfi::emulator::require(mask == ~0U, "only whole warps are emulated");
   return sfi::emulator::ballot(vote);
