@@ -1,5 +1,6 @@
 #include "comm/communicator.h"
 
+#include "comm/wire.h"
 #include "common/random.h"
 #include "common/sizes.h"
 
@@ -32,7 +33,10 @@ LinkRoute route_for(int num_ranks, int64_t block_bytes) {
 
 Communicator::Communicator(Device& device, ControlChannel& control,
                            std::unique_ptr<TensorTransport> transport)
-    : device_(device), control_(control), transport_(std::move(transport)), incoming_(device) {}
+    : device_(device), control_(control), transport_(std::move(transport)), incoming_(device) {
+  tuning_ = std::ranges::min(wire::all_gather(control, device.tuning()), {},
+                             &DeviceTuning::evidence_bytes_per_pass);
+}
 
 void Communicator::pass(ConstDeviceBytes to_next, DeviceBytes from_previous) {
   if (to_next.empty() && from_previous.empty()) return;

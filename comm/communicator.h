@@ -67,6 +67,9 @@ class Communicator {
   int rank() const { return control_.rank(); }
   int size() const { return control_.size(); }
   const Traffic& traffic() const { return traffic_; }
+  // That of the smallest device. All ranks must divide a step alike, or their exchanges would
+  // differ.
+  const DeviceTuning& tuning() const { return tuning_; }
 
   // Gives every rank every block. Each block crosses size - 1 links.
   template <typename T>
@@ -114,6 +117,7 @@ class Communicator {
   std::unique_ptr<TensorTransport> transport_;
   DeviceArray<float> incoming_;
   Traffic traffic_;
+  DeviceTuning tuning_;
 };
 
 }  // namespace sfi

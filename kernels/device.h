@@ -29,8 +29,9 @@ struct DeviceTuning {
   // The Selector takes as many layers at a time as fit their attention logits in this, and at least
   // one. On a CPU the logits should stay in cache; a GPU needs many lists to be fully used.
   int64_t evidence_bytes_per_pass = 8 * kMiB;
-  // Of KV, on each rank. All ranks must have the same.
-  int64_t sketched_bytes_at_once = 32 * kMiB;
+  int64_t sketched_bytes_at_once = 32 * kMiB;  // of KV, on each rank
+  // Recall takes as many rows at a time as have this many guesses, and at least one.
+  int64_t guesses_at_once = 32 * kMiB;
 };
 
 // A handle to work that Device::run_aside queued on the second stream.

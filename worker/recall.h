@@ -23,6 +23,7 @@ class Recall {
   const PagePool& pool_;
   const HeadShape heads_;
   RecallLayer layer_;
+  int64_t slice_rows_ = 0;
   DeviceArray<int64_t> pool_pages_{device_};
   DeviceArray<RecallRow> rows_{device_};
   DeviceArray<RankedCandidate> chosen_{device_};

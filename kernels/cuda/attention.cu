@@ -131,7 +131,7 @@ class Block {
     }
 
     warp_.weigh(logits, columns);
-    if (warp_.must_shrink()) warp_.shrink_output();
+    warp_.shrink_output();
     uint32_t weights[S::kPassTokens / 16][4];
     pack_weights(logits, weights);
 

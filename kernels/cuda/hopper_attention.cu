@@ -2,7 +2,7 @@
 //
 // A block has three warpgroups. One has the accelerator copy tiles of 128 tokens into a ring of
 // stages. The other two have 64 queries each. A stage holds a tile's keys and the values of the
-// tile before, so that the product with those values runs beside the softmax of the keys.
+// tile before, since those two products are started together.
 #include <ranges>
 
 #include "kernels/cuda/warp_queries.cuh"
@@ -160,12 +160,9 @@ class Multiplier {
       start_product<true>(warp.output, weights, ring().values[at_.stage]);
       finish_product<1>(logits);
       warp.weigh(logits, ring().columns[at_.stage]);
-      if (warp.must_shrink()) {
-        finish_product<0>(warp.output);
-        warp.shrink_output();
-      }
       finish_product<0>(warp.output);
       free_stage();
+      warp.shrink_output();
       pack_weights(logits, weights);
     }
     start_product<true>(warp.output, weights, ring().values[at_.stage]);

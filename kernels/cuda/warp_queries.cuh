@@ -114,14 +114,9 @@ class WarpQueries {
     softmax<1>(logits);
   }
 
-  // After the first tiles, few raise any row's highest logit. No sum is negative: that test keeps
-  // the assembler from moving the softmax past a wait for the tensor cores that depends on this.
-  __device__ bool must_shrink() const {
-    const bool own = rows_[0].shrink != 1 || rows_[1].shrink != 1;
-    return __ballot_sync(kWholeWarp, own | (rows_[0].sum + rows_[1].sum < 0)) != 0;
-  }
-
+  // After the first tiles, few raise any row's highest logit.
   __device__ void shrink_output() {
+    if (__ballot_sync(kWholeWarp, rows_[0].shrink != 1 || rows_[1].shrink != 1) == 0) return;
     SFI_UNROLL
     for (int i = 0; i < kDim / 2; ++i) output[i / 4][i % 4] *= rows_[i % 4 / 2].shrink;
   }

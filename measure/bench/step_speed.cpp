@@ -118,7 +118,7 @@ class StepTimer {
     partials_.resize(num_rows * partial_size(heads_));
     const int64_t layer_size = std::max<int64_t>(step.batch * evidence_of_one(step), 1);
     layers_per_pass_ =
-        layers_per_pass(device_, layer_size, step.selecting_rows == 0 ? 1 : num_layers_);
+        layers_per_pass(device_.tuning(), layer_size, step.selecting_rows == 0 ? 1 : num_layers_);
     evidence_.resize(layers_per_pass_ * layer_size);
     const AttentionArgs args = tables_.upload(tables_for(step));
     forward_.embed();

@@ -241,7 +241,8 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
     assert len(for_hopper) == (4 if architecture == "sm_90" else 0)
     for code in for_hopper:
         # The assembler leaves a product pending only if it has not had to serialise them.
-        assert "UTMALDG" in code and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+        assert "UTMALDG" in code
+        assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
 
 
 @pytest.mark.heavy

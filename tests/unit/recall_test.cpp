@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "measure/forwarding_device.h"
 #include "tests/support/checks.h"
 #include "tests/support/cluster.h"
 #include "tests/support/random_values.h"
@@ -110,6 +111,46 @@ TEST(Recall, SequencesWithOnePromptShareASketchThatTravelsOnce) {
                              SketchLayout{64}.size() * int64_t{sizeof(Bf16)};
   EXPECT_EQ(sketch_bytes(2), kPromptPages * page_bytes);
   EXPECT_EQ(sketch_bytes(4), (kPromptPages + 2) * page_bytes);
+}
+
+// Each rank's device has less room than the one before.
+class CrampedDevice : public ForwardingDevice {
+ public:
+  CrampedDevice(std::unique_ptr<Device> inner, int64_t index)
+      : ForwardingDevice(*inner), owned_(std::move(inner)), index_(index) {}
+
+  DeviceTuning tuning() const override {
+    return {index_ == 0 ? kGiB : 1, index_ == 0 ? kGiB : 1, int64_t{2} * 8 * kPageTokens};
+  }
+
+ private:
+  std::unique_ptr<Device> owned_;
+  int64_t index_;
+};
+
+TEST(Recall, UnequalDevicesThatTakeAFewRowsAtATimeGiveTheSame) {
+  std::vector<SequenceRequest> batch;
+  for (const int64_t pages : {4, 3, 2, 3, 4, 2}) {
+    batch.push_back(recalling(100, Mode::sfi, pages));
+    batch.back().settings.max_tokens = 8;
+    batch.back().starts_with_others = true;
+  }
+  std::atomic<int64_t> num_devices = 0;
+  const auto cramp = [&](auto inner) {
+    return std::make_unique<CrampedDevice>(std::move(inner), num_devices++);
+  };
+  const DeviceKind* gpu = find_device_kind("EmulatedCuda");
+  ClusterSettings cluster{.num_ranks = 2, .device = gpu != nullptr ? *gpu : precise_device_kind()};
+  std::vector<std::shared_ptr<Recorder>> roomy;
+  with_engine(recalling_model(), cluster,
+              [&](Engine& engine) { roomy = generate_all(engine, batch); });
+  cluster.wrap_device = cramp;
+  with_engine(recalling_model(), cluster, [&](Engine& engine) {
+    for (size_t i = 0; const auto& answer : generate_all(engine, batch)) {
+      EXPECT_EQ(answer->outcome.recall, 100);
+      EXPECT_TRUE(all_near(logprobs_of(*answer), logprobs_of(*roomy[i++]), 1e-5));
+    }
+  });
 }
 
 TEST(Recall, ASharedSketchOutlivesTheSequenceThatMadeIt) {

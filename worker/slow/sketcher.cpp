@@ -10,10 +10,10 @@ Traffic Sketcher::extend(Sequence& sequence, int32_t length, const Range& layers
   if (!candidates.drops_some()) return {};
   const auto end = std::min<int64_t>({sequence.admission.most_sketched, length / kPageTokens,
                                       ceil_div(candidates.end, kPageTokens)});
-  const int64_t step =
-      std::max<int64_t>(
-          device_.tuning().sketched_bytes_at_once / (layers.count * layout.layer_bytes()), 1) *
-      communicator_.size();
+  // The decoding rank stages what all ranks send, so only a few ranks get a full share.
+  const int64_t bytes =
+      communicator_.tuning().sketched_bytes_at_once * std::min(communicator_.size(), 4);
+  const int64_t step = std::max<int64_t>(bytes / (layers.count * layout.layer_bytes()), 1);
   std::vector<int32_t> pages;
   for (int32_t page = sequence.num_sketched; page < end; ++page) {
     SketchPage::Progress& made =

@@ -210,10 +210,10 @@ int64_t evidence_size(const HeadShape& heads, int64_t num_rows, int64_t num_page
   return num_pages * (num_rows * heads.num_heads + heads.num_kv_heads) * kPageTokens;
 }
 
-int layers_per_pass(const Device& device, int64_t evidence_size, int most) {
+int layers_per_pass(const DeviceTuning& tuning, int64_t evidence_size, int most) {
   const int64_t layer_bytes = std::max<int64_t>(evidence_size * sizeof(float), 1);
   return static_cast<int>(
-      std::clamp<int64_t>(device.tuning().evidence_bytes_per_pass / layer_bytes, 1, most));
+      std::clamp<int64_t>(tuning.evidence_bytes_per_pass / layer_bytes, 1, most));
 }
 
 std::vector<SequenceTraffic> StepLayout::traffic() const {

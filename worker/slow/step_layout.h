@@ -73,6 +73,6 @@ struct StepLayout {
 int64_t evidence_size(const HeadShape& heads, int64_t num_rows, int64_t num_pages);
 
 // How many layers the Selector takes at a time, when each has `evidence_size` floats.
-int layers_per_pass(const Device& device, int64_t evidence_size, int most);
+int layers_per_pass(const DeviceTuning& tuning, int64_t evidence_size, int most);
 
 }  // namespace sfi

@@ -12,8 +12,8 @@ int SupportRefresh::prepare(StepLayout& layout, bool streams) {
         picks ? parts_.store.pool().layout().num_lists() * span.sequence->options().budget : 0);
   }
   best_.resize(best_by_span_.total());
-  const int num_layers =
-      layers_per_pass(parts_.device, layout.evidence_size, streams ? 1 : config_.num_layers());
+  const int num_layers = layers_per_pass(parts_.communicator.tuning(), layout.evidence_size,
+                                         streams ? 1 : config_.num_layers());
   evidence_.resize(num_layers * layout.evidence_size);
   return num_layers;
 }
