@@ -141,9 +141,9 @@ class Multiplier {
     return ring().columns[at_.stage].end > 0;
   }
 
+  // Every lane arrives, since each has read the stage's columns.
   __device__ void free_stage() {
-    __syncwarp();
-    if (lane_index() == 0) ring().freed[at_.stage].arrive();
+    ring().freed[at_.stage].arrive();
     at_.advance();
   }
 
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     hopper_kernel(const __grid_constant__ HopperLaunch p) {
   if (auto& ring = shared_memory<Ring<kDim>>(); thread_index() == 0) {
     for (SharedBarrier& barrier : ring.filled) barrier.start(1);
-    for (SharedBarrier& barrier : ring.freed) barrier.start(kQueryWarps);
+    for (SharedBarrier& barrier : ring.freed) barrier.start(kQueryWarps * kWarpSize);
   }
   __syncthreads();  // the barriers are ready
   if (warp_index() >= kQueryWarps) {

@@ -10,7 +10,7 @@ namespace sfi::cuda {
 class SharedBarrier {
  public:
   void start(int count) {
-    count_ = missing_ = static_cast<uint8_t>(count);
+    count_ = missing_ = static_cast<uint16_t>(count);
     bytes_ = phase_ = 0;
   }
   void arrive() { arrive_expecting(0); }
@@ -31,7 +31,7 @@ class SharedBarrier {
 
  private:
   int32_t bytes_;
-  uint8_t count_, missing_, phase_;
+  uint16_t count_, missing_, phase_;
 };
 
 template <int kTokens>
