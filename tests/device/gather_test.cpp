@@ -157,6 +157,7 @@ std::vector<int64_t> tables_of_refreshes(Bench& bench) {
   constexpr int32_t kLists = 3, kRanks = 3, kSink = 4, kKept = 1100, kSize = kSink + kKept + 37;
   Random random(1);
   std::vector<PagePlace> pages;
+  pages.reserve(12);
   for (int64_t page = 0; page < 12; ++page) pages.push_back({page * 1'000'000, page % kRanks});
   PlaceSupportArgs place{.num_lists = kLists,
                          .num_ranks = kRanks,
