@@ -116,7 +116,7 @@ def test_cudnn_is_used_only_if_it_agrees_with_the_built_in_kernel(probe_model, f
 @pytest.mark.heavy
 def test_the_kernels_of_a_step_at_128k_would_fill_an_h100(tmp_path):
     flags = ["--model", ROOT / "measure/gpu_report/llama-8b.json", "--random-weights"]
-    flags += ["--prefill", 0, "--context", 131072, "--mode", "sfi,exact", "--repeats", 1]
+    flags += ["--prefill", 2048, "--context", 131072, "--mode", "sfi,exact", "--repeats", 1]
     flags += ["--recall", 512, "--tokens", 4, "--gap", 2, "--kv-host", 0, "--kv-disk", 0]
     result = run("bench", *flags, env=EMULATED | {"SFI_EMULATOR_LAUNCHES": str(tmp_path / "list")})
     assert result.returncode == 0, result.stderr
