@@ -12,6 +12,7 @@ class SharedBarrier {
   void start(int count) {
     count_ = missing_ = static_cast<uint16_t>(count);
     bytes_ = phase_ = 0;
+    is_awaited_ = true;
   }
   void arrive() { arrive_expecting(0); }
   void arrive_expecting(int bytes) {
@@ -21,17 +22,21 @@ class SharedBarrier {
   void add_bytes(int bytes) {
     bytes_ += bytes;
     if (missing_ > 0 || bytes_ != 0) return;
+    emulator::require(is_awaited_, "a barrier ends two phases with no wait between");
+    is_awaited_ = false;
     missing_ = count_;
     phase_ ^= 1;
   }
-  void wait(int phase) const {
+  void wait(int phase) {
     emulator::wait_until([&] { return phase_ != (phase & 1); });
+    is_awaited_ = true;
     __syncwarp();
   }
 
  private:
   int32_t bytes_;
   uint16_t count_, missing_, phase_;
+  bool is_awaited_;  // the last phase
 };
 
 template <int kTokens>
