@@ -62,7 +62,6 @@ class Fetcher {
   __device__ explicit Fetcher(const HopperLaunch& p) : p_(p) {}
 
   __device__ void run(const Share& share) {
-    list_ = -1;
     for_each_tile(p_.attention, share, [&](const AttentionPage& page, int first, int count) {
       const int moved = first + count - kTokens;
       fill(static_cast<int>(page.offset / (kPageTokens * kDim)) + 2 * share.queries.kv_head,

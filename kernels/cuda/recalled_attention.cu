@@ -1,5 +1,6 @@
 // Attention to recalled tokens. The rows are few and lie far apart, so the time goes in waiting for
 // them: many small blocks fetch all at once, and a second kernel merges their results.
+#include "kernels/cuda/int8_rows.cuh"
 #include "kernels/cuda/partials.cuh"
 
 namespace sfi::cuda {
@@ -38,7 +39,7 @@ __device__ void expand_row(const Bf16* sketch, int token, bool of_value,
   const float step = low_bf16(sketch[layout.step(token, of_value)].bits);
   SFI_UNROLL
   for (int j = 0; j < kDim / kWarpSize; ++j) {
-    const int channel = j * kWarpSize + lane_index();
+    const int channel = channel_of(j);
     const int both = codes[channel % (kDim / 2)];
     to[j] = low_bf16(sketch[layout.means(token, of_value) + channel].bits) +
             low_bf16(sketch[layout.ranges(of_value) + channel].bits) * step *
@@ -62,8 +63,8 @@ __device__ void expand_rows(const AttendRecalledArgs& args, int64_t task, int fi
   SFI_UNROLL
   for (int i = 0; i < kWarpTokens * kDim / kWarpSize; ++i) {
     const int token = i % kWarpTokens, j = i / kWarpTokens;
-    room.keys[own + token][j * kWarpSize + lane_index()] = rows[token][0][j];
-    room.values[own + token][j * kWarpSize + lane_index()] = rows[token][1][j];
+    room.keys[own + token][channel_of(j)] = rows[token][0][j];
+    room.values[own + token][channel_of(j)] = rows[token][1][j];
   }
 }
 
