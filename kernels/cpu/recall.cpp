@@ -50,6 +50,12 @@ void guess_logits(const VectorKernels& kernels, const ChooseRecalledArgs& args,
   for (int32_t done = 0; done < part.num_pages;) {
     const int32_t page = part.first_page + done;
     const int32_t count = std::min(kRun - page % kRun, part.num_pages - done);
+    // Each sketch lies on memory pages of its own. Touching the next run's together lets the misses
+    // in the TLB overlap.
+    for (int32_t i = done + count; i < std::min(done + count + kRun, part.num_pages); ++i) {
+      __builtin_prefetch(sketches[i]);
+      __builtin_prefetch(sketches[i] + layer.places.layout.scanned_size() - 1);
+    }
     kernels.scan_sketch({layer.places.layout, &sketches[done], count,
                          args.spreads_of(part.task, page), args.queries_of(part.task),
                          args.lse_of(part.task), layer.heads.group_size(), args.scale,
@@ -58,31 +64,49 @@ void guess_logits(const VectorKernels& kernels, const ChooseRecalledArgs& args,
   }
 }
 
-// The guesses are folded into a few times as many maxima as are wanted. At least `count` guesses
-// reach the maximum that ranks there, and few more do.
+// The guesses are read as kFolds lines, and the maxima of their columns are folded again, into a few
+// times as many as are wanted. At least `count` guesses reach the maximum that ranks there, and few
+// more do. Only the columns that reach it are searched.
 void scan_part(const VectorKernels& kernels, const ChooseRecalledArgs& args, ScanPart& part,
                Scratch& scratch) {
+  constexpr int64_t kFolds = 8;
   const RecallLayer& layer = args.layer;
   const RecallRow& row = layer.row_of(part.task);
   const int64_t size = int64_t{part.num_pages} * kPageTokens;
-  const int64_t width = round_up(int64_t{2} * row.count, kPageTokens);
-  float* guesses = scratch.get(size + width);
-  float* maxima = guesses + size;
+  const int64_t num_maxima = round_up(int64_t{2} * row.count, kPageTokens);
+  const int64_t width = std::max(round_up(size / kFolds, kPageTokens), num_maxima);
+  float* guesses = scratch.get(size + width + num_maxima);
+  float* columns = guesses + size;
+  float* maxima = columns + width;
   guess_logits(kernels, args, part, guesses);
   const int32_t first = part.first_page * kPageTokens;
   // Positions outside the part land just past its guesses, which saves a branch.
   for (const int32_t position : std::span(layer.support(part.task), row.num_support))
     guesses[std::min<int64_t>(static_cast<uint32_t>(position - first), size)] = -INFINITY;
 
-  kernels.fold_highest(guesses, size, width, maxima);
-  const float least = kernels.find_threshold(maxima, width, row.count);
+  kernels.fold_highest(guesses, size, width, columns);
+  kernels.fold_highest(columns, width, num_maxima, maxima);
+  const float least = kernels.find_threshold(maxima, num_maxima, row.count);
+  std::vector<int32_t> reached;
+  reached.reserve(num_maxima);
   std::array<int32_t, kPageTokens> found{};
-  part.best.reserve(width);
-  for (int32_t start = 0; start < size; start += kPageTokens) {
-    const int64_t count = kernels.find_at_least(guesses + start, least, found.data());
-    for (const int32_t at : std::span(found).first(count))
-      part.best.push_back(rank_candidate(guesses[start + at], first + start + at));
+  for (int32_t start = 0; start < width; start += kPageTokens) {
+    const int64_t count = kernels.find_at_least(columns + start, least, found.data());
+    for (const int32_t at : std::span(found).first(count)) reached.push_back(start + at);
   }
+  size_t kept = 0;
+  for (int64_t line = 0; line < size; line += width) {
+    part.best.resize(kept + reached.size());
+    for (const int32_t column : reached) {
+      const int64_t at = line + column;
+      if (at >= size) break;
+      part.best[kept] = at;
+      kept += size_t{guesses[at] >= least};
+    }
+  }
+  part.best.resize(kept);
+  for (RankedCandidate& at : part.best)
+    at = rank_candidate(guesses[at], first + static_cast<int32_t>(at));
 }
 
 // As keep_best, which then has only equal scores left to decide between.
@@ -104,9 +128,10 @@ void keep_highest(const VectorKernels& kernels, std::vector<RankedCandidate>& ra
 constexpr int64_t kPartTokens = kLogitsMultiple;
 
 // Writes [keys, values][kPartTokens][head_dim], with zeros past `count`. The rows lie far apart, so
-// all are fetched before any is read.
+// each is fetched while earlier ones are read.
 void expand_rows(const VectorKernels& kernels, const AttendRecalledArgs& args, int64_t task,
                  int32_t first, int64_t count, float* rows) {
+  constexpr int32_t kRowsAhead = 4;
   const SketchLayout& layout = args.layer.places.layout;
   const auto prefetch = [](const Bf16* start, int64_t size) {
     for (int64_t at = 0; at < size; at += kCacheLineBytes / 2) __builtin_prefetch(start + at);
@@ -117,17 +142,24 @@ void expand_rows(const VectorKernels& kernels, const AttendRecalledArgs& args, i
     const int32_t position = args.position(task, first + i);
     const auto [sketch, token] =
         places[i] = {args.layer.sketch(task, position / kPageTokens), position % kPageTokens};
-    prefetch(sketch + layout.means(token, false), layout.head_dim);
-    prefetch(sketch + layout.scanned_size(), layout.row(0) - layout.scanned_size());
-    prefetch(sketch + layout.row(token), layout.row(1) - layout.row(0));
+    __builtin_prefetch(sketch + layout.scanned_size());
+    __builtin_prefetch(sketch + layout.row(token));
   }
-  for (const bool of_value : {false, true}) {
-    for (const auto& [sketch, token] : std::span(places).first(count)) {
-      kernels.expand_row(layout, sketch, token, of_value, rows);
-      rows += layout.head_dim;
+  float* values = rows + kPartTokens * layout.head_dim;
+  for (int64_t i = -kRowsAhead; i < count; ++i) {
+    if (i + kRowsAhead < count) {
+      const auto [sketch, token] = places[i + kRowsAhead];
+      prefetch(sketch + layout.means(token, false), layout.head_dim);
+      prefetch(sketch + layout.scanned_size(), layout.row(0) - layout.scanned_size());
+      prefetch(sketch + layout.row(token), layout.row(1) - layout.row(0));
     }
-    rows = std::fill_n(rows, (kPartTokens - count) * layout.head_dim, 0.0F);
+    if (i < 0) continue;
+    const auto [sketch, token] = places[i];
+    kernels.expand_row(layout, sketch, token, false, rows + i * layout.head_dim);
+    kernels.expand_row(layout, sketch, token, true, values + i * layout.head_dim);
   }
+  for (float* half : {rows, values})
+    std::fill(half + count * layout.head_dim, half + kPartTokens * layout.head_dim, 0.0F);
 }
 
 // Writes each of the task's heads' output over some of its tokens, and then their log-sum-exps.

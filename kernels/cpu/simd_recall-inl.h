@@ -96,16 +96,14 @@ HWY_INLINE void find_offsets(const ScanArgs& args, int first_head, const Bf16* s
   }
 }
 
-// Raises a page's guesses, which for each vector of tokens are [token % 4][token / 4], to those of
-// these heads.
+// Writes the highest of these heads' guesses for each token of a page.
 template <int kHeads>
 HWY_INLINE void scan_page(const ScanArgs& args, int first_head, int64_t page,
-                          const ScanTables* tables) {
+                          const ScanTables* tables, float* best) {
   float offsets[kHeads][SketchLayout::kBlocks];
   find_offsets<kHeads>(args, first_head, args.sketches[page], tables, offsets);
   const auto low_bits = hn::Set(kSignBytes, 15);
   const int64_t size = args.layout.head_dim;
-  float* best = args.guesses + page * kPageTokens;
   const auto* ahead =
       reinterpret_cast<const std::byte*>(args.sketches[page + ScanArgs::kPagesAhead]);
   for (int64_t token = 0; token < kPageTokens; token += kScanTokens) {
@@ -135,19 +133,21 @@ HWY_INLINE void scan_page(const ScanArgs& args, int first_head, int64_t page,
         odd[head] = odd[head] + hn::ShiftRight<8>(sum);
       }
     }
-    for (int64_t part = 0; part < 4; ++part) {
-      Vec highest = first_head == 0 ? splat(-INFINITY) : load(best + token + part * kLanes);
-      for (int head = 0; head < kHeads; ++head) {
-        const auto both = hn::BitCast(
-            kWords, part % 2 == 0 ? pairs[head] - hn::ShiftLeft<8>(odd[head]) : odd[head]);
-        const auto own = part < 2 ? both & hn::Set(kWords, 0xFFFF) : hn::ShiftRight<16>(both);
-        highest =
-            hn::Max(highest, hn::MulAdd(hn::ConvertTo(kFloats, hn::BitCast(kInts, own)),
-                                        splat(tables[head].factor),
-                                        splat(offsets[head][token / SketchLayout::kBlockTokens])));
+    Vec highest[4];  // by token % 4
+    for (int head = 0; head < kHeads; ++head) {
+      const Vec factor = splat(tables[head].factor);
+      const Vec offset = splat(offsets[head][token / SketchLayout::kBlockTokens]);
+      const hn::Vec<Words> both[] = {
+          hn::BitCast(kWords, pairs[head] - hn::ShiftLeft<8>(odd[head])),
+          hn::BitCast(kWords, odd[head])};
+      for (int part = 0; part < 4; ++part) {
+        const auto sum = part < 2 ? both[part % 2] & hn::Set(kWords, 0xFFFF)
+                                  : hn::ShiftRight<16>(both[part % 2]);
+        const Vec own = hn::MulAdd(hn::ConvertTo(kFloats, hn::BitCast(kInts, sum)), factor, offset);
+        highest[part] = head == 0 ? own : hn::Max(highest[part], own);
       }
-      store(highest, best + token + part * kLanes);
     }
+    hn::StoreInterleaved4(highest[0], highest[1], highest[2], highest[3], kFloats, best + token);
   }
 }
 
@@ -155,8 +155,13 @@ template <int kHeads>
 HWY_NOINLINE void scan_heads(const ScanArgs& args, int first_head) {
   ScanTables tables[kHeads];
   for (int head = 0; head < kHeads; ++head) make_scan_tables(args, first_head + head, tables[head]);
-  for (int page = 0; page < args.num_pages; ++page)
-    scan_page<kHeads>(args, first_head, page, tables);
+  for (int64_t page = 0; page < args.num_pages; ++page) {
+    float* best = args.guesses + page * kPageTokens;
+    float own[kPageTokens];
+    scan_page<kHeads>(args, first_head, page, tables, first_head == 0 ? best : own);
+    for (int64_t i = 0; first_head > 0 && i < kPageTokens; i += kLanes)
+      store(hn::Max(load(best + i), load(own + i)), best + i);
+  }
 }
 
 inline void scan_sketch(const ScanArgs& args) {
@@ -165,18 +170,18 @@ inline void scan_sketch(const ScanArgs& args) {
         std::min(args.num_heads - first, kMostScanHeads) - 1,
         [&](auto index) HWY_ATTR { scan_heads<decltype(index)::value + 1>(args, first); });
   }
-  for (float* at = args.guesses; at < args.guesses + int64_t{args.num_pages} * kPageTokens;
-       at += kScanTokens) {
-    const Vec parts[] = {load(at), load(at + kLanes), load(at + 2 * kLanes), load(at + 3 * kLanes)};
-    hn::StoreInterleaved4(parts[0], parts[1], parts[2], parts[3], kFloats, at);
-  }
 }
 
 inline void fold_highest(const float* values, int64_t count, int64_t width, float* highest) {
-  std::fill_n(highest, width, -INFINITY);
-  for (int64_t first = 0; first < count; first += width) {
-    for (int64_t i = 0; i < std::min(width, count - first); i += kLanes)
-      store(hn::Max(load(highest + i), load(values + first + i)), highest + i);
+  constexpr int64_t kVectors = 4;
+  for (int64_t column = 0; column < width; column += kVectors * kLanes) {
+    Vec most[kVectors];
+    for (Vec& each : most) each = splat(-INFINITY);
+    for (int64_t at = column; at < count; at += width) {
+      for (int64_t i = 0; i < kVectors; ++i)
+        most[i] = hn::Max(most[i], load(values + at + i * kLanes));
+    }
+    for (int64_t i = 0; i < kVectors; ++i) store(most[i], highest + column + i * kLanes);
   }
 }
 
