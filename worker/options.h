@@ -29,7 +29,7 @@ struct SfiOptions {
   int32_t sink = 4;
   int32_t recent = 256;
   int32_t budget = 2048;
-  int32_t recall = 0;
+  int32_t recall = 512;
   int32_t min_gap = 16;
   int32_t max_gap = 64;
   int32_t prompt_rows = 2;

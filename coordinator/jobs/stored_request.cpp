@@ -61,7 +61,6 @@ Json body_of(const Request& request) {
         std::visit([](const auto* value) { return number(*value); }, spec.value);
   }
   if (options.mode == Mode::exact && !options.has_own_budget) body["sfi"].erase("budget");
-  if (options.recall == 0) body["sfi"].erase("recall");  // a batch resumes by this text's digest
   return body;
 }
 

@@ -64,9 +64,9 @@ void guess_logits(const VectorKernels& kernels, const ChooseRecalledArgs& args,
   }
 }
 
-// The guesses are read as kFolds lines, and the maxima of their columns are folded again, into a few
-// times as many as are wanted. At least `count` guesses reach the maximum that ranks there, and few
-// more do. Only the columns that reach it are searched.
+// The guesses are read as kFolds lines, and the maxima of their columns are folded again, into a
+// few times as many as are wanted. At least `count` guesses reach the maximum that ranks there, and
+// few more do. Only the columns that reach it are searched.
 void scan_part(const VectorKernels& kernels, const ChooseRecalledArgs& args, ScanPart& part,
                Scratch& scratch) {
   constexpr int64_t kFolds = 8;

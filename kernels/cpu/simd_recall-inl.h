@@ -137,9 +137,8 @@ HWY_INLINE void scan_page(const ScanArgs& args, int first_head, int64_t page,
     for (int head = 0; head < kHeads; ++head) {
       const Vec factor = splat(tables[head].factor);
       const Vec offset = splat(offsets[head][token / SketchLayout::kBlockTokens]);
-      const hn::Vec<Words> both[] = {
-          hn::BitCast(kWords, pairs[head] - hn::ShiftLeft<8>(odd[head])),
-          hn::BitCast(kWords, odd[head])};
+      const hn::Vec<Words> both[] = {hn::BitCast(kWords, pairs[head] - hn::ShiftLeft<8>(odd[head])),
+                                     hn::BitCast(kWords, odd[head])};
       for (int part = 0; part < 4; ++part) {
         const auto sum = part < 2 ? both[part % 2] & hn::Set(kWords, 0xFFFF)
                                   : hn::ShiftRight<16>(both[part % 2]);

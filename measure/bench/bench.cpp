@@ -101,9 +101,9 @@ class Bench {
     largest.mode = Mode::exact;
     largest.max_gap = std::max(largest.max_gap, settings_.gap);
     const int64_t length = row.context + settings_.timed_tokens() + 3 * int64_t{kPageTokens};
-    const int64_t each =
-        pools.pages_needed(largest, length) +
-        scheduler.sketches.num_pool_pages(largest.recall > 0 ? length / kPageTokens : 0);
+    const bool recalls = largest.recall > 0 && std::ranges::count(settings_.modes, Mode::sfi) > 0;
+    const int64_t each = pools.pages_needed(largest, length) +
+                         scheduler.sketches.num_pool_pages(recalls ? length / kPageTokens : 0);
     row.batch = std::clamp<int64_t>(pools.device_pages() / each, 1, scheduler.max_running);
     row.kv_bytes = row.batch * row.context * token_bytes_;
   }

@@ -90,15 +90,15 @@ std::string hardware_obstacle(const SizingQuestion& question, const Estimate& es
 // Pages on the fullest rank, when the sequences are spread evenly.
 struct PagesWanted {
   int64_t all, in_device;
+  int64_t sketch;  // of one sequence
 
   PagesWanted(const SizingQuestion& question, Mode mode, const PoolSize& pool) {
     const Workload& work = question.work;
     const ModelConfig& config = question.model.config;
     SfiOptions options = work.options;
     options.mode = mode;
-    const int64_t sketch =
-        SketchPlaces::of(config.heads, PageLayout(config).num_lists())
-            .num_pool_pages(count_sketched_pages(options, config.heads, work.context));
+    sketch = SketchPlaces::of(config.heads, PageLayout(config).num_lists())
+                 .num_pool_pages(count_sketched_pages(options, config.heads, work.context));
     const int64_t working = ceil_div(work.batch, pool.num_ranks) *
                             (PoolSize::working_pages(options, work.context) + sketch);
     all = working + pool.context_pages(work.batch * round_up(work.context, kPageTokens));
@@ -113,18 +113,25 @@ std::string workload_obstacle(const SizingQuestion& question, Mode mode, const P
   const auto size = [&](int64_t pages) {
     return format_bytes(checked_product(pages, page_bytes).value_or(INT64_MAX));
   };
+  const char* or_without = wanted.sketch > 0 ? ", or set --recall 0" : "";
   if (wanted.all > pool.pages) {
     return fmt::format(
-        "a rank needs {} of KV, and has room for {}: add ranks, or raise --kv-host or --kv-disk",
-        size(wanted.all), size(pool.pages));
+        "a rank needs {} of KV, and has room for {}: add ranks, or raise --kv-host or --kv-disk{}",
+        size(wanted.all), size(pool.pages), or_without);
   }
   if (wanted.in_device > pool.device_pages()) {
     return fmt::format(
         "a rank needs {} of device memory for working sets and new pages, and has {}: lower "
-        "--batch or --budget, or raise --kv-device",
-        size(wanted.in_device), size(pool.device_pages()));
+        "--batch or --budget, or raise --kv-device{}",
+        size(wanted.in_device), size(pool.device_pages()), or_without);
   }
   return {};
+}
+
+// As the server does, this drops recall only if one sequence alone has no room for its sketch.
+int32_t recall_for(SizingQuestion question, const PoolSize& pool) {
+  question.work.batch = 1;
+  return workload_obstacle(question, Mode::sfi, pool).empty() ? question.work.options.recall : 0;
 }
 
 // It keeps all of its KV in device memory, beside its share of the weights.
@@ -149,14 +156,18 @@ std::optional<int> fewest_useful_ranks(const std::vector<Estimate>& all, Bound S
 
 }  // namespace
 
-Estimate estimate(const SizingQuestion& question, int num_ranks) {
-  const ByTier pages =
-      tier_pages_for(question, question.kv, num_ranks, question.model.weight_bytes());
+Estimate estimate(const SizingQuestion& asked, int num_ranks) {
+  const ByTier pages = tier_pages_for(asked, asked.kv, num_ranks, asked.model.weight_bytes());
   const PoolSize pool = PoolSize::of(num_ranks, pages);
+  SizingQuestion question = asked;
+  question.work.options.recall = recall_for(asked, pool);
   const Bounds bounds(question.model, question.hardware, question.work, num_ranks);
+  const PagesWanted wanted(question, Mode::sfi, pool);
   Estimate result{.num_ranks = num_ranks,
                   .budget = {question.model.config, num_ranks, pages, question.work.options},
-                  .spills = PagesWanted(question, Mode::sfi, pool).all > pages.device,
+                  .spills = wanted.all > pages.device,
+                  .recall = question.work.options.recall,
+                  .sketch_bytes = wanted.sketch * PageLayout(question.model.config).page_bytes(),
                   .sfi_ring_bytes = bounds.ring_bytes(Mode::sfi),
                   .dense_ring_bytes = bounds.ring_bytes(Mode::dense)};
   if (tensor_parallel_fits(question, bounds, num_ranks))

@@ -23,13 +23,15 @@ struct SizingQuestion {
 struct Estimate {
   int num_ranks;
   KvBudget budget;
-  std::string obstacle;  // why `sfi` is empty, and the remedy
-  bool spills = false;   // out of device memory
+  std::string obstacle;      // why `sfi` is empty, and the remedy
+  bool spills = false;       // out of device memory
+  int32_t recall = 0;        // the option, or 0 if a sequence's sketch does not fit
+  int64_t sketch_bytes = 0;  // of one sequence in `sfi` mode, on its decoding rank
   std::optional<Speed> exact, sfi, dense, tensor_parallel;
   int64_t sfi_ring_bytes = 0, dense_ring_bytes = 0;  // in one sequence's slow step
 };
 
-Estimate estimate(const SizingQuestion& question, int num_ranks);
+Estimate estimate(const SizingQuestion& asked, int num_ranks);
 
 struct Sizing {
   static constexpr int kMostRanks = 1024;

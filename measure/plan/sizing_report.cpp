@@ -66,6 +66,12 @@ std::string describe_fit(const Sizing& sizing) {
   if (asked.sfi) {
     text += asked.spills ? "fits, but slow steps stream part of it from the colder tiers.\n"
                          : "fits in device memory.\n";
+    if (asked.sketch_bytes > 0) {
+      text += fmt::format("In sfi mode, that includes a sketch of {} for each sequence's recall.\n",
+                          format_bytes(asked.sketch_bytes));
+    } else if (asked.recall < work.options.recall) {
+      text += "In sfi mode it runs without recall, since device memory has no room for a sketch.\n";
+    }
   } else {
     text += fmt::format("does not fit: {}.\n", asked.obstacle);
   }
@@ -160,6 +166,8 @@ Json estimate_json(const Workload& work, const Estimate& estimate) {
           {"fits", estimate.sfi.has_value()},
           {"obstacle", estimate.sfi ? Json() : Json(estimate.obstacle)},
           {"spills", estimate.spills},
+          {"recall", estimate.recall},
+          {"sketch_bytes", estimate.sketch_bytes},
           {"pages", tiers_json(budget.pages)},
           {"bytes", tiers_json(budget.bytes)},
           {"stream_buffer_bytes", tiers_json(budget.stream_bytes)},

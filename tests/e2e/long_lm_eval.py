@@ -36,6 +36,7 @@ def test_the_command_tells_the_modes_apart(probe_model, tmp_path):
 
     scores = {}
     flags = ["--served-model-name", "NAME", "--chat-template", BARE_TEMPLATE, "--budget", 0]
+    flags += ["--recall", 0]
     with Server(probe_model, *flags) as server:
         for mode in ("sfi", "exact"):
             own = command.replace("http://127.0.0.1:8000", server.url).replace(":sfi", f":{mode}")

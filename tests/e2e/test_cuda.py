@@ -21,7 +21,8 @@ pytestmark = needs_cuda
 def test_three_ranks_answer_a_probe_case_but_not_without_refresh(probe_model):
     case = make_case(8192, seed=0)
     no_refresh = {"min_gap": 1000, "max_gap": 1000, "budget": 64}
-    with Server(probe_model, "--device", "cuda", "--mode", "sfi", ranks=3, env=EMULATED) as server:
+    flags = ["--device", "cuda", "--mode", "sfi", "--recall", 0]
+    with Server(probe_model, *flags, ranks=3, env=EMULATED) as server:
         assert "emulated GPU 0" in server.log()
         whole = server.complete(case["prompt"], max_tokens=100)
         stale = server.complete(case["prompt"], max_tokens=60, sfi=no_refresh)
@@ -117,7 +118,7 @@ def test_cudnn_is_used_only_if_it_agrees_with_the_built_in_kernel(probe_model, f
 def test_the_kernels_of_a_step_at_128k_would_fill_an_h100(tmp_path):
     flags = ["--model", ROOT / "measure/gpu_report/llama-8b.json", "--random-weights"]
     flags += ["--prefill", 2048, "--context", 131072, "--mode", "sfi,exact", "--repeats", 1]
-    flags += ["--recall", 512, "--tokens", 4, "--gap", 2, "--kv-host", 0, "--kv-disk", 0]
+    flags += ["--tokens", 4, "--gap", 2, "--kv-host", 0, "--kv-disk", 0]
     result = run("bench", *flags, env=EMULATED | {"SFI_EMULATOR_LAUNCHES": str(tmp_path / "list")})
     assert result.returncode == 0, result.stderr
     listed = (tmp_path / "list").read_text()

@@ -44,7 +44,7 @@ def masked_run(model, ids, first):
 @pytest.mark.heavy
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_its_figures_are_those_of_transformers(random_model, text, ranks):
-    stale = ["--budget", 0, "--recent", 64, "--min-gap", 999, "--max-gap", 999]
+    stale = ["--recall", 0, "--budget", 0, "--recent", 64, "--min-gap", 999, "--max-gap", 999]
     found = evaluate(random_model, text, *stale, "--no-controls", ranks=ranks)
     model = AutoModelForCausalLM.from_pretrained(
         random_model, dtype=torch.float32, attn_implementation="eager"
@@ -89,7 +89,7 @@ def test_a_support_that_drops_nothing_costs_nothing_and_the_controls_differ(rand
 @pytest.mark.long
 def test_a_real_model_answers_tasks_and_a_window_alone_does_not(real_model):
     sizes = ["--context", 1536, "--documents", 1, "--tokens", 0, "--questions", 2, "--no-controls"]
-    options = ["--budget", 256, "--recent", 64, "--compare", '{"budget":0,"recent":32}']
+    options = ["--budget", 256, "--recent", 64, "--compare", '{"budget":0,"recent":32,"recall":0}']
     book = "/usr/share/common-licenses/GPL-3"
     result = run("eval", "--model", real_model, "-f", book, *sizes, *options, "--json")
     dense, sfi, window = (

@@ -35,7 +35,9 @@ def test_a_models_name_picks_it_and_it_drafts_at_long_context(server):
 
 
 def test_it_is_right_where_sfi_is_wrong_as_a_job_too(server):
-    wrong = server.post("/v1/completions", **probe_body(CASE), sfi=BLIND | {"mode": "sfi"})
+    wrong = server.post(
+        "/v1/completions", **probe_body(CASE), sfi=BLIND | {"mode": "sfi", "recall": 0}
+    )
     assert wrong["choices"][0]["text"] != CASE["answer"]
     job = ended(server, submit(server, probe_body(CASE) | {"sfi": BLIND}))
     assert text_of(job) == CASE["answer"]

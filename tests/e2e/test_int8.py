@@ -53,7 +53,9 @@ def test_the_selector_gets_the_true_norms(tmp_path):
 
 def test_the_probe_answers_exactly_on_two_ranks(probe_model):
     case = make_case(32768, seed=2)
-    with Server(probe_model, "--kv-dtype", "int8", "--mode", "sfi", ranks=2) as server:
+    with Server(
+        probe_model, "--kv-dtype", "int8", "--mode", "sfi", "--recall", 0, ranks=2
+    ) as server:
         reply = server.complete(case["prompt"], max_tokens=100)
     assert reply["choices"][0]["text"] == case["answer"]
     assert reply["sfi"]["approximated_tokens"] > 50

@@ -101,6 +101,7 @@ def test_its_bounds_count_the_bytes_that_the_benchmark_does(random_model, ranks)
 def test_exact_lies_between_dense_and_sfi_by_its_acceptance(large):
     def speeds(acceptance):
         flags = ["--hardware", "b200", "--context", 131072, "--batch", 4, "--gap", 64]
+        flags += ["--recall", 0]
         bounds = plan(large, *flags, "--acceptance", acceptance)["bounds"]
         return [bounds[mode]["max_tokens_per_second"] for mode in ("dense", "exact", "sfi")]
 
@@ -169,6 +170,18 @@ def test_it_says_whether_it_fits(large, flags, words):
 def test_rope_scaling_raises_the_default_context(large):
     scaled = plan(large, "--rope-scaling", '{"rope_type": "yarn", "factor": 4}')
     assert scaled["context"] == scaled["checkpoint_context"] == 4 * 131072
+
+
+def test_it_counts_sketches_as_the_server_does(large):
+    def asked(*flags):
+        return plan(large, "--context", 131072, "--kv-host", "200G", *flags)
+
+    roomy, cramped = asked(), asked("--kv-device", "4G")
+    assert roomy["recall"] == 512
+    assert 0.29 < roomy["sketch_bytes"] / (131072 * 128 * 1024) < 0.31
+    assert (cramped["fits"], cramped["recall"], cramped["sketch_bytes"]) == (True, 0, 0)
+    assert "--recall 0" in asked("--kv-device", "8G", "--batch", 2)["obstacle"]
+    assert asked("--kv-device", "8G", "--batch", 2, "--recall", 0)["fits"]
 
 
 def test_the_manual_shows_what_it_prints(tmp_path):

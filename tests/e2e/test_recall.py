@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from support.counts import metrics
 from support.cuda import needs_cuda
 from support.jobs import ended, probe_body, submit, text_of
 from support.probe import make_case
@@ -37,6 +38,21 @@ def test_recall_finds_what_a_stale_support_lacks(probe_model, ranks, flags, env)
     assert without["choices"][0]["text"] != case["answer"]
 
 
+def test_fast_steps_read_nothing_from_the_disk(probe_model):
+    case = make_case(8192, seed=0)
+    with Server(probe_model, *NO_REFRESH, *ON_DISK) as server:
+
+        def disk_bytes(max_tokens):
+            before = metrics(server)["sfi_tier_read_bytes_total", "disk"]
+            reply = server.complete(case["prompt"], max_tokens=max_tokens, ignore_eos=True)
+            assert (reply["sfi"]["recall"], reply["sfi"]["fast_steps"]) == (512, max_tokens - 1)
+            return metrics(server)["sfi_tier_read_bytes_total", "disk"] - before
+
+        disk_bytes(2)
+        disk_bytes(2)
+        assert disk_bytes(2) == disk_bytes(200) > 0
+
+
 def test_a_job_keeps_its_own_recall(probe_model):
     case = make_case(4096, seed=0)
     with Server(probe_model, *NO_REFRESH, "--recall", 1024) as server:
@@ -50,7 +66,18 @@ def test_eval_compares_on_dense_answers(random_model, tmp_path):
     (tmp_path / "text").write_text("".join(random.Random(0).choices("abcdefgh  \n", k=3000)))
     sizes = ["--context", 2560, "--documents", 1, "--tokens", 0, "--answer-tokens", 1]
     others = ["--compare", '{"recall":1024}', "--compare", '{"budget":4096}']
-    flags = [*sizes, "--questions", 0, "--budget", 16, *others, "--no-controls", "--json"]
+    flags = [
+        *sizes,
+        "--questions",
+        0,
+        "--budget",
+        16,
+        "--recall",
+        0,
+        *others,
+        "--no-controls",
+        "--json",
+    ]
     result = run("eval", "--model", random_model, "-f", tmp_path / "text", *flags)
     assert result.returncode == 0, result.stderr
     variants = json.loads(result.stdout)["variants"]

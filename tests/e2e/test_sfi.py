@@ -82,7 +82,8 @@ def test_the_logits_that_the_selector_gets_are_the_references_own(case):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_processes_over_mpi_give_what_threads_give(case, ranks):
     # Other chunks than the replay's would round differently.
-    flags = ["--mode", "sfi", "--threads", 1, "--latency-target", 10**6, "--max-chunk", 512]
+    flags = ["--mode", "sfi", "--recall", 0, "--threads", 1]
+    flags += ["--latency-target", 10**6, "--max-chunk", 512]
     with Server(case.model, *flags, ranks=ranks) as server:
         reply = server.complete(case.prompt, max_tokens=60, logprobs=0, sfi=SMALL | {"trace": True})
     ids = reply["sfi"]["token_ids"]

@@ -24,7 +24,7 @@ def bench(model, *flags, ranks=1, text=TEXT):
 
 
 def test_it_tells_a_changed_text_and_a_model_that_does_not_do_the_tasks(random_model):
-    (document,) = bench(random_model, *QUICK, ranks=2)
+    (document,) = bench(random_model, *QUICK, "--recall", 0, ranks=2)
     assert (document["context"], document["cached_tokens"]) == (2048, 0)
     rows = document["rows"]
     modes = ["dense", "exact", "sfi"]

@@ -111,6 +111,7 @@ SequenceRequest tiny_request(Mode mode, int64_t prompt_tokens, int32_t max_token
       .settings = {.options = {.mode = mode,
                                .recent = 16,
                                .budget = 48,
+                               .recall = 0,
                                .min_gap = 3,
                                .max_gap = 7,
                                // With more, random weights would select only the nearest tokens.

@@ -28,7 +28,7 @@ def replay(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         request = {"model": str(model), "prompt": prompt, "forced": forced}
-        request |= {"sfi": {"mode": "sfi"} | options}
+        request |= {"sfi": {"mode": "sfi", "recall": 0} | options}
         request |= {"ranks": ranks, "device": device}
         request |= {"kv_dtype": kv_dtype, "weight_dtype": weight_dtype}
         (folder / "request.json").write_text(json.dumps(request))
