@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -9,7 +11,7 @@ from support.counts import metrics
 from support.cuda import needs_cuda
 from support.jobs import ended, probe_body, submit, text_of
 from support.probe import make_case
-from support.processes import EMULATED, Server, only_error, run
+from support.processes import BUILD, EMULATED, ROOT, Server, only_error, run
 
 # Without recall, the probe's answer needs a refresh for each of its parts.
 NO_REFRESH = ["--mode", "sfi", "--min-gap", 1000, "--max-gap", 1000, "--budget", 64]
@@ -107,3 +109,16 @@ def test_measuring_says_when_sketches_do_not_fit(random_model, tmp_path):
     sizes = ["--documents", 1, "--tokens", 0, "--answer-tokens", 1, "--questions", 0]
     refused = run("eval", *flags, "-f", tmp_path / "text", *sizes, *room)
     assert "the sketch of 8192 tokens does not fit" in only_error(refused)
+
+
+@pytest.mark.heavy
+def test_the_plot_has_a_point_for_each_mode_and_setting(random_model, tmp_path):
+    (tmp_path / "text").write_text("".join(random.Random(0).choices("abcdefgh  \n", k=3000)))
+    flags = ["--model", random_model, "--file", tmp_path / "text", "--context", 2560]
+    flags += ["--answer-tokens", 1, "--tokens", 8, "--budget", 16, "--setting", "recall=0"]
+    script = [sys.executable, ROOT / "scripts/plot_modes.py", "--sfi", BUILD / "sfi"]
+    subprocess.run([str(word) for word in (*script, *flags, "--out", tmp_path)], check=True)
+    points = {point["name"]: point for point in json.loads((tmp_path / "modes.json").read_text())}
+    assert list(points) == ["dense", "exact", "sfi", "sfi, recall 0"]
+    assert 0 == points["exact"]["kl"] < points["sfi"]["kl"] < points["sfi, recall 0"]["kl"]
+    assert "sfi, recall 0" in (tmp_path / "modes.svg").read_text()
