@@ -32,19 +32,26 @@ bool is_local_name(const std::string& name) {
          ::inet_pton(AF_INET6, name.c_str(), &address) == 1;
 }
 
-bool carries_key(const std::string& authorization, const std::string& key) {
-  constexpr std::string_view kScheme = "Bearer ";
-  return authorization.size() == kScheme.size() + key.size() &&
-         ::strncasecmp(authorization.c_str(), kScheme.data(), kScheme.size()) == 0 &&
-         CRYPTO_memcmp(authorization.data() + kScheme.size(), key.data(), key.size()) == 0;
+bool is_same_key(std::string_view given, const std::string& key) {
+  return given.size() == key.size() && CRYPTO_memcmp(given.data(), key.data(), key.size()) == 0;
 }
 
+std::string bearer_token(const HttpRequest& head) {
+  constexpr std::string_view kScheme = "Bearer ";
+  const std::string authorization = head.header("authorization");
+  return ::strncasecmp(authorization.c_str(), kScheme.data(), kScheme.size()) == 0
+             ? authorization.substr(kScheme.size())
+             : "";
+}
+
+// Anthropic's clients may send both headers, with a placeholder in either.
 std::optional<Tenant> tenant_with_key(const std::map<std::string, Tenant>& keys,
                                       const HttpRequest& head) {
-  const std::string authorization = head.header("authorization");
   std::optional<Tenant> found;
-  for (const auto& [key, tenant] : keys) {
-    if (carries_key(authorization, key)) found = tenant;
+  for (const std::string& given : {head.header("x-api-key"), bearer_token(head)}) {
+    for (const auto& [key, tenant] : keys) {
+      if (is_same_key(given, key)) found = tenant;
+    }
   }
   return found;
 }
@@ -81,9 +88,10 @@ std::optional<HttpResponse> AccessRules::screen(const HttpRequest& head, Key key
                          {"Access-Control-Allow-Headers", "Authorization, *"}}};
   }
   if (!keys.empty() && key == Key::needed && !tenant_with_key(keys, head)) {
-    HttpResponse response = error_response(
-        401, "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'", "",
-        "invalid_api_key");
+    HttpResponse response = error_response(401,
+                                           "the API key is missing or wrong: send it as "
+                                           "'Authorization: Bearer KEY' or 'x-api-key: KEY'",
+                                           "", "invalid_api_key");
     response.headers["WWW-Authenticate"] = "Bearer";
     return response;
   }

@@ -45,20 +45,6 @@ std::map<Token, float> read_biases(const JsonField& field, Token num_tokens) {
   return biases;
 }
 
-std::vector<std::string> read_stops(const JsonField& field, int64_t max_stops) {
-  if (field.is_array() && std::ssize(field.raw()) > max_stops) {
-    field.reject(fmt::format("holds more than the limit of {} strings (--max-stops)", max_stops));
-  }
-  std::vector<std::string> stops;
-  for (const JsonField& stop : field.is_array() ? field.elements() : std::vector{field}) {
-    if (stop.string().size() > kMaxStopBytes) {
-      stop.reject(fmt::format("is longer than the limit of {} bytes", kMaxStopBytes));
-    }
-    if (!stop.string().empty()) stops.push_back(stop.string());
-  }
-  return stops;
-}
-
 // OpenAI's client has used both "in_memory" and "in-memory".
 CacheRetention read_retention(const JsonField& field) {
   if (field.string() == "in_memory" || field.string() == "in-memory")
@@ -92,8 +78,10 @@ void fit_reply(const JsonField& body, const ServedModel& model, Request& request
 // Applies the checkpoint's `max_length`, which counts prompt and answer, unless the request has a
 // limit of its own. A prompt that already reaches it is exempt, since it would get no answer.
 void obey_max_length(const JsonField& body, const GenerationConfig& suggested, Request& request) {
-  if (!suggested.max_length || body.find("max_tokens") || body.find("max_completion_tokens"))
-    return;
+  if (!suggested.max_length) return;
+  for (const char* key : {"max_tokens", "max_completion_tokens", "max_output_tokens"}) {
+    if (body.find(key)) return;
+  }
   int64_t room = *suggested.max_length;
   for (const std::vector<Token>& prompt : request.prompts)
     room = std::min(room, *suggested.max_length - std::ssize(prompt));
@@ -112,9 +100,32 @@ int64_t Request::prompt_tokens() const {
 const Dialect& read_dialect(const JsonField& url) {
   std::vector<std::string_view> paths;
   for (const Dialect* dialect : all_dialects()) {
+    if (!dialect->facts.runs_in_background) continue;
     if (url.string() == paths.emplace_back(dialect->facts.path)) return *dialect;
   }
   url.reject_as_not(fmt::format("{}", fmt::join(paths, " or ")));
+}
+
+// The shared list has fields of OpenAI's, vLLM's and other servers' APIs.
+void refuse_unsupported(const JsonField& body, const Json& own) {
+  static const Json shared = Json::parse(R"({
+      "repeat_penalty": 1, "length_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0,
+      "use_beam_search": false, "min_tokens": 0, "bad_words": [],
+      "include_stop_str_in_output": false, "skip_special_tokens": true,
+      "response_format": {"type": "text"}, "allowed_token_ids": null,
+      "truncate_prompt_tokens": null, "prompt_logprobs": null, "prompt_embeds": null,
+      "logits_processors": null, "structured_outputs": null, "guided_json": null,
+      "guided_regex": null, "guided_choice": null, "guided_grammar": null, "grammar": null,
+      "json_schema": null, "regex": null, "ebnf": null, "structural_tag": null, "suffix": ""})");
+  for (const Json* fields : {&shared, &own}) {
+    for (const auto& [key, neutral] : fields->items()) {
+      const std::optional<JsonField> field = body.find(key);
+      if (!field || field->raw() == neutral) continue;
+      field->reject(neutral.is_null()
+                        ? "is not supported on this route: leave it out"
+                        : "is not supported: leave it out or set it to " + neutral.dump());
+    }
+  }
 }
 
 void read_logprobs(const JsonField& body, Sampling& sampling) {
@@ -133,6 +144,23 @@ std::optional<Mode> read_model_field(const JsonField& body, const ServedModel& m
   throw InputError(fmt::format("this server has no model '{}': ask for '{}', or leave 'model' out",
                                excerpt(name), model.name),
                    "model", "model_not_found");
+}
+
+std::vector<std::string> read_stops(const JsonField& field, const ServedModel& model) {
+  // A stored job lists the checkpoint's stop strings in `stop`, so the limit must admit them all.
+  const int64_t max_stops =
+      std::max(model.limits.max_stops, std::ssize(model.checkpoint.generation().stops));
+  if (field.is_array() && std::ssize(field.raw()) > max_stops) {
+    field.reject(fmt::format("holds more than the limit of {} strings (--max-stops)", max_stops));
+  }
+  std::vector<std::string> stops;
+  for (const JsonField& stop : field.is_array() ? field.elements() : std::vector{field}) {
+    if (stop.string().size() > kMaxStopBytes) {
+      stop.reject(fmt::format("is longer than the limit of {} bytes", kMaxStopBytes));
+    }
+    if (!stop.string().empty()) stops.push_back(stop.string());
+  }
+  return stops;
 }
 
 EncodeOptions read_encoding(const JsonField& body) {
@@ -177,9 +205,7 @@ Request read_settings(const JsonField& body, const ServedModel& model, int64_t d
   if (body.integer_or("best_of", request.n, 1, INT64_MAX) != request.n)
     body.at("best_of").reject("is not supported: leave it out or set it to 'n'");
   const std::optional<JsonField> stops = body.find("stop");
-  // A stored job lists the checkpoint's stop strings in `stop`, so the limit must admit them all.
-  const int64_t max_stops = std::max(model.limits.max_stops, std::ssize(suggested.stops));
-  reply.stops = stops ? read_stops(*stops, max_stops) : suggested.stops;
+  reply.stops = stops ? read_stops(*stops, model) : suggested.stops;
   request.cache_salt = body.string_or("cache_salt", "");
   if (const auto tokens = body.find("stop_token_ids")) {
     if (tokens->is_array() && std::ssize(tokens->raw()) > model.limits.max_stops) {

@@ -44,6 +44,7 @@ struct ReplyOptions {
   bool echo = false;
   int64_t num_unechoed = 0;  // tokens that the tokenizer put before each prompt
   OutputFormat output;
+  std::string repeated;  // a JSON object of the request's fields that the dialect's reply repeats
 };
 
 enum class CacheRetention : uint8_t { usual, in_memory, one_day };
@@ -71,13 +72,18 @@ struct RequestBody {
 Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model);
 // Reads a line of an OpenAI batch, {"url", "body"}, parsed from `text`. Streaming is turned off.
 Request read_batch_line(const JsonField& line, std::string_view text, const ServedModel& model);
-// The dialect whose path `url` names.
+// The dialect whose path `url` names, for a job or a batch.
 const Dialect& read_dialect(const JsonField& url);
 
 // The functions below are for dialects. This one reads, by OpenAI's names, the fields that do not
 // depend on the prompt.
 Request read_settings(const JsonField& body, const ServedModel& model,
                       int64_t default_max_tokens = INT32_MAX);
+// Refuses fields that would change the answer and are not supported. `own` adds the dialect's to a
+// shared list, and maps each to its one harmless value, or to null if it has none.
+void refuse_unsupported(const JsonField& body, const Json& own);
+// Reads one stop string, or a list of them.
+std::vector<std::string> read_stops(const JsonField& field, const ServedModel& model);
 // Reads `logprobs` and `top_logprobs` as a chat gives them.
 void read_logprobs(const JsonField& body, Sampling& sampling);
 // Reads `model`, which is absent, NAME or NAME:MODE, and returns the mode if it names one.

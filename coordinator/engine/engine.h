@@ -38,6 +38,8 @@ struct EngineSettings {
 };
 
 [[noreturn]] void refuse_long_prompt(const std::string& num_tokens, int64_t max_context);
+// The start of that error's message.
+std::string describe_long_prompt(const std::string& num_tokens, int64_t max_length);
 
 // Drives the workers from rank 0, one round after another, on its own thread. It is thread-safe.
 class Engine {

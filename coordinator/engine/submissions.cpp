@@ -6,13 +6,19 @@
 
 namespace sfi {
 
+// Clients match on these words, and then compact their history: Anthropic's on the first four, and
+// OpenAI's on "this model's maximum context length is".
+std::string describe_long_prompt(const std::string& num_tokens, int64_t max_length) {
+  return fmt::format(
+      "prompt is too long: {} tokens > {} maximum, since this model's maximum context length is {} "
+      "tokens, the answer included",
+      num_tokens, std::max<int64_t>(max_length - 1, 0), max_length);
+}
+
 void refuse_long_prompt(const std::string& num_tokens, int64_t max_context) {
-  throw InputError(
-      fmt::format(
-          "the prompt has {} tokens, but the context holds {}, the answer included: shorten "
-          "it, or raise the limit with --max-context or --rope-scaling",
-          num_tokens, max_context),
-      "prompt", "context_length_exceeded");
+  throw InputError(describe_long_prompt(num_tokens, max_context) +
+                       ". Shorten it, or raise the limit with --max-context or --rope-scaling",
+                   "prompt", "context_length_exceeded");
 }
 
 void Engine::check_fits(const SfiOptions& options, int64_t length) const {
@@ -21,7 +27,16 @@ void Engine::check_fits(const SfiOptions& options, int64_t length) const {
   if (length >= settings_.max_context) {
     refuse_long_prompt(std::to_string(length), settings_.max_context);
   }
-  if (length >= max_length(options)) check_fits_pools(options, length + 1, 1);
+  const int64_t longest = max_length(options);
+  if (length < longest) return;
+  try {
+    check_fits_pools(options, length + 1, 1);
+  } catch (const InputError& error) {
+    throw InputError(
+        fmt::format("{}. On this server, {}", describe_long_prompt(std::to_string(length), longest),
+                    error.what()),
+        error.field(), error.code());
+  }
 }
 
 void Engine::check_fits_pools(const SfiOptions& options, int64_t length, int64_t batch) const {

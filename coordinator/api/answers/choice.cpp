@@ -41,7 +41,10 @@ Delta Choice::push(const GeneratedToken& token) {
   delta.text = content_.push(delta.text);
   if (bytes.empty() && !parser_.is_thinking())
     delta.text += content_.pass_hidden(tokenizer_.bytes(id));
-  if ((was_thinking || parser_.is_thinking()) && delta.text.empty()) held_scores_.clear();
+  if ((was_thinking || parser_.is_thinking()) && delta.text.empty()) {
+    held_scores_.clear();
+    num_reasoning_tokens_ += int{delta.calls.empty()};
+  }
   if (!parser_.may_start_thinking()) delta.scores = std::exchange(held_scores_, {});
   return delta;
 }
@@ -54,6 +57,8 @@ Delta Choice::finish(Ending ending) {
     delta.text = content_.push(delta.text);
     delta.text += content_.finish();
   }
+  delta.met_stop = content_.met_stop();
+  delta.num_reasoning_tokens = num_reasoning_tokens_;
   delta.finish_reason =
       ending == Ending::stop && parser_.num_calls() > 0 ? "tool_calls" : name_of(ending);
   return delta;

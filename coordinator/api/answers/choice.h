@@ -38,6 +38,7 @@ class Choice {
   std::vector<ScoredToken> held_scores_;  // held until the tokens are known not to be reasoning
   bool met_stop_token_ = false;
   int64_t text_offset_ = 0;
+  int64_t num_reasoning_tokens_ = 0;
 };
 
 }  // namespace sfi

@@ -26,7 +26,10 @@ struct Delta {
   std::string reasoning;
   std::vector<ToolCall> calls;
   std::vector<ScoredToken> scores;
+  // These three are set in a choice's last delta.
   const char* finish_reason = nullptr;
+  std::string met_stop;  // the stop string that ended it, if one did
+  int64_t num_reasoning_tokens = 0;
 
   bool has_text() const { return !text.empty() || !reasoning.empty() || !calls.empty(); }
 
@@ -36,6 +39,8 @@ struct Delta {
     for (const ToolCall& call : more.calls) append(call);
     scores.insert(scores.end(), more.scores.begin(), more.scores.end());
     finish_reason = more.finish_reason;
+    met_stop = more.met_stop;
+    num_reasoning_tokens = more.num_reasoning_tokens;
   }
 
   void append(const ToolCall& call) {

@@ -20,7 +20,12 @@ std::string TextStream::push(std::string_view bytes) {
   partial_char_.erase(0, whole);
 
   size_t first_stop = std::string::npos;
-  for (const std::string& stop : stops_) first_stop = std::min(first_stop, held_.find(stop));
+  for (const std::string& stop : stops_) {
+    if (const size_t at = held_.find(stop); at < first_stop) {
+      first_stop = at;
+      met_stop_ = stop;
+    }
+  }
   if (first_stop != std::string::npos) {
     stopped_ = true;
     return release(first_stop);
@@ -38,7 +43,9 @@ std::string TextStream::pass_hidden(std::string_view spelling) {
     if (stopped_ || spelling.empty() || !stop.ends_with(spelling)) continue;
     const std::string_view before = stop.substr(0, stop.size() - spelling.size());
     stopped_ = held_.ends_with(before);
-    if (stopped_) return release(held_.size() - before.size());
+    if (!stopped_) continue;
+    met_stop_ = stop;
+    return release(held_.size() - before.size());
   }
   return {};
 }

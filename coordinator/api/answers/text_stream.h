@@ -21,6 +21,8 @@ class TextStream {
   // Returns what was held back.
   std::string finish();
   bool is_stopped() const { return stopped_; }
+  // The stop string that ended the text, or an empty one.
+  std::string_view met_stop() const { return met_stop_; }
 
  private:
   std::string release(size_t size);
@@ -28,6 +30,7 @@ class TextStream {
   std::span<const std::string> stops_;
   std::string partial_char_;
   std::string held_;
+  std::string_view met_stop_;
   bool stopped_ = false;
 };
 

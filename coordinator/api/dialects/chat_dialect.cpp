@@ -19,10 +19,7 @@ class Chat : public OpenAiDialect {
     refuse_unsupported(body.fields, unsupported);
     Request request = read_settings(body.fields, model);
     read_logprobs(body.fields, request.settings.sampling);
-    ChatPrompt prompt = read_chat_prompt(body, model);
-    request.prompts.push_back(model.encode_prompt(prompt.rendered.text, prompt.encoding()));
-    request.reply.output = std::move(prompt.output);
-    for (const Token token : prompt.barred) request.biases[token] = -100;
+    set_chat_prompt(read_chat_prompt(body, model), model, request);
     return request;
   }
 

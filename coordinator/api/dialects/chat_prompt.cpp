@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "coordinator/api/answers/output_parser.h"
+#include "coordinator/engine/engine.h"
 #include "text/jinja/dict.h"
 
 namespace sfi {
@@ -166,9 +167,7 @@ class ConversationReader {
   bool read_tools(ChatPrompt& prompt) const {
     OutputFormat& output = prompt.output;
     const std::optional<JsonField> choice = body_.fields.find("tool_choice");
-    if (choice && choice->raw() != "auto" && choice->raw() != "none") {
-      choice->reject_as_not("auto or none, since a call cannot be forced");
-    }
+    if (choice) check_tool_choice(*choice);
     const std::optional<JsonField> tools = body_.fields.find("tools");
     if (!tools) return false;
     if (choice && choice->raw() == "none") {
@@ -183,11 +182,7 @@ class ConversationReader {
     for (const JsonField& tool : tools->elements()) {
       if (tool.at("type").string() != "function") tool.at("type").reject_as_not("function");
       const JsonField function = tool.at("function");
-      if (function.boolean_or("strict", false)) {
-        function.at("strict").reject(
-            "is not supported, since output is not held to a schema: leave it out or set it to "
-            "false");
-      }
+      refuse_strict(function);
       output.tool_names.push_back(function.at("name").string());
     }
     if (output.tool_names.empty()) return false;
@@ -352,10 +347,9 @@ void check_size(const JsonField& body, const ServedModel& model) {
   const JsonField messages = body.at("messages");
   const int64_t count = messages.is_array() ? std::ssize(messages.raw()) : 0;
   if (count >= model.max_context) {
-    throw InputError(
-        fmt::format("the chat has {} messages, but the context holds {} tokens: shorten it", count,
-                    model.max_context),
-        "messages", "context_length_exceeded");
+    throw InputError(describe_long_prompt(fmt::format("at least {}", count), model.max_context) +
+                         ". Shorten the chat",
+                     "messages", "context_length_exceeded");
   }
   if (count > limit)
     messages.reject(fmt::format("holds more than the limit of {} (--max-messages)", limit));
@@ -366,6 +360,17 @@ void check_size(const JsonField& body, const ServedModel& model) {
 }
 
 }  // namespace
+
+void check_tool_choice(const JsonField& choice) {
+  if (choice.raw() != "auto" && choice.raw() != "none")
+    choice.reject_as_not("auto or none, since a call cannot be forced");
+}
+
+void refuse_strict(const JsonField& function) {
+  if (!function.boolean_or("strict", false)) return;
+  function.at("strict").reject(
+      "is not supported, since output is not held to a schema: leave it out or set it to false");
+}
 
 ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
   if (!model.chat_template) {
@@ -392,6 +397,12 @@ ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
     }
     return prompt;
   }
+}
+
+void set_chat_prompt(ChatPrompt prompt, const ServedModel& model, Request& request) {
+  request.prompts.push_back(model.encode_prompt(prompt.rendered.text, prompt.encoding()));
+  request.reply.output = std::move(prompt.output);
+  for (const Token token : prompt.barred) request.biases[token] = -100;
 }
 
 std::vector<Token> single_turn_prompt(const ServedModel& model, const std::string& message) {

@@ -18,14 +18,15 @@ class EventWriter {
 };
 
 // A file NAME_dialect.cpp in this folder defines `const Dialect& NAME_dialect()`. The build finds
-// it, and its path then works as a route, in jobs and in batches.
+// it, and its path then works as a route.
 class Dialect {
  public:
   struct Facts {
     const char* path;
     const char* prompt_field;  // the field that errors about the prompt's length name
     const char* id_prefix;
-    int64_t logprob_bytes;  // the rough size of one log-probability in a reply
+    int64_t logprob_bytes;           // the rough size of one log-probability in a reply
+    bool runs_in_background = true;  // whether jobs and batches take its path
   };
 
   explicit Dialect(const Facts& given) : facts(given) {}
@@ -44,6 +45,7 @@ class Dialect {
 
 const Dialect& chat_dialect();
 const Dialect& completions_dialect();
+const Dialect& messages_dialect();
 // coordinator/CMakeLists.txt generates this function's definition.
 std::vector<const Dialect*> all_dialects();
 

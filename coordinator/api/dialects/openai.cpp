@@ -7,28 +7,6 @@
 
 namespace sfi {
 
-// The shared list has fields of OpenAI's, vLLM's and other servers' APIs.
-void OpenAiDialect::refuse_unsupported(const JsonField& body, const Json& own) {
-  static const Json shared = Json::parse(R"({
-      "repeat_penalty": 1, "length_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0,
-      "use_beam_search": false, "min_tokens": 0, "bad_words": [],
-      "include_stop_str_in_output": false, "skip_special_tokens": true,
-      "response_format": {"type": "text"}, "allowed_token_ids": null,
-      "truncate_prompt_tokens": null, "prompt_logprobs": null, "prompt_embeds": null,
-      "logits_processors": null, "structured_outputs": null, "guided_json": null,
-      "guided_regex": null, "guided_choice": null, "guided_grammar": null, "grammar": null,
-      "json_schema": null, "regex": null, "suffix": ""})");
-  for (const Json* fields : {&shared, &own}) {
-    for (const auto& [key, neutral] : fields->items()) {
-      const std::optional<JsonField> field = body.find(key);
-      if (!field || field->raw() == neutral) continue;
-      field->reject(neutral.is_null()
-                        ? "is not supported on this route: leave it out"
-                        : "is not supported: leave it out or set it to " + neutral.dump());
-    }
-  }
-}
-
 std::string OpenAiDialect::token_text(std::string_view bytes) {
   if (is_utf8(bytes)) return std::string(bytes);
   std::string text = "bytes:";

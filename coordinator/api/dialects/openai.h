@@ -20,9 +20,6 @@ class OpenAiDialect : public Dialect {
   virtual void add_content(const Delta& delta, Part part, Json& choice) const = 0;
   virtual Json logprobs(std::span<const ScoredToken> scores, const Tokenizer& tokenizer) const = 0;
 
-  // Refuses fields that would change the answer and are not supported. `own` adds the dialect's to
-  // a shared list, and maps each to its one harmless value, or to null if it has none.
-  static void refuse_unsupported(const JsonField& body, const Json& own);
   // Spells a token that is not valid UTF-8 as OpenAI does, such as "bytes:\xe2\x80".
   static std::string token_text(std::string_view bytes);
   // JSON has no infinity, and this is OpenAI's stand-in.

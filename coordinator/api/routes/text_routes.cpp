@@ -2,33 +2,44 @@
 
 #include "common/text_file.h"
 #include "common/utf8.h"
-#include "coordinator/api/dialects/chat_prompt.h"
+#include "coordinator/api/dialects/dialect.h"
+#include "coordinator/api/dialects/messages_prompt.h"
 #include "coordinator/api/routes/routes.h"
 #include "coordinator/http/api_error.h"
 
 namespace sfi {
 namespace {
 
+// Counting takes prompts that the context could not hold. `field` is where the text came from.
+std::vector<Token> encode_for_count(std::string_view text, EncodeOptions options,
+                                    const JsonField& field, const ServedModel& model) {
+  const int64_t limit = options.stop_after = model.limits.json.max_values;
+  std::vector<Token> tokens = model.tokenizer().encode(text, options);
+  if (std::ssize(tokens) > limit)
+    field.reject(fmt::format("has more than the limit of {} tokens (--max-json-values)", limit));
+  return tokens;
+}
+
+Json count_message_tokens(const RequestBody& body, const ServedModel& model) {
+  read_model_field(body.fields, model);
+  const ChatPrompt prompt = read_messages_prompt(body, model);
+  return {{"input_tokens", encode_for_count(prompt.rendered.text, prompt.encoding(),
+                                            body.fields.at("messages"), model)
+                               .size()}};
+}
+
 Json tokenize(const RequestBody& body, const ServedModel& model) {
   read_model_field(body.fields, model);
-  const int64_t limit = model.limits.json.max_values;
-  const auto encode = [&](std::string_view text, EncodeOptions options, const char* field) {
-    options.stop_after = limit;
-    std::vector<Token> tokens = model.tokenizer().encode(text, options);
-    if (std::ssize(tokens) > limit) {
-      body.fields.at(field).reject(
-          fmt::format("has more than the limit of {} tokens (--max-json-values)", limit));
-    }
-    return tokens;
-  };
   std::vector<Token> tokens;
   if (body.fields.find("messages")) {
     if (const auto both = body.fields.find("prompt"))
       both->reject("cannot be given with 'messages'");
     const ChatPrompt prompt = read_chat_prompt(body, model);
-    tokens = encode(prompt.rendered.text, prompt.encoding(), "messages");
+    tokens = encode_for_count(prompt.rendered.text, prompt.encoding(), body.fields.at("messages"),
+                              model);
   } else {
-    tokens = encode(body.fields.at("prompt").string(), read_encoding(body.fields), "prompt");
+    const JsonField text = body.fields.at("prompt");
+    tokens = encode_for_count(text.string(), read_encoding(body.fields), text, model);
   }
   return {{"tokens", tokens}, {"count", tokens.size()}};
 }
@@ -61,6 +72,12 @@ std::vector<ApiRoute> text_routes(const Engine& engine, const ServedModel& model
          reply["max_model_len"] = max_length;
          call.reply->send(json_response(reply));
        }},
+      {"POST", "/v1/messages/count_tokens",
+       [&model](const Call& call) {
+         const Json parsed = parse_body(call, model.limits.json);
+         call.reply->send(json_response(count_message_tokens(body_of(call, parsed), model)));
+       },
+       Key::needed, std::bind_front(&Dialect::error, &messages_dialect())},
       {"POST", "/extract",
        [&model](const Call& call) {
          call.reply->send(json_response(extract(call.request, model)));
