@@ -126,6 +126,14 @@ def test_the_choice_of_tools(server):
 def test_arguments_that_are_not_json_are_kept_in_an_object(server):
     (call,) = server.post("/v1/messages", messages=[user("stumble")], tools=TOOLS)["content"]
     assert call["input"] == {"INVALID_JSON": '{"city": Oslo}'}
+    (call,) = server.post("/v1/messages", messages=[user("smuggle")], tools=TOOLS)["content"]
+    assert call["input"] == {}
+
+
+def test_text_that_might_have_begun_a_stop_comes_before_the_calls(server):
+    assert (
+        ask(server, user("call"), tools=TOOLS, stop_sequences=[". G"]).content[0].text == "Looking."
+    )
 
 
 def test_claude_code_hits_the_cache_whatever_its_header_and_spelling(server):
@@ -157,6 +165,7 @@ def test_claude_code_hits_the_cache_whatever_its_header_and_spelling(server):
     [
         ({"messages": []}, "'messages' is empty"),
         ({"messages": [user([{"type": "image"}])]}, "'messages[0].content[0].type' must be text"),
+        ({"messages": [user([])]}, "'messages[0].content' is empty"),
         ({"messages": [user(3)]}, "'messages[0].content' must be a string or an array"),
         ({"messages": [{"role": "tool", "content": ""}]}, "'messages[0].role'"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'tools[0].type'"),

@@ -39,6 +39,7 @@ Delta Choice::push(const GeneratedToken& token) {
   text_offset_ += count_chars(bytes);
   parser_.push(characters_.push(bytes), delta);
   delta.text = content_.push(delta.text);
+  if (!delta.calls.empty() && !delta.calls.back().id.empty()) delta.text += content_.flush();
   if (bytes.empty() && !parser_.is_thinking())
     delta.text += content_.pass_hidden(tokenizer_.bytes(id));
   if ((was_thinking || parser_.is_thinking()) && delta.text.empty()) {

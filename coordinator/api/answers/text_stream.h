@@ -18,7 +18,9 @@ class TextStream {
   // Takes a hidden token, such as a control token, and stops if its `spelling` completes a stop
   // string. Returns the text that is now certain.
   std::string pass_hidden(std::string_view spelling);
-  // Returns what was held back.
+  // Returns the text that was held back, for a place that no stop string may span.
+  std::string flush() { return stopped_ ? "" : release(held_.size()); }
+  // Ends the text, and returns what was held back.
   std::string finish();
   bool is_stopped() const { return stopped_; }
   // The stop string that ended the text, or an empty one.

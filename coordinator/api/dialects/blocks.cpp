@@ -17,9 +17,16 @@ std::vector<Block> blocks_of(const Delta& delta) {
   return blocks;
 }
 
+std::string typed_event(std::string_view type, std::string_view data) {
+  return fmt::format("event: {}\ndata: {}\n\n", type, data);
+}
+
 std::string typed_event(const Json& data) {
-  return fmt::format("event: {}\ndata: {}\n\n", data.at("type").get<std::string>(),
-                     dump_json(data));
+  return typed_event(data.at("type").get<std::string>(), dump_json(data));
+}
+
+std::string join_objects(std::string_view first, const Json& second) {
+  return fmt::format("{},{}", first.substr(0, first.size() - 1), dump_json(second).substr(1));
 }
 
 std::string BlockWriter::start_once(const Answer& answer) {

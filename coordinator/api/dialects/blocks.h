@@ -18,6 +18,11 @@ std::vector<Block> blocks_of(const Delta& delta);
 
 // A server-sent event that is named by its data's `type`.
 std::string typed_event(const Json& data);
+std::string typed_event(std::string_view type, std::string_view data);
+
+// The text of an object with the members of both. `first` is an object's text, and neither is
+// empty.
+std::string join_objects(std::string_view first, const Json& second);
 
 // Streams one choice as blocks that open, grow and close in turn.
 class BlockWriter : public EventWriter {

@@ -28,11 +28,11 @@ Json content_block(const Block& block) {
       {"type", "tool_use"}, {"id", block.call_id}, {"name", block.name}, {"input", Json::object()}};
 }
 
-// The model's own text keeps its order of keys, so that the next turn's prompt repeats it. The
+// The keys keep the model's order, so that the next turn's prompt repeats it. The
 // protocol needs an object, so any other text is wrapped in one.
 std::string input_of(const Block& call) {
   try {
-    if (parse_json(call.text, "").is_object()) return call.text;
+    if (parse_json(call.text, "").is_object()) return jinja::Value::from_json(call.text).to_json();
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it is wrapped below
   }
   return dump_json({{"INVALID_JSON", call.text}});
@@ -42,7 +42,7 @@ std::string content_block_text(const Block& block) {
   Json fields = content_block(block);
   if (block.kind != Block::Kind::call) return dump_json(fields);
   fields.erase("input");
-  return fmt::format(R"({{"input":{},{})", input_of(block), dump_json(fields).substr(1));
+  return join_objects(R"({"input":)" + input_of(block) + "}", fields);
 }
 
 Json stop_fields(const Delta& last) {
@@ -161,7 +161,7 @@ class Messages : public Dialect {
     std::string content;
     for (const Block& block : blocks_of(all))
       content.append(content.empty() ? "" : ",").append(content_block_text(block));
-    return fmt::format(R"({{"content":[{}],{})", content, dump_json(message).substr(1));
+    return join_objects(R"({"content":[)" + content + "]}", message);
   }
 
   HttpResponse error(HttpResponse response) const override {

@@ -51,6 +51,7 @@ void add_system_blocks(const JsonField& system, ChatBuilder& chat) {
 
 // Results come first, since templates expect them right after their calls.
 void add_user_blocks(const JsonField& content, ChatBuilder& chat) {
+  if (content.size() == 0) content.reject("is empty: give at least one block");
   for (const bool of_results : {true, false}) {
     for (size_t i = 0; i < content.size(); ++i) {
       const JsonField block = content.element(i);

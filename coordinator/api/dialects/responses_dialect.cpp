@@ -1,17 +1,19 @@
 // OpenAI's Responses protocol.
 #include <nlohmann/json.hpp>
 
+#include "common/utf8.h"
 #include "coordinator/api/dialects/blocks.h"
 #include "coordinator/api/dialects/responses_prompt.h"
 
 namespace sfi {
 namespace {
 
-// Writes a response and its output items.
+// Writes the output items of a response, and its fields other than the repeated ones.
 class ResponseParts {
  public:
-  explicit ResponseParts(const Request& request) : repeated_(Json::parse(request.reply.repeated)) {
-    for (const Json& tool : repeated_.at("tools")) {
+  explicit ResponseParts(const Request& request) {
+    const Json repeated = Json::parse(request.reply.repeated);
+    for (const Json& tool : repeated.at("tools")) {
       if (tool.at("type") != "namespace") continue;
       for (const Json& function : tool.at("tools")) {
         if (function.at("type") != "function") continue;
@@ -53,17 +55,15 @@ class ResponseParts {
     return item;
   }
 
-  Json unfinished(const Answer& answer) const {
-    Json response = repeated_;
-    response.update({{"id", answer.id()},
-                     {"object", "response"},
-                     {"created_at", answer.created_at()},
-                     {"model", answer.request().reply.model},
-                     {"status", "in_progress"},
-                     {"error", nullptr},
-                     {"incomplete_details", nullptr},
-                     {"output", Json::array()}});
-    return response;
+  static Json unfinished(const Answer& answer) {
+    return {{"id", answer.id()},
+            {"object", "response"},
+            {"created_at", answer.created_at()},
+            {"model", answer.request().reply.model},
+            {"status", "in_progress"},
+            {"error", nullptr},
+            {"incomplete_details", nullptr},
+            {"output", Json::array()}};
   }
 
   Json finished(const Answer& answer, std::span<const Block> blocks, const Delta& last) const {
@@ -89,18 +89,28 @@ class ResponseParts {
   }
 
  private:
-  Json repeated_;
   std::map<std::string, Json> names_;  // the two fields of each function of a namespace
 };
 
 class ResponseEvents : public BlockWriter {
  public:
-  explicit ResponseEvents(const Request& request) : parts_(request) {}
+  explicit ResponseEvents(const Request& request) : parts_(request) {
+    Json brief = Json::parse(request.reply.repeated);
+    brief.update({{"instructions", nullptr}, {"tools", Json::array()}, {"metadata", nullptr}});
+    brief_ = dump_json(brief);
+  }
 
  private:
   std::string event(std::string_view name, Json fields) {
     fields.update({{"type", fmt::format("response.{}", name)}, {"sequence_number", num_events_++}});
     return typed_event(fields);
+  }
+
+  // The repeated fields may be long, and this runs on the engine's thread, so they stay text.
+  std::string response_event(std::string_view name, std::string_view repeated, const Json& own) {
+    const std::string type = fmt::format("response.{}", name);
+    return typed_event(type, join_objects(R"({"response":)" + join_objects(repeated, own) + "}",
+                                          {{"type", type}, {"sequence_number", num_events_++}}));
   }
 
   std::string item_event(const Answer& answer, std::string_view name, std::string_view status) {
@@ -133,8 +143,9 @@ class ResponseEvents : public BlockWriter {
   }
 
   std::string start(const Answer& answer) override {
-    const std::string created = event("created", {{"response", parts_.unfinished(answer)}});
-    return created + event("in_progress", {{"response", parts_.unfinished(answer)}});
+    const std::string created = response_event("created", answer.request().reply.repeated,
+                                               ResponseParts::unfinished(answer));
+    return created + wait(answer);
   }
 
   std::string open_block(const Answer& answer) override {
@@ -160,33 +171,43 @@ class ResponseEvents : public BlockWriter {
   // out the long fields.
   std::string wait(const Answer& answer) override {
     if (!blocks().empty()) return extend_block(answer, "");
-    if (waiting_.is_null()) {
-      waiting_ = parts_.unfinished(answer);
-      waiting_.update({{"instructions", nullptr}, {"tools", Json::array()}});
-    }
-    return event("in_progress", {{"response", waiting_}});
+    return response_event("in_progress", brief_, ResponseParts::unfinished(answer));
   }
 
   std::string finish(const Answer& answer, const Delta& last) override {
-    Json response = parts_.finished(answer, blocks(), last);
-    const std::string status = response.at("status");
-    return event(status, {{"response", std::move(response)}});
+    const Json response = parts_.finished(answer, blocks(), last);
+    return response_event(response.at("status").get<std::string>(), answer.request().reply.repeated,
+                          response);
   }
 
   std::string fail(const Answer& answer) override {
-    Json response = parts_.unfinished(answer);
+    Json response = ResponseParts::unfinished(answer);
     response.update({{"status", "failed"},
                      {"error", {{"code", "server_error"}, {"message", answer.outcome().error}}}});
-    return event("failed", {{"response", std::move(response)}});
+    return response_event("failed", answer.request().reply.repeated, response);
   }
 
   ResponseParts parts_;
-  Json waiting_;
+  std::string brief_;  // the repeated fields, with the long ones emptied
   int64_t num_events_ = 0;
 };
 
+// These are OpenAI's limits.
+void check_metadata(const JsonField& metadata) {
+  constexpr int64_t kMostPairs = 16, kMostKeyChars = 64, kMostValueChars = 512;
+  const auto fits = [&](const std::string& key) {
+    return count_chars(key) <= kMostKeyChars &&
+           count_chars(metadata.at(key).string()) <= kMostValueChars;
+  };
+  if (std::ssize(metadata.raw()) <= kMostPairs && std::ranges::all_of(metadata.keys(), fits))
+    return;
+  metadata.reject(fmt::format("may hold {} strings of {} characters, under keys of {}", kMostPairs,
+                              kMostValueChars, kMostKeyChars));
+}
+
 // What a response says of its request.
 Json repeated_fields(const JsonField& body, const Sampling& sampling) {
+  if (const auto metadata = body.find("metadata")) check_metadata(*metadata);
   Json fields = {{"instructions", nullptr},
                  {"max_output_tokens", nullptr},
                  {"metadata", Json::object()},
@@ -220,6 +241,12 @@ class Responses : public Dialect {
           include->element(i).reject("is not supported on this route: use /v1/chat/completions");
       }
     }
+    // Parts of the tools never reach the prompt, so its limit does not bound them.
+    constexpr int64_t kMostToolBytes = 4 * kMiB;
+    if (const auto tools = body.fields.find("tools");
+        tools && std::ssize(dump_json(tools->raw())) > kMostToolBytes)
+      tools->reject(
+          fmt::format("is over the limit of {}: offer fewer", format_bytes(kMostToolBytes)));
     Request request = read_settings(body.fields, model);
     int32_t& max_tokens = request.settings.max_tokens;
     max_tokens = static_cast<int32_t>(std::min<int64_t>(
@@ -235,7 +262,8 @@ class Responses : public Dialect {
 
   std::string whole(const Answer& answer) const override {
     const Delta& all = answer.choices().front();
-    return dump_json(ResponseParts(answer.request()).finished(answer, blocks_of(all), all));
+    return join_objects(answer.request().reply.repeated,
+                        ResponseParts(answer.request()).finished(answer, blocks_of(all), all));
   }
 
   // Codex compacts its history on one code only.

@@ -71,8 +71,11 @@ void add_functions(const JsonField& tools, const jinja::Value& in_order, const s
       chat.add_tool(qualified_name(space, tool.at("name").string()), tool,
                     in_order.element(i).member("parameters"));
     } else if (type == "namespace" && space.empty()) {
-      const JsonField functions = tool.at("tools");
-      add_functions(functions, in_order.element(i).member("tools"), tool.at("name").string(), chat);
+      constexpr size_t kMostNameBytes = 128;  // each of its functions repeats the name
+      const JsonField name = tool.at("name");
+      if (name.string().empty() || name.string().size() > kMostNameBytes)
+        name.reject(fmt::format("must have from 1 to {} bytes", kMostNameBytes));
+      add_functions(tool.at("tools"), in_order.element(i).member("tools"), name.string(), chat);
     } else if (!is_openai_hosted(type)) {
       tool.at("type").reject_as_not("function, or a namespace of functions");
     }

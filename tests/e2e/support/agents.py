@@ -14,6 +14,7 @@ SCRIPTS = {
         '<tool_call>{"name": "team.ask", "arguments": {}}</tool_call>',
     ],
     "stumble": ['<tool_call>{"name": "weather", "arguments": {"city": Oslo}}', "</tool_call> "],
+    "smuggle": ['<tool_call>{"name": "weather", "arguments": "\\ufeff{}"}</tool_call>'],
     "done": ["It is ", "cold."],
 }
 WEATHER = {"type": "object", "properties": {"unit": {"type": "string"}, "city": {"type": "string"}}}
