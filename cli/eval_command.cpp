@@ -8,7 +8,7 @@ namespace sfi {
 
 void eval_command(Job& job, const EvalCommandSettings& settings) {
   NodeSettings node_settings = settings.node;
-  node_settings.chats = settings.eval.num_questions > 0;
+  node_settings.chats = settings.eval.num_questions > 0 || settings.eval.answer_tokens() > 0;
   Node node(job, node_settings);
   std::string text;
   std::vector<Variant> variants;

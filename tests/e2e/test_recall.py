@@ -91,6 +91,14 @@ def test_eval_compares_on_dense_answers(random_model, tmp_path):
     assert whole["kl"]["mean"] < recalling["kl"]["mean"] < stale["kl"]["mean"] / 2
 
 
+def test_eval_asks_for_its_answers_through_the_chat_template(random_model, tmp_path):
+    (tmp_path / "text").write_text("a b " * 1000)
+    flags = ["--context", 2560, "--tokens", 0, "--answer-tokens", 1, "--questions", 0]
+    flags += ["--chat-template", "{{ raise_exception('it was used') }}"]
+    result = run("eval", "--model", random_model, "-f", tmp_path / "text", *flags)
+    assert "it was used" in only_error(result)
+
+
 def test_measuring_says_when_sketches_do_not_fit(random_model, tmp_path):
     flags = ["--model", random_model, "--recall", 256, "--budget", 16, "--kv-host", 0]
     rows = ["--prefill", 0, "--context", 8192, "--tokens", 4, "--gap", 4, "--repeats", 1]
