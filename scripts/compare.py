@@ -150,7 +150,7 @@ def measure(
     }
     flags = ["--prefill", size, "--context", 0, "--repeats", repeats]
     if work == "decode":
-        flags = ["--prefill", 0, "--context", size, "--tokens", DECODE_TOKENS]
+        flags = ["--prefill", 0, "--context", size, "--tokens", DECODE_TOKENS, "--recall", 0]
     report = run_json(
         [args.sfi, "bench", "--model", args.model, "--threads", args.threads, *flags, "--json"]
     )

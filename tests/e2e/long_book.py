@@ -18,7 +18,18 @@ from support.tiers import process_peak_mebibytes
 CONTEXT = 100_096  # whole pages
 # The KV takes 2.3 GiB on each rank. No other request waits, so the chunks may be large.
 FLAGS = ["--kv-device", "1800MiB", "--latency-target", 60, "--peer-timeout", 600]
-WORK = ["--context", CONTEXT, "--task", "facts,quote", "--tokens", 32, "--repeats", 1]
+WORK = [
+    "--context",
+    CONTEXT,
+    "--task",
+    "facts,quote",
+    "--tokens",
+    32,
+    "--repeats",
+    1,
+    "--recall",
+    0,
+]
 
 
 def test_facts_in_a_book(tmp_path):
