@@ -16,13 +16,15 @@ constexpr double kTokenBytes = 32 * 2 * 1024 * 2;
 constexpr int64_t kPlanPageBytes = 32 * kMiB;
 
 SizingQuestion eight_billion(int num_ranks, int64_t context) {
-  return {.model = {{.hidden_size = 4096,
-                     .vocab_size = 128256,
-                     .heads = {32, 8, 128},
-                     .layers = std::vector(32, LayerSpec{.mlp = MlpSpec{14336}})}},
-          .hardware = HardwareChoice().resolve(),
-          .work = {.context = context, .gap = 24},
-          .num_ranks = num_ranks};
+  SizingQuestion question{.model = {{.hidden_size = 4096,
+                                     .vocab_size = 128256,
+                                     .heads = {32, 8, 128},
+                                     .layers = std::vector(32, LayerSpec{.mlp = MlpSpec{14336}})}},
+                          .hardware = HardwareChoice().resolve(),
+                          .work = {.context = context, .gap = 24},
+                          .num_ranks = num_ranks};
+  question.work.options.recall = 0;  // test_plan.py covers the sketch
+  return question;
 }
 
 Estimate answer_to(const SizingQuestion& question) { return Sizing::of(question).asked; }
