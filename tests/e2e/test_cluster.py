@@ -25,7 +25,8 @@ def test_jobs_come_back_whole_and_traffic_follows_the_slow_steps(cluster, probe_
     assert [text_of(ended(server, job)) for job in jobs] == [case["answer"] for case in cases]
 
     def sent(slow_steps, gap):
-        before, options = cluster.sent_bytes(), {"mode": "sfi", "min_gap": gap, "max_gap": gap}
+        before = cluster.sent_bytes()
+        options = {"mode": "sfi", "recall": 0, "min_gap": gap, "max_gap": gap}
         num_tokens = gap * slow_steps + 1
         reply = server.complete(
             cases[0]["prompt"], max_tokens=num_tokens, ignore_eos=True, sfi=options

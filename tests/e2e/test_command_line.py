@@ -36,7 +36,7 @@ def test_extra_arguments_are_named_in_order_after_one_prefix(args, message):
         (["run", "--kv-device", "1K", "x"], "--kv-device"),
         (["run", "--kv-device", "999999G", "x"], "--kv-device"),
         (["run", "--max-context", 9000, "x"], "--rope-scaling"),
-        (["run", "--max-context", 3, "four"], "has 4 tokens"),
+        (["run", "--max-context", 3, "four"], "too long: 4 tokens"),
         (["run", "--file", "missing.txt", "x"], "missing.txt"),
         (["run", ""], "empty"),
         (["bench", "--context", 10**6, "--kv-device", "8M", "--kv-disk", 0], "raise --kv-device"),
