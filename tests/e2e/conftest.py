@@ -7,8 +7,10 @@ os.environ.update(ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
 import pytest
 from transformers.utils.logging import disable_progress_bar
 
+from support.agents import SCRIPTS
 from support.models import REAL_MODELS, download, write_random_model
 from support.probe import write_model
+from support.scripted import write_scripted_model
 
 disable_progress_bar()
 
@@ -44,3 +46,8 @@ def probe_model(tmp_path_factory):
 @pytest.fixture(scope="session", params=REAL_MODELS)
 def real_model(request):
     return download(request.param)
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return write_scripted_model(tmp_path_factory.mktemp("scripted"), SCRIPTS)

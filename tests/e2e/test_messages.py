@@ -6,22 +6,19 @@ import anthropic
 import pytest
 from pydantic import TypeAdapter
 
-from support.agents import FILLER, SCRIPTS, WEATHER, occupied
+from support.agents import FILLER, WEATHER, occupied
 from support.processes import Server
-from support.scripted import events_of, write_scripted_model
+from support.scripted import events_of
 
 TOOLS = [{"name": "weather", "description": "Tells it", "input_schema": WEATHER}]
 EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_scripted_model(tmp_path_factory.mktemp("scripted"), SCRIPTS)
-
-
-@pytest.fixture(scope="module")
-def server(model):
-    with Server(model, "--served-model-name", "m", "--max-context", 20000, ranks=2) as running:
+def server(scripted_model):
+    with Server(
+        scripted_model, "--served-model-name", "m", "--max-context", 20000, ranks=2
+    ) as running:
         yield running
 
 
@@ -199,9 +196,9 @@ def test_a_job_does_not_take_this_route(server):
     assert "must be /v1/chat/completions or /v1/completions" in response.json()["error"]["message"]
 
 
-def test_the_key_may_come_in_either_header(model):
+def test_the_key_may_come_in_either_header(scripted_model):
     fields = {"model": "m", "messages": [user("greet")]}
-    with Server(model, "--served-model-name", "m", "--api-key", "secret") as server:
+    with Server(scripted_model, "--served-model-name", "m", "--api-key", "secret") as server:
         assert client_of(server, "secret").messages.create(**fields, max_tokens=1).content
         both = anthropic.Anthropic(
             base_url=server.url, auth_token="secret", default_headers={"x-api-key": "none"}
@@ -213,9 +210,9 @@ def test_the_key_may_come_in_either_header(model):
 
 
 @pytest.mark.heavy
-def test_a_long_wait_gets_pings_and_then_empty_deltas(model):
+def test_a_long_wait_gets_pings_and_then_empty_deltas(scripted_model):
     body = {"messages": [user("ponder")], "thinking": {"type": "adaptive"}, "stream": True}
-    with Server(model, "--max-running", 1) as server, occupied(server, 14):
+    with Server(scripted_model, "--max-running", 1) as server, occupied(server, 14):
         events = events_of(server.client.post("/v1/messages", json=body))
     kinds = [event["type"] for event in events]
     assert kinds[:10] == ["message_start", *["ping"] * 8, "content_block_start"]

@@ -5,10 +5,10 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from support.agents import FILLER, SCRIPTS, WEATHER, occupied
+from support.agents import FILLER, WEATHER, occupied
 from support.processes import Server
 from support.schemas import check_openai
-from support.scripted import events_of, write_scripted_model
+from support.scripted import events_of
 
 ASK = {"type": "function", "name": "ask", "parameters": {"type": "object"}, "strict": False}
 TOOLS = [
@@ -20,13 +20,10 @@ EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_scripted_model(tmp_path_factory.mktemp("scripted"), SCRIPTS)
-
-
-@pytest.fixture(scope="module")
-def server(model):
-    with Server(model, "--served-model-name", "m", "--max-context", 20000, ranks=2) as running:
+def server(scripted_model):
+    with Server(
+        scripted_model, "--served-model-name", "m", "--max-context", 20000, ranks=2
+    ) as running:
         yield running
 
 
@@ -153,8 +150,8 @@ def test_a_refusal_names_its_field(server, fields, param):
 
 
 @pytest.mark.parametrize("flags", [["--max-context", 2000], ["--kv-device", "1M", "--kv-disk", 0]])
-def test_overflow_of_the_context_or_the_pool_is_recognised(model, flags):
-    with Server(model, "--served-model-name", "m", *flags) as server:
+def test_overflow_of_the_context_or_the_pool_is_recognised(scripted_model, flags):
+    with Server(scripted_model, "--served-model-name", "m", *flags) as server:
         client, long = server.openai(), "x" * 9000
         with pytest.raises(openai.BadRequestError) as caught:
             client.responses.create(model="m", input=long)
@@ -164,7 +161,7 @@ def test_overflow_of_the_context_or_the_pool_is_recognised(model, flags):
 
 
 @pytest.mark.heavy
-def test_a_wait_gets_events_that_codex_counts(model):
-    with Server(model, "--max-running", 1) as server, occupied(server, 4):
+def test_a_wait_gets_events_that_codex_counts(scripted_model):
+    with Server(scripted_model, "--max-running", 1) as server, occupied(server, 4):
         kinds = [event["type"] for event in checked_events(server, {"input": "greet"})]
     assert kinds[1:4] == ["response.in_progress"] * 3
