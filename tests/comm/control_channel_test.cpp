@@ -56,10 +56,12 @@ TEST(ControlChannel, ABusyRankIsLeftAlone) {
 }
 
 TEST(ControlChannel, AFailureEndsAWaitInTheRing) {
-  run_as_threads(3, [](Job& job) {
+  std::latch connected(3);  // an earlier failure would end a wait of the setup instead
+  run_as_threads(3, [&](Job& job) {
     ControlChannel control(job, Seconds(60));
     const std::unique_ptr<Device> device = device_kinds().front().make(1);
     Communicator communicator(*device, control, job.open_tensors(*device, control));
+    connected.arrive_and_wait();
     if (job.rank() == 1) {
       control.fail("out of memory");
       return;
