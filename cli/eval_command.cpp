@@ -21,8 +21,10 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
       text += read_text_file(path, Encoding::from_flag(settings.encoding)) + "\n\n";
   });
   const ServedModel& model = node.load_model();
-  for (Variant& variant : variants)
+  for (Variant& variant : variants) {
     fit_prompt_rows(variant.options, model.checkpoint.config().num_layers());
+    fit_recall(variant.options, settings.eval.context);
+  }
   node.open_kv_folder(Keeping::kept);
   const auto evaluate = [&](const WithEngine& with_reference, const WithEngine& with_tested) {
     const std::vector<Token> tokens =

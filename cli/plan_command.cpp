@@ -21,6 +21,7 @@ void plan_command(const PlanSettings& settings) {
   Workload& work = question.work;
   work.options.mode = Mode::sfi;  // which the bounds are for
   work.context = settings.context.value_or(question.model.config.max_context());
+  fit_recall(work.options, work.context);
   work.gap = settings.gap.value_or(std::min(kUsualGap, work.options.max_gap));
   const auto report = settings.json ? sizing_json : sizing_table;
   std::fputs(report(settings.model, Sizing::of(question)).c_str(), stdout);

@@ -64,6 +64,7 @@ void read_options(const JsonField& object, SfiOptions& options,
     const auto spec = std::ranges::find(specs, key, &OptionSpec::name);
     options.has_own_prompt_rows |= key == "prompt_rows";
     options.has_own_budget |= key == "budget";
+    options.has_own_recall |= key == "recall";
     if (key == "mode") {
       options.mode = parse_mode(field.string(), field.path());
     } else if (spec == specs.end()) {
@@ -84,6 +85,12 @@ void read_options(const JsonField& object, SfiOptions& options,
 void fit_prompt_rows(SfiOptions& options, int num_layers) {
   if (!options.has_own_prompt_rows)
     options.prompt_rows = std::min({kUsualPromptRows, num_layers, options.recent});
+}
+
+void fit_recall(SfiOptions& options, int64_t prompt_tokens) {
+  if (options.has_own_recall || options.recall == 0) return;
+  options.recall = 512;
+  for (const int64_t step : {12 << 10, 24 << 10}) options.recall *= prompt_tokens >= step ? 2 : 1;
 }
 
 void check_options(const SfiOptions& options) {

@@ -35,6 +35,7 @@ struct SfiOptions {
   int32_t prompt_rows = 2;
   bool has_own_prompt_rows = false;  // if false, fit_prompt_rows chooses `prompt_rows`
   bool has_own_budget = false;       // if false, the engine may raise `budget` in exact mode
+  bool has_own_recall = false;       // if false, fit_recall chooses `recall`
   SelectorOptions selector;
 
   float follow = 0.3F;
@@ -73,6 +74,10 @@ void read_options(const JsonField& object, SfiOptions& options,
 // Chooses `prompt_rows` unless the user set it. The number of layers caps it, so that one layer's
 // attention logits for the Selector stay small next to the KV cache.
 void fit_prompt_rows(SfiOptions& options, int num_layers);
+
+// Chooses `recall` unless the user set it, or it is 0. A longer context needs more to stay as near
+// to dense attention.
+void fit_recall(SfiOptions& options, int64_t prompt_tokens);
 
 // Throws InputError if the options contradict each other.
 void check_options(const SfiOptions& options);

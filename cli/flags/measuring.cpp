@@ -152,6 +152,7 @@ void add_plan_flags(CLI::App& app, PlanSettings& plan) {
     add_number(app, flag_of(spec.name), *std::get<int32_t*>(spec.value), spec.help, spec.min,
                spec.max);
   }
+  note_own_recall(app, work.options);
   add_hardware_flags(app, plan.hardware);
 }
 

@@ -33,9 +33,16 @@ void add_option_flags(CLI::App& app, SfiOptions& options, bool with_mode) {
   app.get_option("--budget")->each([&options](const std::string&) {
     options.has_own_budget = true;
   });
+  note_own_recall(app, options);
 }
 
 }  // namespace
+
+void note_own_recall(CLI::App& app, SfiOptions& options) {
+  app.get_option("--recall")
+      ->default_str("512 to 2048, by the context")
+      ->each([&options](const std::string&) { options.has_own_recall = true; });
+}
 
 void add_device_flags(CLI::App& app, NodeSettings& node) {
   app.add_option("--device", node.device, "Where to run")

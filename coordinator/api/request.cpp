@@ -82,9 +82,7 @@ void obey_max_length(const JsonField& body, const GenerationConfig& suggested, R
   for (const char* key : {"max_tokens", "max_completion_tokens", "max_output_tokens"}) {
     if (body.find(key)) return;
   }
-  int64_t room = *suggested.max_length;
-  for (const std::vector<Token>& prompt : request.prompts)
-    room = std::min(room, *suggested.max_length - std::ssize(prompt));
+  const int64_t room = *suggested.max_length - request.longest_prompt();
   int32_t& max_tokens = request.settings.max_tokens;
   if (room > 0) max_tokens = static_cast<int32_t>(std::min<int64_t>(max_tokens, room));
 }
@@ -95,6 +93,12 @@ int64_t Request::prompt_tokens() const {
   int64_t total = 0;
   for (const std::vector<Token>& prompt : prompts) total += std::ssize(prompt);
   return total;
+}
+
+int64_t Request::longest_prompt() const {
+  int64_t longest = 0;
+  for (const std::vector<Token>& prompt : prompts) longest = std::max(longest, std::ssize(prompt));
+  return longest;
 }
 
 const Dialect& read_dialect(const JsonField& url) {
@@ -227,6 +231,7 @@ Request read_settings(const JsonField& body, const ServedModel& model, int64_t d
 Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model) {
   Request request = dialect.read(body, model);
   request.reply.dialect = &dialect;
+  fit_recall(request.settings.options, request.longest_prompt());
   obey_max_length(body.fields, model.checkpoint.generation(), request);
   fit_reply(body.fields, model, request);
   return request;

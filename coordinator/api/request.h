@@ -61,6 +61,7 @@ struct Request {
 
   int64_t num_choices() const { return n * std::ssize(prompts); }
   int64_t prompt_tokens() const;
+  int64_t longest_prompt() const;
 };
 
 struct RequestBody {

@@ -126,10 +126,12 @@ std::vector<std::string> method_notes(const BenchReport& report) {
       settings.synthetic
           ? "Decoding starts from synthetic KV, not from a prefill, so recency is off."
           : "Decoding starts from a real prefill.",
-      fmt::format("sfi keeps sink {} + budget {} + recent {}, and recalls {}; {}.", options.sink,
-                  options.budget, options.recent, options.recall,
-                  settings.gap > 0 ? fmt::format("the gap is fixed at {}", settings.gap)
-                                   : "slow steps follow the trigger")};
+      fmt::format(
+          "sfi keeps sink {} + budget {} + recent {}, and recalls {}; {}.", options.sink,
+          options.budget, options.recent,
+          options.has_own_recall ? fmt::to_string(options.recall) : "its default for each context",
+          settings.gap > 0 ? fmt::format("the gap is fixed at {}", settings.gap)
+                           : "slow steps follow the trigger")};
   if (std::ranges::count(report.rows, Mode::exact, &BenchRow::mode) > 0) {
     notes.push_back(
         fmt::format("exact accepts each draft with a chance of {:g}, and chooses its own gap.",

@@ -46,6 +46,7 @@ SequenceSettings settings_for(const BenchRow& row, const BenchSettings& settings
                        .max_tokens = row.is_prefill ? 1 : settings.timed_tokens() + 2,
                        .ignore_eos = true};
   own.options.mode = row.mode;
+  fit_recall(own.options, row.context);
   if (row.lacks_sketch) own.options.recall = 0;
   own.options.has_own_budget = true;  // a scripted acceptance would not gain from a larger one
   // Random keys give it no rival, which would leave the gather nothing to do.

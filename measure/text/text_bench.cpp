@@ -133,6 +133,7 @@ class TextBench {
         .settings = {.options = model_.options, .max_tokens = settings_.max_tokens},
         .starts_with_others = true};
     request.settings.options.mode = mode;
+    fit_recall(request.settings.options, std::ssize(document_.tokens()));
     const bool has_own = settings_.separate_documents && member > 0;
     request.names = PageNames::of(request.prompt, has_own ? fmt::format("copy {}", member) : "");
     return request;

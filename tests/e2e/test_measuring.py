@@ -178,8 +178,8 @@ def test_bench_times_whole_gaps_and_says_what_it_did(random_model, ranks):
     ]
     token_bytes = 3 * 3 * 64 * 2 * 2
     dense, sfi = (row["bytes_read"] for row in report["rows"][1:3])
-    # Each of nine lists has 64 pages of sign bits, means and spreads, and 512 recalled rows.
-    recalled = 9 * (64 * (256 * 64 // 8 + 5 * 64 * 2) + 512 * (64 + 4))
+    # Each of nine lists has 64 pages of sign bits, means and spreads, and 1,024 recalled rows.
+    recalled = 9 * (64 * (256 * 64 // 8 + 5 * 64 * 2) + 1024 * (64 + 4))
     assert dense - sfi == 8 * ((16384 - 4 - 2048 - 256) * token_bytes - recalled)
     assert "synthetic KV" in str(report["notes"])
     assert "context limit of 8192" in str(report["notes"])

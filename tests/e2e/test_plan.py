@@ -177,7 +177,7 @@ def test_it_counts_sketches_as_the_server_does(large):
         return plan(large, "--context", 131072, "--kv-host", "200G", *flags)
 
     roomy, cramped = asked(), asked("--kv-device", "4G")
-    assert roomy["recall"] == 512
+    assert roomy["recall"] == 2048
     assert 0.29 < roomy["sketch_bytes"] / (131072 * 128 * 1024) < 0.31
     assert (cramped["fits"], cramped["recall"], cramped["sketch_bytes"]) == (True, 0, 0)
     assert "--recall 0" in asked("--kv-device", "8G", "--batch", 2)["obstacle"]

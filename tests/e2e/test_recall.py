@@ -55,6 +55,19 @@ def test_fast_steps_read_nothing_from_the_disk(probe_model):
         assert disk_bytes(2) == disk_bytes(200) > 0
 
 
+def test_the_default_grows_with_the_prompt_unless_it_is_set(probe_model):
+    def recalls(*flags, **options):
+        with Server(probe_model, *NO_REFRESH, *flags) as server:
+            replies = (
+                server.complete([5] * length, max_tokens=2, sfi=options)
+                for length in (12287, 12288, 24575, 24576)
+            )
+            return [reply["sfi"]["recall"] for reply in replies]
+
+    assert recalls() == [512, 1024, 1024, 2048]
+    assert recalls("--recall", 512) == recalls(recall=512) == [512] * 4
+
+
 def test_a_job_keeps_its_own_recall(probe_model):
     case = make_case(4096, seed=0)
     with Server(probe_model, *NO_REFRESH, "--recall", 1024) as server:
