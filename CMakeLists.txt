@@ -9,6 +9,7 @@ set(SFI_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,unde
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
+add_subdirectory(cmake/xgrammar)
 
 # Each folder uses only the folders before it.
 set(SFI_FOLDERS common text model kernels comm kvstore worker coordinator measure cli)

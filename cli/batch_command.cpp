@@ -8,6 +8,7 @@
 #include "common/progress.h"
 #include "coordinator/api/answers/answer.h"
 #include "coordinator/api/dialects/dialect.h"
+#include "coordinator/grammars/grammars.h"
 #include "coordinator/http/api_error.h"
 #include "coordinator/jobs/stored_request.h"
 #include "kvstore/kv_identity.h"
@@ -83,6 +84,7 @@ class Batch {
       request = read_batch_line({parse_json(line.text, "the line", model_.limits.json), ""},
                                 line.text, model_);
       Answer::check(engine_, *request);
+      grammars_.attach(*request);
     } catch (const InputError& error) {
       output_.append(BatchOutput::line_for(line.custom_id, digests_.at(line.custom_id),
                                            error_response(error)));
@@ -137,6 +139,7 @@ class Batch {
 
   Engine& engine_;
   const ServedModel& model_;
+  Grammars grammars_{engine_, model_};
   BatchOutput& output_;
   const BatchOutput::Digests& digests_;
   ProgressBar progress_;

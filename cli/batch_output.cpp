@@ -8,13 +8,12 @@
 #include "common/ids.h"
 #include "common/json.h"
 #include "common/log.h"
+#include "coordinator/batches/batch_lines.h"
 
 namespace sfi {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view kLineStart = R"({"id":"batch_req_)";
 
 std::unique_ptr<FileDescriptor> open_locked(const fs::path& path, int flags) {
   auto file = std::make_unique<FileDescriptor>(path, O_WRONLY | O_CREAT | O_APPEND | flags);
@@ -26,7 +25,7 @@ std::unique_ptr<FileDescriptor> open_locked(const fs::path& path, int flags) {
 // A crash of the machine can leave zeros where a write was under way.
 bool is_cut_off(std::string_view line) {
   line = line.substr(0, line.find('\0'));
-  return line.starts_with(kLineStart) || kLineStart.starts_with(line);
+  return line.starts_with(kResultStart) || kResultStart.starts_with(line);
 }
 
 }  // namespace
@@ -109,13 +108,7 @@ void BatchOutput::rewrite(const std::vector<std::string_view>& lines) try {
 
 std::string BatchOutput::line_for(const std::string& custom_id, const std::string& digest,
                                   const HttpResponse& response) {
-  const std::string id = new_id("");
-  const std::string error =
-      response.status == 200 ? "null" : dump_json(Json::parse(response.body).at("error"));
-  return fmt::format(
-      R"({}{}","custom_id":{},"response":{{"status_code":{},"request_id":"req_{}","body":{}}},"error":{},"request_digest":"{}"}})"
-      "\n",
-      kLineStart, id, dump_json(custom_id), response.status, id, response.body, error, digest);
+  return batch_result(custom_id, response, fmt::format(R"(,"request_digest":"{}")", digest));
 }
 
 void BatchOutput::append(const std::string& lines) {

@@ -8,6 +8,7 @@
 #include "comm/launch.h"
 #include "common/error.h"
 #include "common/utf8.h"
+#include "coordinator/grammars/compiler_process.h"
 
 namespace {
 
@@ -36,6 +37,7 @@ int main(int argc, char** argv) {
   sfi::save_address_space();      // before any thread starts
   std::unique_ptr<sfi::Job> job;
   try {
+    if (argc == 2 && argv[1] == sfi::kGrammarCompilerArgument) return sfi::run_grammar_compiler();
     const sfi::Command command = sfi::parse_command_line(argc, argv);
     sfi::Launch launch = sfi::join_job(command.peer_timeout);
     job = std::move(launch.job);

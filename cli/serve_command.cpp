@@ -2,8 +2,11 @@
 #include "cli/default_folders.h"
 #include "cli/stop_signals.h"
 #include "common/log.h"
+#include "coordinator/batches/batch_routes.h"
+#include "coordinator/batches/batch_runner.h"
 #include "coordinator/http/http_server.h"
 #include "coordinator/jobs/job_routes.h"
+#include "coordinator/responses/response_routes.h"
 
 namespace sfi {
 namespace {
@@ -77,11 +80,17 @@ void serve_command(Job& job, const ServeSettings& settings) {
   node.run(model.max_context, [&](Engine& engine) {
     const std::unique_ptr<HttpServer> owned = std::move(server);  // it must not outlive the engine
     owned->listen();
-    Jobs jobs(engine, model, *store, settings.jobs);
+    Grammars grammars(engine, model);
+    const Serving serving{engine, model, grammars};
+    Jobs jobs(serving, *store, settings.jobs);
+    const BatchRunner batches(jobs, grammars, model);
+    StoredResponses responses(jobs);
     Api api(access);
-    api.add(model_routes(engine, model));
+    api.add(model_routes(serving));
+    api.add(response_routes(serving, jobs, responses));
     api.add(text_routes(engine, model));
-    api.add(job_routes(jobs, model));
+    api.add(job_routes(serving, jobs));
+    api.add(batch_routes(jobs, model));
     api.add(status_routes(engine, ranks));
     api.add(status_page_routes());
     log_info("ready on {} with a context of {} tokens", owned->url(),

@@ -1,5 +1,5 @@
-# Everything comes from the system: scripts/build lists the Debian packages, and environment.yml
-# the conda-forge ones.
+# These come from the system: scripts/packages lists the Debian packages, and environment.yml the
+# conda-forge ones.
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)

@@ -18,6 +18,9 @@ void write(const T& value, std::string& bytes) {
   static_assert(!std::is_pointer_v<T> && !std::ranges::view<T>, "an address cannot be sent");
   if constexpr (std::is_trivially_copyable_v<T>) {
     bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    write(value.size(), bytes);
+    bytes += value;
   } else if constexpr (std::ranges::range<T>) {
     write(value.size(), bytes);
     for (const auto& element : value) write(element, bytes);
@@ -39,7 +42,11 @@ void read(T& value, std::string_view& bytes) {
     read(size, bytes);
     expect(size <= bytes.size(), "a whole control message");
     value.resize(size);
-    for (auto& element : value) read(element, bytes);
+    if constexpr (std::is_same_v<T, std::string>) {
+      bytes.remove_prefix(bytes.copy(value.data(), size));
+    } else {
+      for (auto& element : value) read(element, bytes);
+    }
   } else if constexpr (requires { value.valueless_by_exception(); }) {
     size_t index = 0;
     read(index, bytes);

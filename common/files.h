@@ -13,6 +13,8 @@ namespace sfi {
 class FileDescriptor {
  public:
   FileDescriptor(const std::filesystem::path& path, int flags, unsigned permissions = 0666);
+  // Takes over an open descriptor. `name` is for messages.
+  FileDescriptor(int descriptor, const char* name) : path_(name), descriptor_(descriptor) {}
   FileDescriptor(const FileDescriptor&) = delete;
   FileDescriptor& operator=(const FileDescriptor&) = delete;
   ~FileDescriptor();

@@ -41,6 +41,12 @@ struct SampleRow {
   int32_t position;
   Token given = -1;  // if not negative, this token is scored and nothing is sampled
   int32_t first_edit = 0, num_edits = 0;
+  int32_t first_mask_word = -1;  // if not negative, only the tokens in that mask are sampled
+
+  constexpr bool is_edited() const { return num_edits > 0 || first_mask_word >= 0; }
+  constexpr bool allows(const uint32_t* masks, Token token) const {
+    return first_mask_word < 0 || (masks[first_mask_word + token / 32] >> (token % 32) & 1) != 0;
+  }
 };
 
 struct TokenLogprob {
@@ -61,6 +67,7 @@ struct SampleArgs {
   DeviceSpan<const SampleRow> rows;
   DeviceSpan<Sampled> results;
   DeviceSpan<const LogitEdit> edits;
+  DeviceSpan<const uint32_t> masks;  // each has a bit for every token
 };
 
 }  // namespace sfi

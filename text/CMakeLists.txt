@@ -1,4 +1,4 @@
-sfi_library(text PUBLIC sfi_common PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+sfi_library(text PUBLIC sfi_common PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC Boost::headers xgrammar)
 
 # These files share short local names, so they cannot be compiled as one.
 file(GLOB jinja_sources jinja/*.cpp)

@@ -12,7 +12,7 @@ std::vector<Sampled> FastStep::run(std::span<Sequence* const> sequences) {
   // Padding repeats the last sequence, so it writes the very same KV to the same slot.
   const int64_t num_rows = device_.batch_bucket(std::ssize(sequences));
   for (int32_t row = 0; row < num_rows; ++row) {
-    const Sequence* sequence = sequences[std::min<size_t>(row, sequences.size() - 1)];
+    Sequence* sequence = sequences[std::min<size_t>(row, sequences.size() - 1)];
     rows.push_back(sequence);
     input.tokens.push_back(sequence->decoder->next_token());
     input.positions.push_back(sequence->decoder->next_position());

@@ -25,9 +25,10 @@ Forward::Forward(Device& device, const ModelConfig& config, const HostWeights& w
       std::ranges::copy(key_factors(config.heads, weights, layer), std::back_inserter(factors));
     key_factors_.assign(factors);
   }
-  // Recorded steps hold this buffer's address, and are dropped only when memory is freed. A first
-  // allocation frees nothing, so it must happen before any step is recorded.
+  // Recorded steps hold these buffers' addresses, and are dropped only when memory is freed. A
+  // first allocation frees nothing, so it must happen before any step is recorded.
   edits_.resize(config.vocab_size);
+  masks_.resize(config.vocab_size);
 }
 
 Norm Forward::load_norm(const HostWeight& scale) {
@@ -96,6 +97,7 @@ void Forward::prepare(const Input& input) {
   positions_.assign(input.positions);
   sample_rows_.assign(input.samples);
   edits_.assign(input.edits);
+  masks_.assign(input.masks);
   sampled_.resize(logits_.count);
 }
 
@@ -168,7 +170,7 @@ void Forward::sample() {
   const Rows last = hidden_.slice(hidden_.count - logits_.count, logits_.count);
   unembed(last, logits_);
   device_.sample({logits_, config_.vocab_size, num_tokens_, sample_rows_.span(), sampled_.span(),
-                  edits_.span()});
+                  edits_.span(), masks_.span()});
 }
 
 std::vector<Sampled> Forward::read_samples() { return download(device_, sampled_.span()); }

@@ -22,6 +22,7 @@ class Forward {
     std::vector<int32_t> positions;
     std::vector<SampleRow> samples;  // one for each of the last rows
     std::vector<LogitEdit> edits;
+    std::vector<uint32_t> masks;
   };
 
   // Only the first `num_tokens` ids are ever sampled.
@@ -84,6 +85,7 @@ class Forward {
   DeviceArray<SampleRow> sample_rows_{device_};
   DeviceArray<Sampled> sampled_{device_};
   DeviceArray<LogitEdit> edits_{device_};
+  DeviceArray<uint32_t> masks_{device_};
   DeviceArray<SampleRow> scored_rows_{device_};
   DeviceArray<Sampled> scores_{device_};
   DeviceArray<float> scored_logits_{device_};

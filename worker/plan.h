@@ -20,6 +20,7 @@
 namespace sfi {
 
 using SequenceId = int64_t;
+using GrammarId = int64_t;  // 0 is none
 
 struct SequenceSettings {
   SfiOptions options;
@@ -47,6 +48,14 @@ struct Admission {
   PluginRequest plugin;
   int32_t most_sketched = 0;          // pages of the context that its sketch has room for
   std::vector<int64_t> sketch_pages;  // the ids of those that hold it: see SketchPages
+  GrammarId grammar = 0;
+};
+
+// A rank reads a new grammar in the background, and its reports say when it is done.
+struct GrammarChange {
+  GrammarId added = 0;
+  std::string compiled;
+  std::vector<GrammarId> dropped;
 };
 
 // The decoding rank takes this many pages for a sequence's working set, or with 0 gives them back.
@@ -101,6 +110,8 @@ struct Plan {
   std::vector<Erasure> erasures;
   bool last = false;  // the workers finish their writes and return
   std::string task;   // for the ranks' WorkerPlugin, unless it is empty
+  GrammarChange grammars;
+  bool asks_of_grammar = false;  // whether the new one has been read
   std::vector<Admission> admitted;
   std::vector<std::vector<LogitEdit>> edits;  // their biases and penalties at the first token
   std::vector<WorkingPages> working_pages;
@@ -112,7 +123,8 @@ struct Plan {
   bool traces = false;
 };
 
-enum class Finish : uint8_t { none, end_token, length };
+// At a dead end, the sequence's grammar could not go on, and the token is no part of the output.
+enum class Finish : uint8_t { none, end_token, length, dead_end };
 
 struct GeneratedToken {
   SequenceId sequence = 0;
@@ -155,6 +167,7 @@ struct Report {
   ColdReads reads;
   // The results of the plan's task and erasures.
   std::string task_result;
+  bool is_reading_grammar = false;
   int64_t num_erased = 0;                // pages erased from files outside the pool
   std::string error;                     // why the erasure or the task failed
   std::vector<StoredPage> stored;        // the pages found on disk, in the first report only

@@ -92,8 +92,10 @@ void Worker::set_working_pages(Sequence& sequence, int32_t count) {
 }
 
 void Worker::run_chores(const Plan& plan, Report& report) try {
+  grammars_.apply(plan.grammars);
   for (const Erasure& erasure : plan.erasures) report.num_erased += store_.erase(erasure);
   if (!plan.task.empty()) report.task_result = plugin_->run_task(plan.task, store_);
+  if (plan.asks_of_grammar) report.is_reading_grammar = grammars_.is_reading();
 } catch (const InputError& error) {
   report.error = error.what();
 }
@@ -111,7 +113,8 @@ void Worker::take_in(const Plan& plan) {
       sequence.sketch_page_offsets.push_back(sequence.sketch_pages.back()->offset);
     }
     if (!decodes) continue;
-    sequence.decoder.emplace(admission, edits.at(admission.edits_index), vocabulary_);
+    sequence.decoder.emplace(admission, edits.at(admission.edits_index), vocabulary_,
+                             admission.grammar == 0 ? nullptr : &grammars_.at(admission.grammar));
     if (admission.plugin.observer != 0)
       sequence.observer = plugin_->make_observer(admission, send_);
     if (spare_tables_.empty()) spare_tables_.emplace_back(device_);

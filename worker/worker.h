@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/control_channel.h"
+#include "worker/decoding/grammar_shelf.h"
 #include "worker/fast_step.h"
 #include "worker/slow/slow_step.h"
 
@@ -55,6 +56,7 @@ class Worker {
   // Of sequences that have ended. Freeing one would make a GPU wait, and record its graphs again.
   std::vector<SupportTables> spare_tables_;
   SketchPages sketch_pages_{store_};
+  GrammarShelf grammars_{vocabulary_};
   Sequences sequences_;
 };
 

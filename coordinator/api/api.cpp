@@ -23,6 +23,27 @@ std::optional<std::string> match(std::string_view pattern, std::string_view path
   return percent_decoded(path.substr(at, path.size() - at - suffix.size()));
 }
 
+void answer_or_fail(const ApiRoute& route, const HttpRequest& request, HttpReply& reply,
+                    const std::function<void()>& answer) {
+  const auto fail = [&](HttpResponse response) {
+    log_refusal(request, response);
+    reply.send(route.reword(std::move(response)));
+  };
+  try {
+    answer();
+  } catch (const InputError& error) {
+    fail(error_response(error));
+  } catch (const PeerError& error) {
+    fail(error_response(503, error.what()));
+  } catch (const std::bad_alloc&) {
+    fail(error_response(503, kOutOfMemory));
+  } catch (const std::exception& error) {
+    log_line(LogLevel::error, fmt::format("{} failed: {}", excerpt(request.path), error.what()));
+    fail(error_response(500,
+                        fmt::format("{}. This is a bug in sfi: please report it", error.what())));
+  }
+}
+
 }  // namespace
 
 Json parse_body(const Call& call, const JsonLimits& limits) {
@@ -75,23 +96,21 @@ std::map<std::string, std::string> Api::extra_headers(const HttpRequest& head) c
 
 void Api::handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) {
   const ApiRoute& route = *find_route(request);
-  const auto fail = [&](HttpResponse response) {
-    log_refusal(request, response);
-    reply->send(route.reword(std::move(response)));
+  const auto defer = [&](std::function<void()> work) {
+    constexpr size_t kMostDeferred = 256;
+    if (deferred_.num_waiting() >= kMostDeferred)
+      throw InputError("too many requests wait for their grammars: try again later", "",
+                       "queue_full");
+    const auto has_left = std::make_shared<std::atomic<bool>>(false);
+    reply->on_abandoned([has_left] { *has_left = true; });
+    deferred_.post([&route, head = HttpRequest{request.method, request.path}, reply, has_left,
+                    work = std::move(work)] {
+      if (!*has_left) answer_or_fail(route, head, *reply, work);
+    });
   };
-  try {
-    route.answer({request, *match(route.path, request.path), reply, access_});
-  } catch (const InputError& error) {
-    fail(error_response(error));
-  } catch (const PeerError& error) {
-    fail(error_response(503, error.what()));
-  } catch (const std::bad_alloc&) {
-    fail(error_response(503, kOutOfMemory));
-  } catch (const std::exception& error) {
-    log_line(LogLevel::error, fmt::format("{} failed: {}", excerpt(request.path), error.what()));
-    fail(error_response(500,
-                        fmt::format("{}. This is a bug in sfi: please report it", error.what())));
-  }
+  answer_or_fail(route, request, *reply, [&] {
+    route.answer({request, *match(route.path, request.path), reply, access_, defer});
+  });
 }
 
 }  // namespace sfi

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "common/json.h"
+#include "common/task_queue.h"
 #include "coordinator/api/access.h"
 
 namespace sfi {
@@ -13,6 +14,9 @@ struct Call {
   std::string id;  // the part of the path that matches the route's {id}
   std::shared_ptr<HttpReply> reply;
   const AccessRules& access;
+  // Goes on with slow work on another thread, in turn, unless the client has left by then. The work
+  // must answer or throw, as a handler does.
+  std::function<void(std::function<void()>)> defer;
 
   Tenant tenant() const { return access.tenant_of(request); }
 };
@@ -52,6 +56,7 @@ class Api : public HttpHandler {
 
   AccessRules access_;
   std::vector<ApiRoute> routes_;
+  TaskQueue deferred_;
 };
 
 // Ignores the content type, because `curl -d` labels JSON as form data.

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/utf8.h"
+#include "coordinator/api/content_rule.h"
 #include "coordinator/api/dialects/dialect.h"
 
 namespace sfi {
@@ -104,7 +105,6 @@ int64_t Request::longest_prompt() const {
 const Dialect& read_dialect(const JsonField& url) {
   std::vector<std::string_view> paths;
   for (const Dialect* dialect : all_dialects()) {
-    if (!dialect->facts.runs_in_background) continue;
     if (url.string() == paths.emplace_back(dialect->facts.path)) return *dialect;
   }
   url.reject_as_not(fmt::format("{}", fmt::join(paths, " or ")));
@@ -116,11 +116,10 @@ void refuse_unsupported(const JsonField& body, const Json& own) {
       "repeat_penalty": 1, "length_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0,
       "use_beam_search": false, "min_tokens": 0, "bad_words": [],
       "include_stop_str_in_output": false, "skip_special_tokens": true,
-      "response_format": {"type": "text"}, "allowed_token_ids": null,
-      "truncate_prompt_tokens": null, "prompt_logprobs": null, "prompt_embeds": null,
-      "logits_processors": null, "structured_outputs": null, "guided_json": null,
-      "guided_regex": null, "guided_choice": null, "guided_grammar": null, "grammar": null,
-      "json_schema": null, "regex": null, "ebnf": null, "structural_tag": null, "suffix": ""})");
+      "allowed_token_ids": null, "truncate_prompt_tokens": null, "prompt_logprobs": null,
+      "prompt_embeds": null, "logits_processors": null, "guided_whitespace_pattern": null,
+      "grammar": null, "json_schema": null, "regex": null, "ebnf": null, "structural_tag": null,
+      "suffix": ""})");
   for (const Json* fields : {&shared, &own}) {
     for (const auto& [key, neutral] : fields->items()) {
       const std::optional<JsonField> field = body.find(key);
@@ -231,6 +230,7 @@ Request read_settings(const JsonField& body, const ServedModel& model, int64_t d
 Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model) {
   Request request = dialect.read(body, model);
   request.reply.dialect = &dialect;
+  read_content_rule(body, request.reply.output);
   fit_recall(request.settings.options, request.longest_prompt());
   obey_max_length(body.fields, model.checkpoint.generation(), request);
   fit_reply(body.fields, model, request);

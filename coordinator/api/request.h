@@ -9,35 +9,22 @@
 #include "coordinator/api/served_model.h"
 #include "coordinator/engine/sequence_state.h"
 #include "text/jinja/value.h"
+#include "text/output_format.h"
 
 namespace sfi {
 
 class Dialect;
 
-// Whether the prompt ends inside a reasoning block (`open`), or the model may start one.
-enum class Reasoning : uint8_t { none, may_open, open };
-
-enum class ToolFormat : uint8_t {
-  none,
-  tagged,  // Qwen's, Granite's and SmolLM3's: JSON after a <tool_call> tag
-  bare,    // Llama 3's: the whole message is JSON
-};
-
-// What to look for in a chat's output.
-struct OutputFormat {
-  Reasoning reasoning = Reasoning::none;
-  ToolFormat tools = ToolFormat::none;
-  std::vector<std::string> tool_names;
-  bool single_call = false;
-};
-
 // How the client wants its answer.
 struct ReplyOptions {
   const Dialect* dialect = nullptr;
+  std::string id;          // of the answer, or empty for a new one
+  int64_t created_at = 0;  // with `id`
   std::string model;
   std::vector<std::string> stops;
   std::vector<Token> stop_tokens;
   bool stream = false;
+  bool is_stored = false;  // so the whole reply is needed, even of a stream
   bool include_usage = false;
   bool trace = false;
   int32_t support_bins = 0;
@@ -58,6 +45,7 @@ struct Request {
   CacheRetention retention = CacheRetention::usual;
   Party party;
   ReplyOptions reply;
+  std::shared_ptr<const SharedGrammar> grammar;  // for `reply.output`; Grammars attaches it
 
   int64_t num_choices() const { return n * std::ssize(prompts); }
   int64_t prompt_tokens() const;
@@ -68,12 +56,14 @@ struct RequestBody {
   JsonField fields;
   // Parses the same body again with its keys in order, which only templates need.
   std::function<jinja::Value()> in_order;
+  // The conversation that a `previous_response_id` stands for.
+  std::optional<JsonField> earlier_items;
 };
 
 Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model);
 // Reads a line of an OpenAI batch, {"url", "body"}, parsed from `text`. Streaming is turned off.
 Request read_batch_line(const JsonField& line, std::string_view text, const ServedModel& model);
-// The dialect whose path `url` names, for a job or a batch.
+// The dialect whose path `url` names.
 const Dialect& read_dialect(const JsonField& url);
 
 // The functions below are for dialects. This one reads, by OpenAI's names, the fields that do not

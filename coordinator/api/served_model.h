@@ -17,6 +17,7 @@ struct RequestLimits {
   int64_t max_choices = 256;  // `n` times the prompts
   int64_t max_stops = 64;
   int64_t max_messages = 32768;
+  int64_t max_grammar_seconds = 10;
   int64_t max_reply_bytes = 512 * kMiB;  // for a reply that is not streamed
 };
 

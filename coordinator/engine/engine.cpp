@@ -68,6 +68,21 @@ std::vector<std::string> Engine::run_on_ranks(const std::string& task) {
   return answers;
 }
 
+void Engine::change_grammars(GrammarChange change) {
+  constexpr Seconds kPause{0.005};
+  std::vector<Report> reports;
+  do {
+    std::this_thread::sleep_for(kPause);
+    between_rounds([&] {
+      Plan plan = scheduler_.bare_plan();
+      plan.grammars = std::exchange(change, {});
+      plan.asks_of_grammar = true;
+      reports = run_round(std::move(plan));
+    });
+    check_storage(reports);
+  } while (std::ranges::any_of(reports, &Report::is_reading_grammar));
+}
+
 RankEvents Engine::trace(const std::function<void()>& work) {
   between_rounds([&] { tracer_.start_keeping(); });
   work();

@@ -73,6 +73,9 @@ class Engine {
 
   // Gives `task` to each rank's WorkerPlugin between two rounds, and returns their answers.
   std::vector<std::string> run_on_ranks(const std::string& task);
+  // Returns once every rank has read the new grammar. Steps go on meanwhile. Only one thread at a
+  // time may call it.
+  void change_grammars(GrammarChange change);
   // Returns each rank's timeline while `work` runs. The caller must be the engine's only client.
   RankEvents trace(const std::function<void()>& work);
 

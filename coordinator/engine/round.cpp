@@ -98,7 +98,7 @@ void Engine::record(const GeneratedToken& token) {
            [&] { active.listener->on_prompt_scores(std::exchange(active.prompt_scores, {})); });
     if (active.ended) return;
   }
-  if (!active.wants_tokens) {
+  if (!active.wants_tokens || token.finish == Finish::dead_end) {
     outcome.ending = Ending::length;
     active.ended = true;
     return;

@@ -171,7 +171,8 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
                            {tail, request.prompt.end()},
                            request.plugin,
                            request.most_sketched,
-                           state.sketch_pages});
+                           state.sketch_pages,
+                           request.grammar ? request.grammar->id : 0});
   pages_.hold_working_set(id, state, state.always_has_working_set(), plan);
   pages_.add_pages(id, state, request.plugin.supplied_tokens, plan);
   state.stored = state.length = request.plugin.supplied_tokens;

@@ -8,6 +8,7 @@
 #include "coordinator/engine/drafter.h"
 #include "coordinator/engine/page_ledger.h"
 #include "kvstore/prefix_index.h"
+#include "text/grammar/grammar.h"
 #include "worker/plan.h"
 #include "worker/working_set.h"
 
@@ -22,6 +23,12 @@ struct Party {
   Tenant tenant{};
   bool is_job = false;
   std::optional<SequenceId> request;  // the id of its first sequence; the engine sets it
+};
+
+// A grammar that every rank has, for as long as this object lives.
+struct SharedGrammar {
+  GrammarId id;
+  Grammar grammar;
 };
 
 struct SequenceRequest {
@@ -40,6 +47,7 @@ struct SequenceRequest {
   MakeDrafter make_drafter;   // in exact mode; if empty, it gets a DraftPolicy
   PluginRequest plugin;
   int32_t most_sketched = 0;  // pages of its context; the engine sets it
+  std::shared_ptr<const SharedGrammar> grammar;
 
   int64_t prompt_end() const { return std::ssize(prompt); }
   int64_t longest() const { return prompt_end() + settings.max_tokens; }

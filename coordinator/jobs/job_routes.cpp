@@ -1,10 +1,12 @@
 #include "coordinator/jobs/job_routes.h"
 
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "common/sha256.h"
+#include "coordinator/api/dialects/dialect.h"
+#include "coordinator/api/routes/generation.h"
 #include "coordinator/http/api_error.h"
+#include "coordinator/jobs/paging.h"
 
 namespace sfi {
 namespace {
@@ -12,55 +14,47 @@ namespace {
 constexpr size_t kMaxKeyBytes = 255;
 constexpr int64_t kMaxListed = 1000;
 
-void submit(const Call& call, Jobs& jobs, const ServedModel& model) {
+void acknowledge(const std::string& id, Jobs& jobs, HttpReply& reply) {
+  HttpResponse response = json_text_response(jobs.describe(id), 202);
+  response.headers["Location"] = "/v1/jobs/" + id;
+  reply.send(std::move(response));
+}
+
+void submit(const Call& call, const Serving& serving, Jobs& jobs) {
   Idempotency idempotency{call.request.header("idempotency-key")};
   if (idempotency.key.size() > kMaxKeyBytes)
     refuse("the Idempotency-Key is longer than the limit of {} bytes", kMaxKeyBytes);
   if (!idempotency.key.empty()) idempotency.digest = sha256_hex(call.request.body);
-  const Tenant tenant = call.tenant();
-  std::optional<std::string> id = jobs.find_repeated(tenant, idempotency);
-  if (!id) {
-    Request request =
-        read_batch_line({parse_body(call, model.limits.json), ""}, call.request.body, model);
-    request.party.tenant = tenant;
-    id = jobs.add(request, idempotency);
+  if (const std::optional<std::string> id = jobs.find_repeated(call.tenant(), idempotency)) {
+    acknowledge(*id, jobs, *call.reply);
+    return;
   }
-  HttpResponse response = json_text_response(jobs.describe(*id), 202);
-  response.headers["Location"] = "/v1/jobs/" + *id;
-  call.reply->send(std::move(response));
-}
-
-JobQuery read_query(const HttpRequest& request) {
-  JobQuery query{.after = request.parameter("after")};
-  if (const auto status = request.parameter("status")) query.status = parse_job_status(*status);
-  if (const auto limit = request.parameter("limit")) {
-    const char* end = limit->data() + limit->size();
-    query.limit = 0;
-    if (std::from_chars(limit->data(), end, query.limit).ptr != end || query.limit < 1 ||
-        query.limit > kMaxListed) {
-      throw InputError(fmt::format("'limit' must be an integer from 1 to {}", kMaxListed), "limit");
-    }
-  }
-  return query;
+  const Json parsed = parse_body(call, serving.model.limits.json);
+  const JsonField line(parsed, "");
+  // The commands and the status page read a job's result by its choices.
+  if (const JsonField url = line.at("url");
+      url.string() != chat_dialect().facts.path && url.string() != completions_dialect().facts.path)
+    url.reject_as_not("/v1/chat/completions or /v1/completions");
+  prepare_request(call, serving.grammars, read_batch_line(line, call.request.body, serving.model),
+                  [&jobs, idempotency, reply = call.reply](const Request& ready) {
+                    acknowledge(jobs.add(ready, idempotency), jobs, *reply);
+                  });
 }
 
 void list(const Call& call, Jobs& jobs) {
-  JobQuery query = read_query(call.request);
-  query.tenant = call.tenant();
-  const int64_t limit = query.limit++;
-  std::vector<JobSummary> found = jobs.list(query);
-  Json page = {
-      {"object", "list"}, {"data", Json::array()}, {"has_more", std::ssize(found) > limit}};
-  found.resize(std::min(std::ssize(found), limit));
-  for (const JobSummary& job : found) page["data"].push_back(Json::parse(job.to_text()));
-  page["first_id"] = found.empty() ? Json() : Json(found.front().id);
-  page["last_id"] = found.empty() ? Json() : Json(found.back().id);
-  call.reply->send(json_response(page));
+  JobQuery query{.tenant = call.tenant(), .after = call.request.parameter("after")};
+  if (const auto status = call.request.parameter("status"))
+    query.status = parse_job_status(*status);
+  const int64_t limit = read_page_limit(call.request, query.limit, kMaxListed);
+  query.limit = limit + 1;
+  std::vector<Json> found;
+  for (const JobSummary& job : jobs.list(query)) found.push_back(Json::parse(job.to_text()));
+  call.reply->send(page_response(std::move(found), limit));
 }
 
 }  // namespace
 
-std::vector<ApiRoute> job_routes(Jobs& jobs, const ServedModel& model) {
+std::vector<ApiRoute> job_routes(const Serving& serving, Jobs& jobs) {
   const auto of_own_job = [&jobs](const std::function<void(const Call&)>& answer) {
     return [&jobs, answer](const Call& call) {
       jobs.check_owner(call.id, call.tenant());
@@ -82,7 +76,7 @@ std::vector<ApiRoute> job_routes(Jobs& jobs, const ServedModel& model) {
     describe(call);
   };
   return {
-      {"POST", "/v1/jobs", [&](const Call& call) { submit(call, jobs, model); }},
+      {"POST", "/v1/jobs", [serving, &jobs](const Call& call) { submit(call, serving, jobs); }},
       {"GET", "/v1/jobs", [&](const Call& call) { list(call, jobs); }},
       {"GET", "/v1/jobs/{id}", of_own_job(describe)},
       {"DELETE", "/v1/jobs/{id}", of_own_job(erase)},

@@ -6,6 +6,6 @@
 namespace sfi {
 
 // The arguments must outlive the routes.
-std::vector<ApiRoute> job_routes(Jobs& jobs, const ServedModel& model);
+std::vector<ApiRoute> job_routes(const Serving& serving, Jobs& jobs);
 
 }  // namespace sfi

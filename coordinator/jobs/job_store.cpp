@@ -7,13 +7,13 @@
 
 #include "common/log.h"
 #include "common/utf8.h"
+#include "coordinator/jobs/store_formats.h"
 
 namespace sfi {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "token ids are stored as they lie");
 
-constexpr int64_t kFormatVersion = 3;
 // New jobs leave this much of the disk for the results of old ones.
 constexpr int64_t kSpareBytes = 8 * kMiB;
 
@@ -22,68 +22,9 @@ constexpr const char* kPragmas = R"(
   PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA;
   PRAGMA temp_store = MEMORY;)";
 
-// A new store is made in format 1 and then upgraded, so that there is one way to reach each format.
-constexpr const char* kSchema = R"(
-  CREATE TABLE jobs (
-    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, url TEXT NOT NULL,
-    model TEXT NOT NULL, status TEXT NOT NULL, created_at INTEGER NOT NULL, ended_at INTEGER,
-    prompt_tokens INTEGER NOT NULL, prefilled_tokens INTEGER NOT NULL DEFAULT 0,
-    generated_tokens INTEGER NOT NULL DEFAULT 0, error TEXT,
-    idempotency_key TEXT UNIQUE, digest TEXT,
-    suspect INTEGER NOT NULL DEFAULT 0, crashes INTEGER NOT NULL DEFAULT 0,
-    furthest INTEGER NOT NULL DEFAULT 0);
-  CREATE INDEX by_status ON jobs (status, number);
-  CREATE INDEX by_end ON jobs (ended_at, suspect DESC, number);
-  CREATE TABLE requests (
-    id TEXT PRIMARY KEY REFERENCES jobs (id) ON DELETE CASCADE,
-    settings TEXT NOT NULL, tokens BLOB NOT NULL);
-  CREATE TABLE outputs (
-    id TEXT PRIMARY KEY REFERENCES jobs (id) ON DELETE CASCADE,
-    run TEXT NOT NULL, result TEXT NOT NULL, events TEXT NOT NULL);
-  PRAGMA user_version = 1;)";
-
-// A page that loses its last job is listed in the same transaction, so a crash cannot leave it
-// behind.
-constexpr const char* kUpgradeToFormat2 = R"(
-  ALTER TABLE jobs ADD COLUMN tenant BLOB NOT NULL
-    DEFAULT x'0000000000000000000000000000000000000000000000000000000000000000';
-  CREATE INDEX by_tenant ON jobs (tenant, number);
-  CREATE TABLE keys (digest BLOB PRIMARY KEY, tenant BLOB NOT NULL UNIQUE) WITHOUT ROWID;
-  CREATE TABLE pages (
-    name BLOB NOT NULL, job INTEGER NOT NULL REFERENCES jobs (number) ON DELETE CASCADE,
-    PRIMARY KEY (name, job)) WITHOUT ROWID;
-  CREATE INDEX pages_by_job ON pages (job);
-  CREATE TABLE unused_pages (name BLOB PRIMARY KEY) WITHOUT ROWID;
-  CREATE TRIGGER page_is_unused AFTER DELETE ON pages
-    WHEN NOT EXISTS (SELECT 1 FROM pages WHERE name = old.name)
-    BEGIN INSERT OR IGNORE INTO unused_pages VALUES (old.name); END;
-  PRAGMA user_version = 2;)";
-
-// Jobs from before the Selector's last three steps keep the Selector that they were given, and
-// completions name their log-probabilities as chats do. Damaged settings fail when their job
-// starts.
-constexpr const char* kUpgradeToFormat3 = R"(
-  UPDATE requests SET settings = json_set(settings,
-      '$.body.sfi.follow', 0, '$.body.sfi.memory', 0, '$.body.sfi.recency', 0)
-    WHERE CASE WHEN json_valid(settings) THEN json_type(settings, '$.body.sfi.follow') IS NULL END;
-  UPDATE requests SET settings = json_set(settings,
-      '$.body.top_logprobs', json_extract(settings, '$.body.logprobs'), '$.body.logprobs', json('true'))
-    WHERE CASE WHEN json_valid(settings) THEN json_type(settings, '$.body.logprobs') = 'integer' END;
-  PRAGMA user_version = 3;)";
-
 constexpr std::string_view kSelectSummaries =
     "SELECT id, url, status, created_at, ended_at, prompt_tokens, prefilled_tokens, "
     "generated_tokens, error, tenant FROM jobs";
-
-std::span<const std::byte> blob_of(const Digest& digest) {
-  return std::as_bytes(std::span(digest));
-}
-
-Digest digest_of(std::string_view bytes) {
-  Digest digest{};
-  bytes.copy(reinterpret_cast<char*>(digest.data()), digest.size());
-  return digest;
-}
 
 // The column is unique over all tenants. No header holds a line break, so a key cannot pose as
 // another tenant's.
@@ -107,6 +48,12 @@ int64_t now() { return std::time(nullptr); }
 
 }  // namespace
 
+Digest digest_of(std::string_view bytes) {
+  Digest digest{};
+  bytes.copy(reinterpret_cast<char*>(digest.data()), digest.size());
+  return digest;
+}
+
 JobStore::JobStore(const StateFolder& folder, const ModelFingerprint& fingerprint,
                    int64_t max_bytes)
     : folder_(folder.path()),
@@ -128,7 +75,8 @@ JobStore::JobStore(const StateFolder& folder, const ModelFingerprint& fingerprin
   if (version < kFormatVersion) {
     database_.transaction([&] {
       if (version < 2) upgrade_from_format_1();
-      database_.run_script(kUpgradeToFormat3);
+      if (version < 3) database_.run_script(kUpgradeToFormat3);
+      database_.run_script(kUpgradeToFormat4);
     });
   }
   // A job of format 1 belongs to the first model that has its samples.
@@ -202,9 +150,12 @@ void JobStore::recover() {
   });
 }
 
+int64_t JobStore::used_bytes() {
+  return database_.integer("PRAGMA page_count") * database_.integer("PRAGMA page_size");
+}
+
 void JobStore::check_room(int64_t bytes) {
-  const int64_t used =
-      database_.integer("PRAGMA page_count") * database_.integer("PRAGMA page_size");
+  const int64_t used = used_bytes();
   if (used + bytes > max_bytes_) {
     throw InputError(fmt::format("the job needs {}, and the store holds {} of its limit of {} "
                                  "(--max-job-store-size): delete old jobs, or raise the limit",
@@ -221,19 +172,39 @@ void JobStore::check_room(int64_t bytes) {
   }
 }
 
+void JobStore::add_row(const JobSummary& job, const Idempotency& idempotency,
+                       const JobOrigin& origin) {
+  database_.run(
+      R"(INSERT INTO jobs (id, url, model, status, created_at, prompt_tokens, idempotency_key, digest, tenant, parent)
+         VALUES (?, ?, ?, 'queued', ?, ?, nullif(?, ''), ?, ?, ?))",
+      {job.id, job.url, fingerprint_, job.created_at, job.progress.prompt_tokens,
+       stored_key(job.tenant, idempotency), idempotency.digest, blob_of(job.tenant),
+       origin.parent});
+  if (origin.write) origin.write(database_);
+}
+
 void JobStore::add(const JobSummary& job, const StoredRequest& request,
-                   const Idempotency& idempotency) {
+                   const Idempotency& idempotency, const JobOrigin& origin) {
   const auto tokens = std::as_bytes(std::span(request.tokens));
-  check_room(std::ssize(tokens) + std::ssize(request.settings));
+  check_room(std::ssize(tokens) + std::ssize(request.settings) + origin.bytes);
   database_.transaction([&] {
-    database_.run(
-        R"(INSERT INTO jobs (id, url, model, status, created_at, prompt_tokens, idempotency_key, digest, tenant)
-                     VALUES (?, ?, ?, 'queued', ?, ?, nullif(?, ''), ?, ?))",
-        {job.id, job.url, fingerprint_, job.created_at, job.progress.prompt_tokens,
-         stored_key(job.tenant, idempotency), idempotency.digest, blob_of(job.tenant)});
+    add_row(job, idempotency, origin);
     database_.run("INSERT INTO requests VALUES (?, ?, ?)", {job.id, request.settings, tokens});
     add_pages(job.id, request.page_names(job.tenant));
   });
+}
+
+void JobStore::add_ended(const JobSummary& job, std::string_view result, const JobOrigin& origin) {
+  database_.transaction([&] {
+    add_row(job, {}, origin);
+    write_summary(job);
+    database_.run("INSERT INTO outputs VALUES (?, '', ?, '')", {job.id, result});
+  });
+}
+
+bool JobStore::has(const std::string& id, const Tenant& tenant, const std::string& parent) {
+  return database_.integer("SELECT count(*) FROM jobs WHERE id = ? AND tenant = ? AND parent = ?",
+                           {id, blob_of(tenant), parent}) > 0;
 }
 
 std::optional<std::string> JobStore::find_repeated(const Tenant& tenant,
@@ -256,7 +227,7 @@ JobSummary JobStore::find(const std::string& id, const std::optional<Tenant>& te
   std::optional<JobSummary> job;
   database_.run(fmt::format("{} WHERE id = ?", kSelectSummaries).c_str(), {id},
                 [&](const Database::Row& row) { job = summary_of(row); });
-  if (job && tenant.value_or(job->tenant) == job->tenant) return *std::move(job);
+  if (job && (!tenant || has(id, *tenant, ""))) return *std::move(job);
   throw InputError(
       fmt::format(
           "there is no job '{}': it may have been deleted, or have outlived --job-retention",
@@ -268,9 +239,9 @@ std::vector<JobSummary> JobStore::list(const JobQuery& query) {
   const int64_t end = query.after ? database_.integer("SELECT number FROM jobs WHERE id = ?",
                                                       {find(*query.after, query.tenant).id})
                                   : INT64_MAX;
-  const std::string sql =
-      fmt::format("{} WHERE tenant = ?4 AND number < ?1 {} ORDER BY number DESC LIMIT ?3",
-                  kSelectSummaries, query.status ? "AND status = ?2" : "");
+  const std::string sql = fmt::format(
+      "{} WHERE tenant = ?4 AND parent = '' AND number < ?1 {} ORDER BY number DESC LIMIT ?3",
+      kSelectSummaries, query.status ? "AND status = ?2" : "");
   std::vector<JobSummary> jobs;
   database_.run(
       sql.c_str(),
@@ -292,10 +263,7 @@ StoredRequest JobStore::request(const std::string& id) {
 }
 
 std::string JobStore::result(const std::string& id) {
-  std::string result;
-  database_.run("SELECT result FROM outputs WHERE id = ?", {id},
-                [&](const Database::Row& row) { result = row.text(0); });
-  return result;
+  return database_.text("SELECT result FROM outputs WHERE id = ?", {id});
 }
 
 JobEvents JobStore::events(const std::string& id) {
@@ -353,10 +321,17 @@ void JobStore::erase(const std::string& id) {
 }
 
 bool JobStore::erase_ended_before(int64_t time) {
-  if (database_.integer("SELECT EXISTS (SELECT 1 FROM jobs WHERE ended_at < ?)", {time}) == 0)
-    return false;
-  database_.run("DELETE FROM jobs WHERE ended_at < ?", {time});
-  return true;
+  const auto erase_any = [&](std::string_view rows) {
+    if (database_.integer(fmt::format("SELECT EXISTS (SELECT 1 FROM {})", rows).c_str(), {time}) ==
+        0)
+      return false;
+    database_.run(fmt::format("DELETE FROM {}", rows).c_str(), {time});
+    return true;
+  };
+  erase_any("files WHERE created_at < ?");
+  erase_any("batches WHERE ended_at < ?");
+  return erase_any(
+      "jobs WHERE ended_at < ? AND parent NOT IN (SELECT id FROM batches WHERE ended_at IS NULL)");
 }
 
 // A new job may have come to use one meanwhile.

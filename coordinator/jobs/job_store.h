@@ -17,6 +17,19 @@ struct Idempotency {
   std::string digest;  // of the request's body
 };
 
+// For a job that is part of a batch or a response. /v1/jobs does not show such a job.
+struct JobOrigin {
+  std::string id;                        // for the job
+  std::string parent;                    // a batch's id, or "response"
+  int64_t bytes = 0;                     // that `write` adds
+  std::function<void(Database&)> write;  // runs in the transaction that adds the job
+};
+
+inline std::span<const std::byte> blob_of(const Digest& digest) {
+  return std::as_bytes(std::span(digest));
+}
+Digest digest_of(std::string_view bytes);
+
 struct JobQuery {
   Tenant tenant{};
   std::optional<std::string> after;  // a job's id
@@ -45,11 +58,16 @@ class JobStore {
   // Requeues the jobs that were running at a crash, and fails any that keeps causing crashes.
   void recover();
 
-  void add(const JobSummary& job, const StoredRequest& request, const Idempotency& idempotency);
+  void add(const JobSummary& job, const StoredRequest& request, const Idempotency& idempotency,
+           const JobOrigin& origin = {});
+  // Adds a job that ran without the store.
+  void add_ended(const JobSummary& job, std::string_view result, const JobOrigin& origin);
   // Returns the id of the job that used this key. Throws InputError if that job had another body.
   std::optional<std::string> find_repeated(const Tenant& tenant, const Idempotency& idempotency);
 
-  // Throws InputError if the job does not exist, or belongs to another tenant than the one given.
+  bool has(const std::string& id, const Tenant& tenant, const std::string& parent);
+  // Throws InputError if the job does not exist. If a tenant is given, the job must be its own, and
+  // have no parent.
   JobSummary find(const std::string& id, const std::optional<Tenant>& tenant = std::nullopt);
   // Newest first.
   std::vector<JobSummary> list(const JobQuery& query);
@@ -67,18 +85,27 @@ class JobStore {
   void finish(const JobSummary& job, std::string_view result, const JobEvents& events,
               std::span<const Digest> answer_pages = {});
   // Both overwrite the deleted data on disk, and add the pages that no job uses any more to
-  // `unused_pages`. The second returns whether it erased any job.
+  // `unused_pages`. The second also erases old files and batches, spares the jobs of a batch that
+  // has not ended, and returns whether it erased any job.
   void erase(const std::string& id);
   bool erase_ended_before(int64_t time);
   // The sorted names of deleted jobs' pages. They stay listed across restarts, until forgotten.
   std::vector<Digest> unused_pages();
   void forget_unused(std::span<const Digest> names);
 
+  // For the tables of files, batches and responses.
+  Database& database() { return database_; }
+  const std::string& model() const { return fingerprint_; }
+  // Throws InputError if the store's limit or its disk has no room for this much more.
+  void check_room(int64_t bytes);
+  bool is_under_half_with(int64_t bytes) { return used_bytes() + bytes <= max_bytes_ / 2; }
+
  private:
   void upgrade_from_format_1();
   void add_pages(const std::string& id, std::span<const Digest> names);
+  void add_row(const JobSummary& job, const Idempotency& idempotency, const JobOrigin& origin);
   void write_summary(const JobSummary& job);
-  void check_room(int64_t bytes);
+  int64_t used_bytes();
 
   std::filesystem::path folder_;
   std::string fingerprint_;

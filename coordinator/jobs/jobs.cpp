@@ -41,10 +41,13 @@ bool Jobs::Alarm::wait(Seconds timeout) {
   return std::exchange(is_ringing, false);
 }
 
-Jobs::Jobs(Engine& engine, const ServedModel& model, JobStore& store, const JobSettings& settings)
-    : engine_(engine), model_(model), settings_(settings), store_(store), thread_([this] {
-        run();
-      }) {}
+Jobs::Jobs(const Serving& serving, JobStore& store, const JobSettings& settings)
+    : engine_(serving.engine),
+      model_(serving.model),
+      grammars_(serving.grammars),
+      settings_(settings),
+      store_(store),
+      thread_([this] { run(); }) {}
 
 std::optional<std::string> Jobs::find_repeated(const Tenant& tenant,
                                                const Idempotency& idempotency) {
@@ -57,7 +60,8 @@ void Jobs::check_owner(const std::string& id, const Tenant& tenant) {
   store_.find(id, tenant);
 }
 
-std::string Jobs::add(const Request& request, const Idempotency& idempotency) {
+std::string Jobs::add(const Request& request, const Idempotency& idempotency,
+                      const JobOrigin& origin) {
   if (request.retention == CacheRetention::in_memory) {
     throw InputError(
         "'prompt_cache_retention' cannot be in_memory for a job, which is stored on the disk: "
@@ -66,7 +70,7 @@ std::string Jobs::add(const Request& request, const Idempotency& idempotency) {
   }
   Answer::check(engine_, request);
   const StoredRequest stored = StoredRequest::of(request);
-  const JobSummary job{.id = new_id("job-"),
+  const JobSummary job{.id = origin.id.empty() ? new_id("job-") : origin.id,
                        .url = request.reply.dialect->facts.path,
                        .created_at = std::time(nullptr),
                        .progress = {.prompt_tokens = request.prompt_tokens()},
@@ -75,7 +79,7 @@ std::string Jobs::add(const Request& request, const Idempotency& idempotency) {
   if (const std::optional<std::string> reason = engine_.stop_reason()) throw PeerError(*reason);
   if (std::optional<std::string> first = store_.find_repeated(job.tenant, idempotency))
     return *std::move(first);
-  store_.add(job, stored, idempotency);
+  store_.add(job, stored, idempotency, origin);
   alarm_->ring();
   return job.id;
 }
@@ -296,7 +300,17 @@ void Jobs::start_queued() {
   set_status(ids, JobStatus::queued);
 }
 
-// Returns false if the engine has no room for it yet, or is stopping.
+// A job's grammar is compiled again after a restart, or once the cache has dropped it. Any refusal
+// is cached, and fails the job at its next try.
+void Jobs::compile_later(Request request) {
+  if (compiling_.valid() && compiling_.wait_for(Seconds(0)) != std::future_status::ready) return;
+  compiling_ = std::async(std::launch::async, [this, waiting = std::move(request)]() mutable {
+    grammars_.attach(waiting);
+    alarm_->ring();
+  });
+}
+
+// Returns false if its grammar is not ready, or the engine has no room for it yet or is stopping.
 bool Jobs::try_start(const std::string& id) {
   JobSummary summary = store_.find(id);
   const StoredRequest stored = store_.request(id);
@@ -304,6 +318,10 @@ bool Jobs::try_start(const std::string& id) {
   try {
     Request request = stored.restore(model_);
     request.party = {summary.tenant, true};
+    if (!grammars_.try_attach(request)) {
+      compile_later(std::move(request));
+      return false;
+    }
     running_.emplace(
         id, Running{run, Answer::start(engine_, model_.tokenizer(), std::move(request), run)});
   } catch (const InputError& error) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <thread>
 
+#include "coordinator/grammars/grammars.h"
 #include "coordinator/jobs/job_follower.h"
 #include "coordinator/jobs/job_run.h"
 #include "coordinator/jobs/job_store.h"
@@ -20,17 +21,26 @@ struct JobSettings {
 // it except the engine's, which must never wait for the disk. Calls may throw InputError.
 class Jobs {
  public:
-  // `engine`, `model` and `store` must outlive this object.
-  Jobs(Engine& engine, const ServedModel& model, JobStore& store, const JobSettings& settings);
+  // What `serving` refers to, and `store`, must outlive this object.
+  Jobs(const Serving& serving, JobStore& store, const JobSettings& settings);
   Jobs(const Jobs&) = delete;
   Jobs& operator=(const Jobs&) = delete;
   ~Jobs() { end_thread(); }
 
   // These two return the job's id.
   std::optional<std::string> find_repeated(const Tenant& tenant, const Idempotency& idempotency);
-  std::string add(const Request& request, const Idempotency& idempotency);
+  std::string add(const Request& request, const Idempotency& idempotency,
+                  const JobOrigin& origin = {});
 
-  // Throws the same error for another tenant's job as for one that does not exist.
+  const JobSettings& settings() const { return settings_; }
+  // Runs `work` with the store to itself.
+  auto with_store(const auto& work) {
+    const std::lock_guard lock(mutex_);
+    return work(store_);
+  }
+
+  // Throws the same error for another tenant's job, or one that has a parent, as for one that does
+  // not exist.
   void check_owner(const std::string& id, const Tenant& tenant);
   // Returns the job as JSON, with its result if it has one.
   std::string describe(const std::string& id);
@@ -77,6 +87,7 @@ class Jobs {
   void hold_failed();
   void start_queued();
   bool try_start(const std::string& id);
+  void compile_later(Request request);
   void store_progress();
   void erase_expired();
   void tell_followers();
@@ -91,6 +102,7 @@ class Jobs {
 
   Engine& engine_;
   const ServedModel& model_;
+  Grammars& grammars_;
   const JobSettings settings_;
   const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
 
@@ -105,6 +117,7 @@ class Jobs {
   bool owes_erasure_ = !store_.unused_pages().empty();  // pages await erasure
   bool is_stopping_ = false;
 
+  std::future<void> compiling_;
   std::thread thread_;
 };
 

@@ -91,6 +91,12 @@ int64_t Database::integer(const char* sql, std::initializer_list<Parameter> para
   return value;
 }
 
+std::string Database::text(const char* sql, std::initializer_list<Parameter> parameters) {
+  std::string value;
+  run(sql, parameters, [&](const Row& row) { value = row.text(0); });
+  return value;
+}
+
 void Database::transaction(const std::function<void()>& body) {
   run("BEGIN IMMEDIATE");
   try {

@@ -40,8 +40,9 @@ class Database {
   void run_script(const char* sql);
   void run(const char* sql, std::initializer_list<Parameter> parameters = {},
            const std::function<void(const Row&)>& on_row = nullptr);
-  // Runs a query, and returns the first column of its last row.
+  // Both run a query, and return the first column of its last row.
   int64_t integer(const char* sql, std::initializer_list<Parameter> parameters = {});
+  std::string text(const char* sql, std::initializer_list<Parameter> parameters);
   // Runs `body` atomically, and commits its changes to the disk before returning.
   void transaction(const std::function<void()>& body);
 

@@ -2,7 +2,6 @@
 
 #include <xxhash.h>
 
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "common/sha256.h"
@@ -10,18 +9,6 @@
 
 namespace sfi {
 namespace {
-
-// By the enums' values.
-constexpr std::array<std::string_view, 3> kReasoningNames{"none", "may_open", "open"};
-constexpr std::array<std::string_view, 3> kToolFormatNames{"none", "tagged", "bare"};
-
-template <typename Enum>
-Enum read_enum(const JsonField& field, std::span<const std::string_view> names) {
-  const auto found = std::ranges::find(names, field.string());
-  if (found == names.end())
-    field.reject("is not known to this version: upgrade sfi, or submit the job again");
-  return static_cast<Enum>(found - names.begin());
-}
 
 // Widening would move 0.01F just outside a range that starts at 0.01.
 Json number(float value) { return Json::parse(fmt::format("{}", value)); }
@@ -67,15 +54,14 @@ Json body_of(const Request& request) {
 }  // namespace
 
 StoredRequest StoredRequest::of(const Request& request) {
-  const OutputFormat& output = request.reply.output;
-  Json settings = {{"url", request.reply.dialect->facts.path},
+  const ReplyOptions& reply = request.reply;
+  Json settings = {{"url", reply.dialect->facts.path},
                    {"body", body_of(request)},
-                   {"model", request.reply.model},
-                   {"unechoed_tokens", request.reply.num_unechoed},
-                   {"reasoning", kReasoningNames.at(static_cast<size_t>(output.reasoning))},
-                   {"tool_format", kToolFormatNames.at(static_cast<size_t>(output.tools))},
-                   {"tool_names", output.tool_names},
-                   {"single_call", output.single_call}};
+                   {"model", reply.model},
+                   {"unechoed_tokens", reply.num_unechoed}};
+  settings.update(reply.output.to_json());
+  if (!reply.repeated.empty()) settings["repeated"] = reply.repeated;
+  if (!reply.id.empty()) settings.update({{"id", reply.id}, {"created_at", reply.created_at}});
   StoredRequest stored;
   for (const std::vector<Token>& prompt : request.prompts) {
     settings["prompt_lengths"].push_back(prompt.size());
@@ -94,12 +80,10 @@ Request StoredRequest::restore(const ServedModel& model) const {
   request.reply.dialect = &read_dialect(fields.at("url"));
   request.reply.model = fields.at("model").string();
   request.reply.num_unechoed = fields.at("unechoed_tokens").integer(0, INT64_MAX);
-  OutputFormat& output = request.reply.output;
-  output.reasoning = read_enum<Reasoning>(fields.at("reasoning"), kReasoningNames);
-  output.tools = read_enum<ToolFormat>(fields.at("tool_format"), kToolFormatNames);
-  for (const JsonField& name : fields.at("tool_names").elements())
-    output.tool_names.push_back(name.string());
-  output.single_call = fields.at("single_call").boolean();
+  request.reply.output = OutputFormat::from_json(fields);
+  request.reply.repeated = fields.string_or("repeated", "");
+  request.reply.id = fields.string_or("id", "");
+  request.reply.created_at = fields.integer_or("created_at", 0, 0, INT64_MAX);
   if (!std::ranges::all_of(
           tokens, [&](Token token) { return token >= 0 && token < model.tokenizer().size(); })) {
     refuse("the stored job's tokens are damaged: submit it again");

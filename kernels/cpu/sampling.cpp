@@ -76,12 +76,28 @@ Token draw(const SampleRow& row, std::span<const float> logits, Token best,
   return winner;
 }
 
-Token choose(const SampleRow& row, std::span<const float> logits, std::span<const LogitEdit> edits,
+// Most words of a mask allow all of their tokens or none.
+void apply_mask(const SampleRow& row, const uint32_t* masks, std::span<float> logits) {
+  for (Token first = 0; first < std::ssize(logits); first += 32) {
+    const uint32_t word = masks[row.first_mask_word + first / 32];
+    const auto end = static_cast<Token>(std::min<int64_t>(first + 32, std::ssize(logits)));
+    if (word == 0) {
+      std::fill(logits.begin() + first, logits.begin() + end, kMinusInfinity);
+    } else if (word != UINT32_MAX) {
+      for (Token token = first; token < end; ++token)
+        logits[token] = row.allows(masks, token) ? logits[token] : kMinusInfinity;
+    }
+  }
+}
+
+Token choose(const SampleArgs& args, const SampleRow& row, std::span<const float> logits,
              Scratch& scratch) {
   const std::span<float> room(scratch.get(std::ssize(logits)), logits.size());
-  if (!edits.empty()) {
+  if (row.is_edited()) {
     std::ranges::copy(logits, room.begin());
-    for (const LogitEdit& edit : edits) room[edit.token] = edit.apply(room[edit.token]);
+    for (const LogitEdit& edit : std::span(args.edits.address() + row.first_edit, row.num_edits))
+      room[edit.token] = edit.apply(room[edit.token]);
+    if (row.first_mask_word >= 0) apply_mask(row, args.masks.address(), room);
     logits = room;
   }
   const Token best = most_likely(logits);
@@ -112,8 +128,7 @@ void PlainDevice::sample(const SampleArgs& args) {
     const SampleRow& row = args.rows.address()[index];
     const std::span<const float> all_logits(row_of(args.logits, index), args.num_logits);
     const std::span<const float> logits = all_logits.first(args.num_tokens);
-    const std::span edits(args.edits.address() + row.first_edit, row.num_edits);
-    Sampled result{{row.given >= 0 ? row.given : choose(row, logits, edits, scratch), 0}};
+    Sampled result{{row.given >= 0 ? row.given : choose(args, row, logits, scratch), 0}};
     if (row.sampling.logprobs) {
       add_logprobs(all_logits, args.num_tokens, row.sampling.num_top_logprobs, result);
     }

@@ -72,15 +72,16 @@ __global__ void survey_kernel(const __grid_constant__ SampleLaunch p) {
     survey.lse = log_sum_exp(Min()(static_cast<int>(args.num_logits) - first, kPartTokens),
                              [&](int i) { return logits[first + i]; });
   }
-  if (row.num_edits > 0) {
+  if (row.is_edited()) {
     float* edited = p.edited + blockIdx.x * args.num_tokens;
     for (int i = thread_index(); i < count; i += block_size())
-      edited[first + i] = logits[first + i];
+      edited[first + i] =
+          row.allows(args.masks.address(), first + i) ? logits[first + i] : kMinusInfinity;
     __syncthreads();
     for (int i = thread_index(); i < row.num_edits; i += block_size()) {
       const LogitEdit edit = args.edits.address()[row.first_edit + i];
       if (edit.token >= first && edit.token < first + count)
-        edited[edit.token] = edit.apply(logits[edit.token]);
+        edited[edit.token] = edit.apply(edited[edit.token]);
     }
     __syncthreads();
     logits = edited;
@@ -196,8 +197,8 @@ __device__ Token choose(const SampleLaunch& p, const SampleRow& row, const PartS
     ranked = Max()(ranked, surveys[part].best);
   const Token best = position_of(block_reduce(ranked, Max(), reduce_room()));
   if (!(row.sampling.temperature > 0)) return best;
-  const float* logits = row.num_edits > 0 ? p.edited + blockIdx.x * p.args.num_tokens
-                                          : row_of(p.args.logits, blockIdx.x);
+  const float* logits = row.is_edited() ? p.edited + blockIdx.x * p.args.num_tokens
+                                        : row_of(p.args.logits, blockIdx.x);
   return Draw(p, row, logits, best).run(row.position, best);
 }
 

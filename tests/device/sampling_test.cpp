@@ -1,3 +1,4 @@
+#include "common/random.h"
 #include "tests/device/device_test.h"
 
 namespace sfi::test {
@@ -104,6 +105,51 @@ TEST_P(Sample, EditsAndGivenTokensChangeTheChoiceButNotTheLogprobs) {
     EXPECT_EQ(found[i].chosen.token, expected[i]) << i;
     EXPECT_NEAR(found[i].chosen.logprob, row[expected[i]] - lse, 1e-5) << i;
     EXPECT_EQ(found[i].top[0].token, 0) << i;
+  }
+}
+
+TEST_P(Sample, AMaskActsAsBansOfAllOtherTokens) {
+  constexpr int32_t kTokens = 2500, kWords = 79;
+  std::vector<float> logits;
+  std::vector<uint32_t> masks;
+  std::vector<LogitEdit> bans;
+  std::vector<SampleRow> masked, banned;
+  for (const int one_in : {1, 2, 60, 1200}) {
+    for (const Sampling& sampling : {Sampling{}, Sampling{.temperature = 2, .top_k = 5},
+                                     Sampling{.temperature = 1, .top_p = 0.9F, .min_p = 0.01F}}) {
+      const auto row = static_cast<int32_t>(masked.size());
+      const auto first_ban = static_cast<int32_t>(bans.size());
+      masks.resize(masks.size() + kWords);
+      for (Token token = 0; token < kTokens; ++token) {
+        logits.push_back(static_cast<float>(8 * random_unit(row, token)));
+        if (token == kTokens - 1 ||
+            random_bits(99 + row, token / (one_in == 2 ? 40 : 1)) % one_in == 0) {
+          masks[row * kWords + token / 32] |= 1U << token % 32;
+        } else {
+          bans.push_back({token, 1, -std::numeric_limits<float>::infinity()});
+        }
+      }
+      masked.push_back({.sampling = sampling, .position = row, .first_mask_word = row * kWords});
+      banned.push_back(
+          {sampling, row, -1, first_ban, static_cast<int32_t>(bans.size()) - first_ban});
+    }
+  }
+  Bench bench(GetParam());
+  const auto sample = [&](const std::vector<SampleRow>& rows) {
+    const DeviceSpan<Sampled> results = bench.room<Sampled>(std::ssize(rows));
+    bench->sample({{bench.put(logits), std::ssize(rows), kTokens},
+                   kTokens,
+                   kTokens,
+                   bench.put(rows),
+                   results,
+                   bench.put(bans),
+                   bench.put(masks)});
+    return bench.get(results);
+  };
+  const std::vector<Sampled> found = sample(masked), expected = sample(banned);
+  for (size_t i = 0; i < masked.size(); ++i) {
+    EXPECT_EQ(found[i].chosen.token, expected[i].chosen.token) << i;
+    EXPECT_TRUE(masked[i].allows(masks.data(), found[i].chosen.token)) << i;
   }
 }
 

@@ -10,6 +10,7 @@ from transformers.utils.logging import disable_progress_bar
 from support.agents import SCRIPTS
 from support.models import REAL_MODELS, download, write_random_model
 from support.probe import write_model
+from support.random_schemas import write_grammar_model
 from support.scripted import write_scripted_model
 
 disable_progress_bar()
@@ -51,3 +52,8 @@ def real_model(request):
 @pytest.fixture(scope="session")
 def scripted_model(tmp_path_factory):
     return write_scripted_model(tmp_path_factory.mktemp("scripted"), SCRIPTS)
+
+
+@pytest.fixture(scope="session")
+def grammar_model(tmp_path_factory):
+    return write_grammar_model(tmp_path_factory.mktemp("grammar"))

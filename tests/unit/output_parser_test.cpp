@@ -44,6 +44,28 @@ TEST(OutputParser, ReasoningStartsFromThePromptsState) {
   EXPECT_EQ(parse({Reasoning::none}, "<think>hm</think>"), "|<think>hm</think>|");
 }
 
+TEST(OutputParser, XmlCalls) {
+  const OutputFormat xml{
+      .tools = ToolFormat::xml,
+      .value_kinds = {{"f", {{"s", ValueKind::text}, {"o", ValueKind::text_or_null}}}}};
+  const auto call = [](const std::string& values) {
+    return "<tool_call>\n<function=f>\n" + values + "</function>\n</tool_call>";
+  };
+  EXPECT_EQ(parse(xml, "So.\n" + call("<parameter=s>\n 1\n\n</p> \"\\\n\n</parameter>\n") + "\n" +
+                           call("")),
+            R"(|So.|f({"s": " 1\n\n</p> \"\\\n"})f({}))");
+  EXPECT_EQ(
+      parse(
+          xml,
+          call("<parameter=s></parameter><parameter=o>7</parameter><parameter=o>null</parameter>")),
+      R"(||f({"s": "", "o": "7", "o": null}))");
+  EXPECT_EQ(
+      parse(xml, call("<parameter=a>\n[1, {}]\n</parameter><parameter=b>\n[1,\n</parameter>")),
+      R"(||f({"a": [1, {}], "b": "[1,"}))");
+  EXPECT_EQ(parse(xml, "<tool_call><function=f><parameter=s>cut"), R"(||f({"s": "cut))");
+  EXPECT_EQ(parse(xml, "<tool_call><fun> x"), "|<tool_call><fun> x|");
+}
+
 TEST(OutputParser, TaggedCalls) {
   EXPECT_EQ(parse(kQwen,
                   "Let me see.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": {\"b\": "

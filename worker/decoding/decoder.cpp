@@ -4,18 +4,20 @@
 
 namespace sfi {
 
-Decoder::Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary)
+Decoder::Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary,
+                 const Grammar* grammar)
     : id_(admission.sequence),
       settings_(admission.settings),
       replayed_(admission.replayed),
       vocabulary_(&vocabulary),
       edits_(settings_.penalties, std::move(edits)) {
   edits_.ban(vocabulary.banned, admission.prompt_tail);
+  if (grammar != nullptr) matcher_.emplace(*grammar);
 }
 
 // Adds the sampling request for the token that follows `num_ahead` unchecked drafts.
 void Decoder::add_sample(int32_t position, size_t num_ahead, const LogitEdits& edits,
-                         Forward::Input& input) const {
+                         Forward::Input& input) {
   const size_t index = num_generated_ + num_ahead;
   const std::vector<LogitEdit> own = edits.edits();
   // A request's choices often have the same edits as the row before.
@@ -25,28 +27,35 @@ void Decoder::add_sample(int32_t position, size_t num_ahead, const LogitEdits& e
   input.samples.push_back(
       {settings_.sampling, position, index < replayed_.size() ? replayed_[index] : -1,
        static_cast<int32_t>(input.edits.size() - own.size()), static_cast<int32_t>(own.size())});
+  const auto first_word = static_cast<int32_t>(input.masks.size());
+  if (matcher_ && index >= replayed_.size() && matcher_->append_mask(input.masks))
+    input.samples.back().first_mask_word = first_word;
 }
 
-void Decoder::add_fast_sample(Forward::Input& input) const {
+void Decoder::add_fast_sample(Forward::Input& input) {
   add_sample(next_position_, num_drafted_, draft_edits_ ? *draft_edits_ : edits_, input);
   if (is_exact()) input.samples.back().sampling.logprobs = false;  // clients never see drafts
 }
 
 // Sampling noise depends on the position, so a draft and the row that checks it get the same noise.
 void Decoder::add_slow_samples(const Span& span, std::span<const Token> drafts,
-                               Forward::Input& input) const {
+                               Forward::Input& input) {
   const int32_t first = span.end_position() - 1 - span.num_drafts;
+  if (matcher_) matcher_->forget_drafts();
   add_sample(first, 0, edits_, input);
   if (drafts.empty()) return;
   LogitEdits edits = edits_;
   for (int32_t i = 0; i < span.num_drafts; ++i) {
     edits.note_generated(drafts[i]);
+    // The masks after a draft that the grammar refuses are wrong, but those rows are never used.
+    if (matcher_) matcher_->accept_draft(drafts[i]);
     add_sample(first + i + 1, i + 1, edits, input);
   }
 }
 
 bool Decoder::ends(Token token) const {
-  return !settings_.ignore_eos && std::ranges::count(vocabulary_->end_tokens, token) > 0;
+  return (!settings_.ignore_eos || matcher_) &&
+         std::ranges::count(vocabulary_->end_tokens, token) > 0;
 }
 
 // `position` is that of the new token, not of the row that sampled it.
@@ -54,6 +63,7 @@ GeneratedToken Decoder::generate(const Sampled& sampled, int32_t position, bool 
   GeneratedToken generated{.sequence = id_, .position = position, .sampled = sampled, .slow = slow};
   if (++num_generated_ == settings_.max_tokens) generated.finish = Finish::length;
   if (ends(sampled.chosen.token)) generated.finish = Finish::end_token;
+  if (matcher_ && !matcher_->accept(sampled.chosen.token)) generated.finish = Finish::dead_end;
   edits_.note_generated(sampled.chosen.token);
   return generated;
 }
@@ -71,7 +81,8 @@ GeneratedToken Decoder::draft(const Sampled& sampled) {
   draft_edits_->note_generated(token);
   GeneratedToken drafted{
       .sequence = id_, .position = next_position_ + 1, .sampled = sampled, .is_draft = true};
-  move_on(drafted, ++num_drafted_ == drafts_wanted_ || ends(token));
+  const bool is_allowed = !matcher_ || matcher_->accept_draft(token);
+  move_on(drafted, ++num_drafted_ == drafts_wanted_ || ends(token) || !is_allowed);
   return drafted;
 }
 

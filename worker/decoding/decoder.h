@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "text/grammar/grammar.h"
 #include "worker/decoding/trigger.h"
 #include "worker/forward.h"
 #include "worker/plan.h"
@@ -11,7 +12,8 @@ namespace sfi {
 // What one sequence has generated, and which step it takes next. It lives on the decoding rank.
 class Decoder {
  public:
-  Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary);
+  Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary,
+          const Grammar* grammar = nullptr);
 
   bool takes_fast_step() const { return takes_fast_step_; }
   // The next fast step's input.
@@ -20,9 +22,8 @@ class Decoder {
 
   // Append this sequence's sampling requests to `input`: one for a fast step, and for a slow step
   // one plus one for each draft.
-  void add_fast_sample(Forward::Input& input) const;
-  void add_slow_samples(const Span& span, std::span<const Token> drafts,
-                        Forward::Input& input) const;
+  void add_fast_sample(Forward::Input& input);
+  void add_slow_samples(const Span& span, std::span<const Token> drafts, Forward::Input& input);
 
   // Turn a step's samples into tokens. Exact mode is speculative decoding: a fast step only drafts,
   // and a slow step accepts drafts up to the first mismatch and then adds a token of its own.
@@ -35,7 +36,7 @@ class Decoder {
   bool ends(Token token) const;
 
   void add_sample(int32_t position, size_t num_ahead, const LogitEdits& edits,
-                  Forward::Input& input) const;
+                  Forward::Input& input);
   GeneratedToken generate(const Sampled& sampled, int32_t position, bool slow);
   GeneratedToken draft(const Sampled& sampled);
   void move_on(GeneratedToken& token, bool next_is_slow);
@@ -46,6 +47,7 @@ class Decoder {
   const Vocabulary* vocabulary_;
 
   LogitEdits edits_;
+  std::optional<GrammarMatcher> matcher_;
   Trigger trigger_;
   int32_t num_generated_ = 0;
   Token next_token_ = 0;

@@ -25,7 +25,8 @@ Vocabulary Vocabulary::of(const Checkpoint& checkpoint) {
   for (Token token = 0; token < tokenizer.size(); ++token) {
     boundaries[token] = is_boundary(tokenizer.bytes(token));
   }
-  return {std::move(boundaries), checkpoint.end_tokens(), checkpoint.generation().banned};
+  return {std::move(boundaries), checkpoint.end_tokens(), checkpoint.generation().banned,
+          &tokenizer};
 }
 
 bool Trigger::advance(bool boundary, const SfiOptions& options) {

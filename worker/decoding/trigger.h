@@ -18,6 +18,7 @@ struct Vocabulary {
   std::vector<bool> boundaries;  // is_boundary of each token
   std::vector<Token> end_tokens;
   BannedSequences banned;
+  const Tokenizer* tokenizer = nullptr;  // only grammars need it
 
   static Vocabulary of(const Checkpoint& checkpoint);
   int64_t size() const { return std::ssize(boundaries); }

@@ -103,7 +103,7 @@ void add_scored_row(const Row& row, StepLayout& layout) {
 }
 
 void add_own_row(const Row& row, const PageLayout& pages, StepLayout& layout) {
-  const Sequence& sequence = *row.span->sequence;
+  Sequence& sequence = *row.span->sequence;
   if (row.span->span->scores && row.kind != RowKind::samples) add_scored_row(row, layout);
   layout.input.tokens.push_back(row.token);
   layout.input.positions.push_back(row.position);

@@ -6,6 +6,7 @@
 #include "common/log.h"
 #include "common/random.h"
 #include "coordinator/api/dialects/dialect.h"
+#include "coordinator/grammars/grammar_drafter.h"
 #include "coordinator/http/api_error.h"
 
 namespace sfi {
@@ -72,9 +73,11 @@ Answer::Answer(const Tokenizer& tokenizer, Request request, std::shared_ptr<Answ
     : request_(std::move(request)),
       tokenizer_(tokenizer),
       prompt_tokens_(request_.prompt_tokens()),
-      id_(new_id(request_.reply.dialect->facts.id_prefix)),
+      id_(request_.reply.id.empty() ? new_id(request_.reply.dialect->facts.id_prefix)
+                                    : request_.reply.id),
+      created_at_(request_.reply.id.empty() ? std::time(nullptr) : request_.reply.created_at),
       sink_(std::move(sink)),
-      choices_(request_.reply.stream ? 0 : request_.num_choices()),
+      choices_(request_.reply.stream && !request_.reply.is_stored ? 0 : request_.num_choices()),
       progress_(request_.num_choices()),
       details_(request_) {}
 
@@ -93,6 +96,7 @@ void Answer::check(const Engine& engine, const Request& request) try {
 std::vector<SequenceId> Answer::start(Engine& engine, const Tokenizer& tokenizer, Request request,
                                       std::shared_ptr<AnswerSink> sink) {
   check(engine, request);
+  expect(request.grammar || !request.reply.output.has_grammar(), "a request with its grammar");
   const auto answer = std::make_shared<Answer>(tokenizer, std::move(request), std::move(sink));
   std::vector<Submission> submissions;
   for (size_t prompt = 0; prompt < answer->request_.prompts.size(); ++prompt)
@@ -112,6 +116,12 @@ void Answer::add_choices(size_t prompt_index, const std::shared_ptr<Answer>& sel
   first.edits = std::make_shared<std::vector<LogitEdit>>(edits.edits());
   first.scores_prompt = request_.reply.echo && first.settings.sampling.logprobs;
   first.party = request_.party;
+  first.grammar = request_.grammar;
+  if (first.grammar) {
+    first.make_drafter = [shared = first.grammar, &tokenizer = tokenizer_] {
+      return std::make_unique<GrammarDrafter>(shared->grammar, tokenizer);
+    };
+  }
   first.stays_in_memory = request_.retention == CacheRetention::in_memory;
   if (request_.retention == CacheRetention::one_day)
     first.retention = std::chrono::nanoseconds(std::chrono::hours(24)).count();

@@ -80,9 +80,9 @@ class Answer : public std::enable_shared_from_this<Answer> {
   const Tokenizer& tokenizer_;
   const int64_t prompt_tokens_;
   const std::string id_;
-  const std::time_t created_at_ = std::time(nullptr);
+  const std::time_t created_at_;
   std::shared_ptr<AnswerSink> sink_;  // released at the end
-  std::vector<Delta> choices_;        // each choice's output; empty for a stream
+  std::vector<Delta> choices_;        // each choice's output; empty for a stream that is not stored
   std::vector<Progress> progress_;    // by choice
   int64_t num_generated_ = 0;
   int64_t num_ended_ = 0;

@@ -14,17 +14,18 @@ Delta Choice::echo(std::span<const Token> prompt, std::span<const Sampled> score
   return delta;
 }
 
-// An end token or a control token adds nothing, unless it is a tag that the parser looks for.
+// An end token or a control token adds nothing, unless it is a tag that the parser looks for or
+// that a grammar has counted as text.
 std::string_view Choice::shown_bytes(const GeneratedToken& token) const {
   if (token.finish == Finish::end_token) return {};
   const Token id = token.sampled.chosen.token;
-  const std::string_view bytes = tokenizer_.bytes(id);
+  const std::string_view bytes = output_bytes(tokenizer_, id);
   const OutputFormat& output = options_.output;
-  if (output.tools == ToolFormat::tagged && bytes == kCallListOpening) return kCallOpening;
-  const bool is_tag =
-      (output.reasoning != Reasoning::none && (bytes == kThinkOpening || bytes == kThinkClosing)) ||
-      (output.tools == ToolFormat::tagged && (bytes == kCallOpening || bytes == kCallClosing));
-  return tokenizer_.is_special(id) && !is_tag ? std::string_view() : bytes;
+  const bool is_of_thought = bytes == kThinkOpening || bytes == kThinkClosing;
+  if (output.has_grammar() ||
+      (is_of_thought ? output.reasoning != Reasoning::none : output.has_call_tags()))
+    return bytes;
+  return tokenizer_.is_special(id) ? std::string_view() : tokenizer_.bytes(id);
 }
 
 Delta Choice::push(const GeneratedToken& token) {

@@ -4,6 +4,7 @@
 
 #include "coordinator/api/answers/output_parser.h"
 #include "coordinator/api/answers/text_stream.h"
+#include "coordinator/api/request.h"
 #include "coordinator/engine/listener.h"
 
 namespace sfi {

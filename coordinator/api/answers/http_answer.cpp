@@ -10,12 +10,33 @@ namespace {
 
 constexpr Seconds kKeepAlive{1};
 
-class WholeReply : public AnswerSink {
+class ReplySink : public AnswerSink, public std::enable_shared_from_this<ReplySink> {
  public:
-  explicit WholeReply(std::shared_ptr<HttpReply> reply) : reply_(std::move(reply)) {}
+  explicit ReplySink(BeforeEnd before_end) : before_end_(std::move(before_end)) {}
 
-  void on_end(const Answer& answer) override {
+  void on_end(const Answer& answer) final {
     answer.log(answer.id());
+    if (before_end_ && answer.is_complete()) {
+      before_end_(answer, [self = shared_from_this(), ended = answer.shared_from_this()] {
+        self->end(*ended);
+      });
+    } else {
+      end(answer);
+    }
+  }
+
+  virtual void end(const Answer& answer) = 0;
+
+ private:
+  BeforeEnd before_end_;
+};
+
+class WholeReply : public ReplySink {
+ public:
+  WholeReply(std::shared_ptr<HttpReply> reply, BeforeEnd before_end)
+      : ReplySink(std::move(before_end)), reply_(std::move(reply)) {}
+
+  void end(const Answer& answer) override {
     if (answer.is_complete()) {
       reply_->send_later(
           [ended = answer.shared_from_this()] { return json_text_response(ended->result()); });
@@ -29,10 +50,12 @@ class WholeReply : public AnswerSink {
   std::shared_ptr<HttpReply> reply_;
 };
 
-class StreamedReply : public AnswerSink {
+class StreamedReply : public ReplySink {
  public:
-  StreamedReply(const Request& request, std::shared_ptr<HttpReply> reply)
-      : reply_(std::move(reply)), events_(request.reply.dialect->events(request)) {}
+  StreamedReply(const Request& request, std::shared_ptr<HttpReply> reply, BeforeEnd before_end)
+      : ReplySink(std::move(before_end)),
+        reply_(std::move(reply)),
+        events_(request.reply.dialect->events(request)) {}
 
   // Sends the headers without waiting for the prefill. The request's thread and the engine's thread
   // may both call this.
@@ -49,8 +72,7 @@ class StreamedReply : public AnswerSink {
     return true;
   }
 
-  void on_end(const Answer& answer) override {
-    answer.log(answer.id());
+  void end(const Answer& answer) override {
     send(events_->on_end(answer));
     reply_->end_stream();
   }
@@ -72,12 +94,13 @@ class StreamedReply : public AnswerSink {
 }  // namespace
 
 void answer_over_http(Engine& engine, const Tokenizer& tokenizer, Request request,
-                      const std::shared_ptr<HttpReply>& reply) {
+                      const std::shared_ptr<HttpReply>& reply, const BeforeEnd& before_end) {
   const auto stream =
-      request.reply.stream ? std::make_shared<StreamedReply>(request, reply) : nullptr;
-  const std::vector<SequenceId> ids = Answer::start(
-      engine, tokenizer, std::move(request),
-      stream ? std::shared_ptr<AnswerSink>(stream) : std::make_shared<WholeReply>(reply));
+      request.reply.stream ? std::make_shared<StreamedReply>(request, reply, before_end) : nullptr;
+  const std::vector<SequenceId> ids =
+      Answer::start(engine, tokenizer, std::move(request),
+                    stream ? std::shared_ptr<AnswerSink>(stream)
+                           : std::make_shared<WholeReply>(reply, before_end));
   reply->on_abandoned([&engine, ids] { engine.cancel(ids); });
   if (stream) stream->begin();
 }

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "common/error.h"
 #include "common/ids.h"
+#include "text/jinja/value.h"
 
 namespace sfi {
 namespace {
@@ -37,7 +39,7 @@ OutputParser::OutputParser(const OutputFormat& format)
 
 OutputParser::State OutputParser::content_state() const {
   if (format_.tools == ToolFormat::none) return State::plain;
-  return format_.tools == ToolFormat::tagged ? State::text : State::before_call;
+  return format_.has_call_tags() ? State::text : State::before_call;
 }
 
 void OutputParser::push(std::string_view text, Delta& out) {
@@ -101,6 +103,12 @@ void OutputParser::step(char c, Delta& out) {
     case State::before_call:
       step_before_call(c, out);
       break;
+    case State::function_tag:
+      step_in_function_tag(c, out);
+      break;
+    case State::xml:
+      step_in_xml(c, out);
+      break;
     case State::after_call:
       step_after_call(c, out);
       break;
@@ -118,15 +126,47 @@ void OutputParser::step_before_call(char c, Delta& out) {
     object_start_ = held_.size() - 1;
     nesting_ = {.depth = 1};
     tried_head_ = false;
+  } else if (c == '<' && format_.tools == ToolFormat::xml) {
+    state_ = State::function_tag;
+    object_start_ = held_.size() - 1;
   } else if (!is_space(c) && (c != '[' || format_.tools == ToolFormat::bare)) {
-    out.text += std::exchange(held_, {});
-    state_ = format_.tools == ToolFormat::tagged ? State::text : State::plain;
+    give_up_call(out);
   }
+}
+
+void OutputParser::give_up_call(Delta& out) {
+  out.text += std::exchange(held_, {});
+  state_ = format_.has_call_tags() ? State::text : State::plain;
+}
+
+void OutputParser::step_in_function_tag(char c, Delta& out) {
+  const std::string_view tag = std::string_view(held_).substr(object_start_);
+  if (c == '\n' || !tag.starts_with(kFunctionOpening.substr(0, tag.size()))) {
+    give_up_call(out);
+  } else if (c == '>') {
+    const std::string name(
+        tag.substr(kFunctionOpening.size(), tag.size() - kFunctionOpening.size() - 1));
+    if (name.empty()) {
+      give_up_call(out);
+      return;
+    }
+    out.calls.push_back({num_calls_++, new_id("call_"), name, "{"});
+    xml_.emplace(format_, name);
+    held_.clear();
+    state_ = State::xml;
+  }
+}
+
+void OutputParser::step_in_xml(char c, Delta& out) {
+  held_.clear();
+  ToolCall more{.index = num_calls_ - 1};
+  if (xml_->step(c, more.arguments)) end_call();
+  if (!more.arguments.empty()) out.append(more);
 }
 
 // Llama 3 puts a semicolon between calls, and some models put a list of them between the tags.
 void OutputParser::step_after_call(char c, Delta& out) {
-  const bool is_tagged = format_.tools == ToolFormat::tagged;
+  const bool is_tagged = format_.has_call_tags();
   if (without_leading_space(held_).size() == 1 && (is_tagged ? c == ',' || c == ']' : c == ';')) {
     held_.clear();
     if (c != ']') state_ = State::before_call;
@@ -147,8 +187,7 @@ void OutputParser::step_in_object(char c, Delta& out) {
     } else if (nesting_.depth == 0 && try_start_call(held_.substr(object_start_), true, out)) {
       end_call();
     } else if (nesting_.depth == 0 || meets_tag) {
-      out.text += std::exchange(held_, {});
-      state_ = format_.tools == ToolFormat::tagged ? State::text : State::plain;
+      give_up_call(out);
     }
     return;
   }

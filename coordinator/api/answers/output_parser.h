@@ -5,14 +5,9 @@
 #include <string_view>
 
 #include "coordinator/api/answers/delta.h"
-#include "coordinator/api/request.h"
+#include "coordinator/api/answers/xml_arguments.h"
 
 namespace sfi {
-
-inline constexpr std::string_view kThinkOpening = "<think>", kThinkClosing = "</think>";
-inline constexpr std::string_view kCallOpening = "<tool_call>", kCallClosing = "</tool_call>";
-// Granite 3's control token before a list of calls. The parser is given kCallOpening in its place.
-inline constexpr std::string_view kCallListOpening = "<|tool_call|>";
 
 // White space next to a tag is dropped. A tool call's arguments are streamed once its name is
 // known, and text that turns out not to be a call becomes content. The result does not depend on
@@ -43,7 +38,9 @@ class OutputParser {
     before_call,  // only white space has come since a call's object could have begun
     head,         // in the object, before its arguments
     arguments,
-    rest,  // in the object, after its arguments
+    rest,          // in the object, after its arguments
+    function_tag,  // in the tag that names an XML call
+    xml,           // in its arguments
     after_call,
     plain,  // nothing more is looked for
     done,
@@ -64,6 +61,9 @@ class OutputParser {
   void read_again(State state, Delta& out);
   void step_before_call(char c, Delta& out);
   void step_in_object(char c, Delta& out);
+  void step_in_function_tag(char c, Delta& out);
+  void step_in_xml(char c, Delta& out);
+  void give_up_call(Delta& out);
   void step_after_call(char c, Delta& out);
   bool try_start_call(const std::string& object, bool is_whole, Delta& out);
   void end_call();
@@ -74,6 +74,7 @@ class OutputParser {
   std::string held_;
   size_t object_start_ = 0;  // in `held_`
   Nesting nesting_;
+  std::optional<XmlArguments> xml_;
   bool tried_head_ = false;
   int64_t num_calls_ = 0;
 };

@@ -69,14 +69,19 @@ void ChatBuilder::add_result(const std::string& call_id, const std::string& text
 void ChatBuilder::add_tool(const std::string& name, const JsonField& given,
                            jinja::Value parameters) {
   using jinja::Value;
-  refuse_strict(given);
   Value::Items function{{"name", Value::quoted(name)}};
   if (const auto description = given.find("description"))
     function.emplace_back("description", Value::quoted(description->string()));
   if (parameters.is<jinja::Dict>()) function.emplace_back("parameters", std::move(parameters));
   tools_.push_back(Value::dict(
       {{"type", Value::text("function")}, {"function", Value::dict(std::move(function))}}));
-  chat_["tools"].push_back({{"type", "function"}, {"function", {{"name", name}}}});
+  chat_["tools"].push_back(
+      {{"type", "function"},
+       {"function", {{"name", name}, {"strict", given.boolean_or("strict", false)}}}});
+}
+
+void ChatBuilder::force_call(const std::string& name) {
+  set("tool_choice", {{"type", "function"}, {"function", {{"name", name}}}});
 }
 
 bool ChatBuilder::ends_in_assistant_text() const {

@@ -26,6 +26,7 @@ class ChatBuilder {
 
   // `given` has the description and any `strict`, and `parameters` is its schema from in_order().
   void add_tool(const std::string& name, const JsonField& given, jinja::Value parameters);
+  void force_call(const std::string& name);
   // Sets a field of the chat, by OpenAI's name.
   void set(const char* key, Json value) { chat_[key] = std::move(value); }
 

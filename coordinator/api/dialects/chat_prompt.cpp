@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "coordinator/api/answers/output_parser.h"
+#include "coordinator/api/dialects/chat_tools.h"
 #include "coordinator/engine/engine.h"
 #include "text/jinja/dict.h"
 
@@ -109,7 +109,7 @@ class ConversationReader {
         .variables = read_variables()};
     if (conversation.add_generation_prompt && continues(fields))
       fields.at("continue_final_message").reject("needs 'add_generation_prompt' to be false");
-    if (read_tools(prompt)) conversation.tools = in_order().member("tools");
+    conversation.tools = read_tools({fields, [this] { return in_order(); }}, model_, prompt);
     std::vector<Value> messages;
     const JsonField given = fields.at("messages");
     messages.reserve(given.size());
@@ -153,47 +153,6 @@ class ConversationReader {
                         std::back_inserter(variables));
     }
     return variables;
-  }
-
-  ToolFormat tool_format() const {
-    if (template_.mentions("<function=")) return ToolFormat::none;
-    if (template_.mentions(kCallOpening) || template_.mentions(kCallListOpening))
-      return ToolFormat::tagged;
-    return template_.mentions("ipython") ? ToolFormat::bare : ToolFormat::none;
-  }
-
-  // Returns whether the tools go into the prompt. They do even with `tool_choice` "none", so that
-  // the prompt still hits the prefix cache.
-  bool read_tools(ChatPrompt& prompt) const {
-    OutputFormat& output = prompt.output;
-    const std::optional<JsonField> choice = body_.fields.find("tool_choice");
-    if (choice) check_tool_choice(*choice);
-    const std::optional<JsonField> tools = body_.fields.find("tools");
-    if (!tools) return false;
-    if (choice && choice->raw() == "none") {
-      if (tools->elements().empty() || tool_format() == ToolFormat::none) return false;
-      for (const std::string_view opening :
-           {kCallOpening, kCallListOpening, std::string_view("<|python_tag|>")}) {
-        if (const std::optional<Token> token = model_.tokenizer().find_added(opening))
-          prompt.barred.push_back(*token);
-      }
-      return true;
-    }
-    for (const JsonField& tool : tools->elements()) {
-      if (tool.at("type").string() != "function") tool.at("type").reject_as_not("function");
-      const JsonField function = tool.at("function");
-      refuse_strict(function);
-      output.tool_names.push_back(function.at("name").string());
-    }
-    if (output.tool_names.empty()) return false;
-    output.single_call = !body_.fields.boolean_or("parallel_tool_calls", true);
-    output.tools = tool_format();
-    if (output.tools == ToolFormat::none) {
-      tools->reject(
-          "needs a chat template that calls tools as Qwen's, Granite's or Llama 3's does, and this "
-          "model's does not: leave it out, or start the server with --chat-template");
-    }
-    return true;
   }
 
   // All messages share one copy of each key and role, which halves a long chat's memory.
@@ -243,7 +202,8 @@ class ConversationReader {
         calls.push_back(read_call(call, index, calls.size()));
     }
     if (calls.empty()) return message_of(std::move(items));
-    if (tool_format() == ToolFormat::tagged && !template_.mentions("tool_calls")) {
+    if ((format_ == ToolFormat::tagged || format_ == ToolFormat::listed) &&
+        !template_.mentions("tool_calls")) {
       items.emplace_back("content", with_calls(content ? read_content(*content) : "", calls));
       return message_of(std::move(items));
     }
@@ -262,7 +222,7 @@ class ConversationReader {
       all.text += text;
     };
     quote(content);
-    const bool is_list = !template_.mentions(kCallOpening);
+    const bool is_list = format_ == ToolFormat::listed;
     for (size_t i = 0; i < calls.size(); ++i) {
       if (is_list) {
         all.text += i == 0 ? fmt::format("{}[", kCallListOpening) : ", ";
@@ -314,6 +274,7 @@ class ConversationReader {
   const RequestBody& body_;
   const ServedModel& model_;
   const ChatTemplate& template_;
+  const ToolFormat format_ = tool_format_of(template_);
   CallStyle style_;
   std::optional<Value> in_order_;
   std::map<std::string, Value> words_;
@@ -360,17 +321,6 @@ void check_size(const JsonField& body, const ServedModel& model) {
 }
 
 }  // namespace
-
-void check_tool_choice(const JsonField& choice) {
-  if (choice.raw() != "auto" && choice.raw() != "none")
-    choice.reject_as_not("auto or none, since a call cannot be forced");
-}
-
-void refuse_strict(const JsonField& function) {
-  if (!function.boolean_or("strict", false)) return;
-  function.at("strict").reject(
-      "is not supported, since output is not held to a schema: leave it out or set it to false");
-}
 
 ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
   if (!model.chat_template) {

@@ -15,10 +15,6 @@ struct ChatPrompt {
   }
 };
 
-// These two refuse what would need the output to be constrained.
-void check_tool_choice(const JsonField& choice);
-void refuse_strict(const JsonField& function);
-
 // Tokenizes `prompt` into `request`, with what it says of the output.
 void set_chat_prompt(ChatPrompt prompt, const ServedModel& model, Request& request);
 

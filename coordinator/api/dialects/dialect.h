@@ -25,8 +25,7 @@ class Dialect {
     const char* path;
     const char* prompt_field;  // the field that errors about the prompt's length name
     const char* id_prefix;
-    int64_t logprob_bytes;           // the rough size of one log-probability in a reply
-    bool runs_in_background = true;  // whether jobs and batches take its path
+    int64_t logprob_bytes;  // the rough size of one log-probability in a reply
   };
 
   explicit Dialect(const Facts& given) : facts(given) {}
@@ -46,6 +45,7 @@ class Dialect {
 const Dialect& chat_dialect();
 const Dialect& completions_dialect();
 const Dialect& messages_dialect();
+const Dialect& responses_dialect();
 // coordinator/CMakeLists.txt generates this function's definition.
 std::vector<const Dialect*> all_dialects();
 

@@ -138,10 +138,8 @@ class Messages : public Dialect {
 
   Request read(const RequestBody& body, const ServedModel& model) const override {
     static const Json unsupported = Json::parse(R"({
-      "n": 1, "echo": false, "output_format": null, "mcp_servers": [], "container": null})");
+      "n": 1, "echo": false, "mcp_servers": [], "container": null})");
     refuse_unsupported(body.fields, unsupported);
-    if (const auto output = body.fields.find("output_config"))
-      refuse_unsupported(*output, {{"format", nullptr}});
     Request request = read_settings(body.fields, model);
     if (const auto stops = body.fields.find("stop_sequences"))
       request.reply.stops = read_stops(*stops, model);
@@ -176,7 +174,7 @@ class Messages : public Dialect {
 }  // namespace
 
 const Dialect& messages_dialect() {
-  static const Messages dialect({"/v1/messages", "messages", "msg_", 0, false});
+  static const Messages dialect({"/v1/messages", "messages", "msg_", 0});
   return dialect;
 }
 

@@ -125,8 +125,13 @@ void add_message_tools(const JsonField& body, ChatBuilder& chat) {
   const std::optional<JsonField> choice = body.find("tool_choice");
   if (!choice) return;
   const JsonField type = choice->at("type");
-  check_tool_choice(type);
-  chat.set("tool_choice", type.raw());
+  if (type.string() == "tool") {
+    chat.force_call(choice->at("name").string());
+  } else if (type.string() == "auto" || type.string() == "none" || type.string() == "any") {
+    chat.set("tool_choice", type.string() == "any" ? "required" : type.string());
+  } else {
+    type.reject_as_not("auto, none, any or tool");
+  }
   chat.set("parallel_tool_calls", !choice->boolean_or("disable_parallel_tool_use", false));
 }
 

@@ -8,6 +8,17 @@
 namespace sfi {
 namespace {
 
+Json response_head(const std::string& id, int64_t created_at, const std::string& model) {
+  return {{"id", id},
+          {"object", "response"},
+          {"created_at", created_at},
+          {"model", model},
+          {"status", "in_progress"},
+          {"error", nullptr},
+          {"incomplete_details", nullptr},
+          {"output", Json::array()}};
+}
+
 // Writes the output items of a response, and its fields other than the repeated ones.
 class ResponseParts {
  public:
@@ -56,14 +67,7 @@ class ResponseParts {
   }
 
   static Json unfinished(const Answer& answer) {
-    return {{"id", answer.id()},
-            {"object", "response"},
-            {"created_at", answer.created_at()},
-            {"model", answer.request().reply.model},
-            {"status", "in_progress"},
-            {"error", nullptr},
-            {"incomplete_details", nullptr},
-            {"output", Json::array()}};
+    return response_head(answer.id(), answer.created_at(), answer.request().reply.model);
   }
 
   Json finished(const Answer& answer, std::span<const Block> blocks, const Delta& last) const {
@@ -97,6 +101,7 @@ class ResponseEvents : public BlockWriter {
   explicit ResponseEvents(const Request& request) : parts_(request) {
     Json brief = Json::parse(request.reply.repeated);
     brief.update({{"instructions", nullptr}, {"tools", Json::array()}, {"metadata", nullptr}});
+    brief.erase("text");
     brief_ = dump_json(brief);
   }
 
@@ -192,19 +197,6 @@ class ResponseEvents : public BlockWriter {
   int64_t num_events_ = 0;
 };
 
-// These are OpenAI's limits.
-void check_metadata(const JsonField& metadata) {
-  constexpr int64_t kMostPairs = 16, kMostKeyChars = 64, kMostValueChars = 512;
-  const auto fits = [&](const std::string& key) {
-    return count_chars(key) <= kMostKeyChars &&
-           count_chars(metadata.at(key).string()) <= kMostValueChars;
-  };
-  if (std::ssize(metadata.raw()) <= kMostPairs && std::ranges::all_of(metadata.keys(), fits))
-    return;
-  metadata.reject(fmt::format("may hold {} strings of {} characters, under keys of {}", kMostPairs,
-                              kMostValueChars, kMostKeyChars));
-}
-
 // What a response says of its request.
 Json repeated_fields(const JsonField& body, const Sampling& sampling) {
   if (const auto metadata = body.find("metadata")) check_metadata(*metadata);
@@ -212,6 +204,8 @@ Json repeated_fields(const JsonField& body, const Sampling& sampling) {
                  {"max_output_tokens", nullptr},
                  {"metadata", Json::object()},
                  {"parallel_tool_calls", true},
+                 {"previous_response_id", nullptr},
+                 {"text", {{"format", {{"type", "text"}}}}},
                  {"temperature", sampling.temperature},
                  {"tool_choice", "auto"},
                  {"tools", Json::array()},
@@ -219,7 +213,6 @@ Json repeated_fields(const JsonField& body, const Sampling& sampling) {
   for (const auto& field : fields.items()) {
     if (const auto given = body.find(field.key())) field.value() = given->raw();
   }
-  fields["store"] = false;
   return fields;
 }
 
@@ -229,24 +222,26 @@ class Responses : public Dialect {
 
   Request read(const RequestBody& body, const ServedModel& model) const override {
     static const Json unsupported = Json::parse(R"({
-      "n": 1, "echo": false, "background": false, "previous_response_id": null,
-      "conversation": null, "prompt": null, "truncation": "disabled", "top_logprobs": 0,
-      "moderation": null})");
+      "n": 1, "echo": false, "conversation": null, "prompt": null, "truncation": "disabled",
+      "top_logprobs": 0, "moderation": null})");
     refuse_unsupported(body.fields, unsupported);
-    if (const auto text = body.fields.find("text"))
-      refuse_unsupported(*text, {{"format", {{"type", "text"}}}});
+    if (const auto previous = body.fields.find("previous_response_id");
+        previous && !body.earlier_items)
+      previous->reject("is not supported in a batch: send the whole conversation");
     if (const auto include = body.fields.find("include")) {
       for (size_t i = 0; i < include->size(); ++i) {
         if (include->element(i).string() == "message.output_text.logprobs")
           include->element(i).reject("is not supported on this route: use /v1/chat/completions");
       }
     }
-    // Parts of the tools never reach the prompt, so its limit does not bound them.
-    constexpr int64_t kMostToolBytes = 4 * kMiB;
-    if (const auto tools = body.fields.find("tools");
-        tools && std::ssize(dump_json(tools->raw())) > kMostToolBytes)
-      tools->reject(
-          fmt::format("is over the limit of {}: offer fewer", format_bytes(kMostToolBytes)));
+    // The reply repeats these, and the prompt's limit does not bound them.
+    constexpr int64_t kMostRepeatedBytes = 4 * kMiB;
+    for (const char* key : {"tools", "text"}) {
+      if (const auto field = body.fields.find(key);
+          field && std::ssize(dump_json(field->raw())) > kMostRepeatedBytes)
+        field->reject(
+            fmt::format("is over the limit of {}: shorten it", format_bytes(kMostRepeatedBytes)));
+    }
     Request request = read_settings(body.fields, model);
     int32_t& max_tokens = request.settings.max_tokens;
     max_tokens = static_cast<int32_t>(std::min<int64_t>(
@@ -282,8 +277,25 @@ class Responses : public Dialect {
 
 }  // namespace
 
+void check_metadata(const JsonField& metadata) {
+  constexpr int64_t kMostPairs = 16, kMostKeyChars = 64, kMostValueChars = 512;
+  const auto fits = [&](const std::string& key) {
+    return count_chars(key) <= kMostKeyChars &&
+           count_chars(metadata.at(key).string()) <= kMostValueChars;
+  };
+  if (std::ssize(metadata.raw()) <= kMostPairs && std::ranges::all_of(metadata.keys(), fits))
+    return;
+  metadata.reject(fmt::format("may hold {} strings of {} characters, under keys of {}", kMostPairs,
+                              kMostValueChars, kMostKeyChars));
+}
+
+std::string describe_unfinished_response(const Request& request) {
+  const ReplyOptions& reply = request.reply;
+  return join_objects(reply.repeated, response_head(reply.id, reply.created_at, reply.model));
+}
+
 const Dialect& responses_dialect() {
-  static const Responses dialect({"/v1/responses", "input", "resp_", 0, false});
+  static const Responses dialect({"/v1/responses", "input", "resp_", 0});
   return dialect;
 }
 

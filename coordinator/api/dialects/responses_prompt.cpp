@@ -104,12 +104,18 @@ ChatPrompt read_responses_prompt(const RequestBody& body, const ServedModel& mod
   if (const auto tools = fields.find("tools"); tools && tools->size() > 0)
     add_functions(*tools, chat.in_order().member("tools"), "", chat);
   if (const auto choice = fields.find("tool_choice")) {
-    check_tool_choice(*choice);
-    chat.set("tool_choice", choice->raw());
+    if (choice->raw().is_object() && choice->string_or("type", "") == "function") {
+      chat.force_call(
+          qualified_name(choice->string_or("namespace", ""), choice->at("name").string()));
+    } else {
+      chat.set("tool_choice", choice->raw());
+    }
   }
   chat.set("parallel_tool_calls", fields.boolean_or("parallel_tool_calls", true));
   set_effort(fields, model, chat);
   chat.add_instructions(fields.string_or("instructions", ""));
+  for (size_t i = 0; body.earlier_items && i < body.earlier_items->size(); ++i)
+    add_input_item(body.earlier_items->element(i), chat);
   if (input.is_string()) chat.add_user_text(input.string());
   for (size_t i = 0; input.is_array() && i < input.size(); ++i)
     add_input_item(input.element(i), chat);

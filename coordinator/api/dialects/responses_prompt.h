@@ -13,4 +13,10 @@ inline std::string qualified_name(const std::string& space, const std::string& f
 // model's template.
 ChatPrompt read_responses_prompt(const RequestBody& body, const ServedModel& model);
 
+// A response that has no output yet, as JSON.
+std::string describe_unfinished_response(const Request& request);
+
+// Refuses `metadata` past OpenAI's limits.
+void check_metadata(const JsonField& metadata);
+
 }  // namespace sfi

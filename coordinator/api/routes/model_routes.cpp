@@ -4,6 +4,7 @@
 
 #include "coordinator/api/answers/http_answer.h"
 #include "coordinator/api/dialects/dialect.h"
+#include "coordinator/api/routes/generation.h"
 #include "coordinator/api/routes/routes.h"
 #include "coordinator/http/api_error.h"
 
@@ -33,15 +34,19 @@ std::set<std::optional<Digest>> salts_named_by(const Call& call, const JsonLimit
 
 }  // namespace
 
-std::vector<ApiRoute> model_routes(Engine& engine, const ServedModel& model) {
+std::vector<ApiRoute> model_routes(const Serving& serving) {
+  Engine& engine = serving.engine;
+  const ServedModel& model = serving.model;
   std::vector<ApiRoute> routes;
   for (const Dialect* dialect : all_dialects()) {
-    const auto generate = [&, dialect](const Call& call) {
-      const Tenant tenant = call.tenant();
+    if (dialect == &responses_dialect()) continue;
+    const auto generate = [&, &grammars = serving.grammars, dialect](const Call& call) {
       Request request =
           read_request(*dialect, body_of(call, parse_body(call, model.limits.json)), model);
-      request.party.tenant = tenant;
-      answer_over_http(engine, model.tokenizer(), std::move(request), call.reply);
+      prepare_request(call, grammars, std::move(request),
+                      [&engine, &model, reply = call.reply](Request ready) {
+                        answer_over_http(engine, model.tokenizer(), std::move(ready), reply);
+                      });
     };
     routes.push_back({"POST", dialect->facts.path, generate, Key::needed,
                       std::bind_front(&Dialect::error, dialect)});

@@ -4,7 +4,7 @@
 #include "coordinator/api/api.h"
 #include "coordinator/api/request.h"
 #include "coordinator/api/served_model.h"
-#include "coordinator/engine/engine.h"
+#include "coordinator/grammars/grammars.h"
 
 namespace sfi {
 
@@ -17,8 +17,8 @@ struct RankInfo {
   std::string device;
 };
 
-// Completions, chat, models and the cache.
-std::vector<ApiRoute> model_routes(Engine& engine, const ServedModel& model);
+// Models, the cache, and the dialects that store nothing.
+std::vector<ApiRoute> model_routes(const Serving& serving);
 
 // From text to tokens and back, and from a file to text.
 std::vector<ApiRoute> text_routes(const Engine& engine, const ServedModel& model);

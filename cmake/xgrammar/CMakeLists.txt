@@ -1,0 +1,27 @@
+# xgrammar has no Debian or conda-forge package with headers, so its source release is built here.
+# Its own CMake files are not used, since they insist on the Python bindings.
+
+set(SFI_XGRAMMAR_ARCHIVE
+  https://files.pythonhosted.org/packages/3a/2f/5bf8e8fa6619cff534932f79b0abc81a417d354bc5093252c1a6081d0a93/xgrammar-0.2.9.tar.gz
+  CACHE STRING "The address or absolute path of xgrammar-0.2.9.tar.gz")
+include(FetchContent)
+FetchContent_Declare(xgrammar URL ${SFI_XGRAMMAR_ARCHIVE} SOURCE_SUBDIR none
+  URL_HASH SHA256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90)
+FetchContent_MakeAvailable(xgrammar)
+set(root ${xgrammar_SOURCE_DIR})
+
+if(SFI_SANITIZE)  # it is not instrumented, so the release build's objects serve from the cache
+  set(CMAKE_CXX_FLAGS "")
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "")
+
+file(GLOB sources ${root}/cpp/*.cc ${root}/cpp/support/*.cc ${root}/cpp/converter_ext/*.cc)
+add_library(xgrammar STATIC ${sources})
+set_target_properties(xgrammar PROPERTIES
+  CXX_STANDARD 17 UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
+target_include_directories(xgrammar SYSTEM
+  PUBLIC ${root}/include ${root}/3rdparty/dlpack/include PRIVATE ${root}/3rdparty/picojson)
+target_compile_options(xgrammar PRIVATE -O2 -w)
+target_compile_definitions(xgrammar PRIVATE
+  NDEBUG XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+install(FILES ${root}/LICENSE ${root}/NOTICE DESTINATION share/doc/sfi/xgrammar COMPONENT main)

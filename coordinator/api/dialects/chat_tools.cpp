@@ -1,0 +1,99 @@
+#include "coordinator/api/dialects/chat_tools.h"
+
+#include <nlohmann/json.hpp>
+
+#include "common/utf8.h"
+#include "coordinator/api/answers/xml_arguments.h"
+#include "text/jinja/dict.h"
+
+namespace sfi {
+namespace {
+
+struct ToolChoice {
+  bool may_call = true, must_call = false;
+  std::optional<std::string> name;
+};
+
+ToolChoice read_tool_choice(const JsonField& body) {
+  const std::optional<JsonField> choice = body.find("tool_choice");
+  if (!choice || choice->raw() == "auto") return {};
+  if (choice->raw() == "none") return {.may_call = false};
+  if (choice->raw() == "required") return {.must_call = true};
+  if (!choice->raw().is_object() || choice->string_or("type", "") != "function")
+    choice->reject_as_not("auto, none, required or a function");
+  return {.must_call = true, .name = choice->at("function").at("name").string()};
+}
+
+// `schema` has its keys in order, and is undefined if the tool takes no arguments.
+void add_callable(const JsonField& function, const jinja::Value& schema, OutputFormat& output) {
+  const std::string& name = function.at("name").string();
+  output.tool_names.push_back(name);
+  const bool is_enforced = function.boolean_or("strict", false) || output.must_call;
+  if (!is_enforced && output.tools != ToolFormat::xml) return;
+  const std::string text = schema.is<jinja::Dict>() ? schema.to_json() : R"({"properties": {}})";
+  if (is_enforced) output.tool_schemas[name] = text;
+  if (output.tools == ToolFormat::xml)
+    output.value_kinds[name] = value_kinds_of(parse_json(text, "a tool's schema"), is_enforced);
+}
+
+void bar_calls(const Tokenizer& tokenizer, ChatPrompt& prompt) {
+  for (const std::string_view opening :
+       {kCallOpening, kCallListOpening, std::string_view("<|python_tag|>")}) {
+    if (const std::optional<Token> token = tokenizer.find_added(opening))
+      prompt.barred.push_back(*token);
+  }
+}
+
+}  // namespace
+
+ToolFormat tool_format_of(const ChatTemplate& chat_template) {
+  if (chat_template.mentions(kFunctionOpening))
+    return chat_template.mentions(kValueOpening) ? ToolFormat::xml : ToolFormat::none;
+  if (chat_template.mentions(kCallOpening)) return ToolFormat::tagged;
+  if (chat_template.mentions(kCallListOpening)) return ToolFormat::listed;
+  return chat_template.mentions("ipython") ? ToolFormat::bare : ToolFormat::none;
+}
+
+// All tools go into the prompt whatever `tool_choice` says, so that it still hits the prefix cache.
+jinja::Value read_tools(const RequestBody& body, const ServedModel& model, ChatPrompt& prompt) {
+  const ToolChoice choice = read_tool_choice(body.fields);
+  const std::optional<JsonField> tools = body.fields.find("tools");
+  if (!tools || tools->size() == 0) {
+    if (choice.must_call) body.fields.at("tool_choice").reject("forces a call: give 'tools' too");
+    return jinja::Value::none();
+  }
+  const ToolFormat format = tool_format_of(*model.chat_template);
+  if (format == ToolFormat::none) {
+    if (!choice.may_call) return jinja::Value::none();
+    tools->reject(
+        "needs a chat template that calls tools as Qwen's, Granite's or Llama 3's does, and this "
+        "model's does not: leave it out, or start the server with --chat-template");
+  }
+  jinja::Value in_order = body.in_order().member("tools");
+  if (!choice.may_call) {
+    bar_calls(model.tokenizer(), prompt);
+    return in_order;
+  }
+  OutputFormat& output = prompt.output;
+  output.tools = format;
+  output.must_call = choice.must_call;
+  output.single_call = !body.fields.boolean_or("parallel_tool_calls", true) || choice.name;
+  for (size_t i = 0; i < tools->size(); ++i) {
+    const JsonField tool = tools->element(i);
+    if (tool.at("type").string() != "function") tool.at("type").reject_as_not("function");
+    const JsonField function = tool.at("function");
+    if (const auto schema = function.find("parameters");
+        schema && !schema->raw().is_object() && function.boolean_or("strict", false))
+      schema->reject_as_not("an object");
+    if (!choice.name || choice.name == function.at("name").string())
+      add_callable(function, in_order.element(i).member("function").member("parameters"), output);
+  }
+  if (output.tool_names.empty()) {
+    body.fields.at("tool_choice")
+        .reject(fmt::format("names '{}', which is not among the tools",
+                            excerpt(choice.name.value_or(""))));
+  }
+  return in_order;
+}
+
+}  // namespace sfi

@@ -1,0 +1,225 @@
+"""Output held to a schema, a regular expression, a list of choices or a grammar."""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Literal
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, Field
+
+from support.cuda import needs_cuda
+from support.jobs import ended, job_when, submit, text_of
+from support.processes import EMULATED, Server, children, run, wait_until
+from support.random_schemas import CLOSING, random_schema, token_id
+
+MODES = ["dense", "exact", "sfi"]
+SMALL_SUPPORT = ["--budget", 16, "--recent", 16, "--min-gap", 4, "--max-gap", 8]
+PROMPT = "All work and no play makes Jack a dull boy. " * 7
+TEMPLATE = "{{ messages[-1].content }}{% if enable_thinking %}<think>{% endif %}{# </think> #}"
+# Compiling it takes minutes.
+SLOW = {"guided_regex": "".join(f"([a-z]{{1,90}}{i}|[^{i % 10}]{{9,99}})" for i in range(3000))}
+
+
+@pytest.fixture(scope="module")
+def server(grammar_model):
+    flags = ["--served-model-name", "m", "--chat-template", TEMPLATE, "--max-grammar-seconds", 2]
+    with Server(grammar_model, *SMALL_SUPPORT, *flags, "--threads", 1, ranks=2) as running:
+        yield running
+
+
+def body_for(seed, **fields):
+    body = {"prompt": PROMPT, "max_tokens": 1500, "temperature": 1, "seed": seed}
+    return body | {"logit_bias": CLOSING} | fields
+
+
+def texts(server, body):
+    choices = server.post("/v1/completions", **body)["choices"]
+    assert {choice["finish_reason"] for choice in choices} == {"stop"}, choices
+    return [choice["text"] for choice in choices]
+
+
+def as_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "value", "schema": schema}}
+
+
+def check_every_mode(server, seed):
+    schema = random_schema(seed)
+    body = body_for(seed, response_format=as_format(schema), n=2)
+    found = {mode: texts(server, body | {"sfi": {"mode": mode}}) for mode in MODES}
+    for text in found["dense"] + found["sfi"] + found["exact"]:
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+    return found["exact"] == found["dense"]
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.long)])
+def test_random_weights_fit_random_schemas_in_every_mode(server, count):
+    assert [seed for seed in range(count) if not check_every_mode(server, seed)] == []
+
+
+@needs_cuda
+@pytest.mark.heavy
+def test_the_emulated_gpu_obeys_a_schema(grammar_model):
+    with Server(grammar_model, *SMALL_SUPPORT, "--device", "cuda", env=EMULATED) as server:
+        assert check_every_mode(server, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "pattern"),
+    [
+        ("regex", r"[àb]{3}-\d+ße\n", r"[àb]{3}-\d+ße\n"),
+        ("choice", ["yes", "no", 'it "depends"'], 'yes|no|it "depends"'),
+        ("grammar", 'root ::= "(" [0-9] ("+" [0-9])* ")"', r"\(\d(\+\d)*\)"),
+        ("grammar", 'start: "x=" N\nN: /[1-9]{2}/', "x=[1-9]{2}"),
+        ("json", '{"enum": [7, "a"]}', '7|"a"'),
+    ],
+)
+def test_vllms_fields(server, name, rule, pattern):
+    body = body_for(1, n=16, temperature=10)
+    old = texts(server, body | {f"guided_{name}": rule})
+    assert old == texts(server, body | {"structured_outputs": {name: rule}})
+    assert len(set(old)) > 1
+    assert all(re.fullmatch(pattern, text) for text in old)
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = Field(ge=1, le=9)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Home(BaseModel):
+    street: str = Field(max_length=5)
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    floor: int | None
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_the_clients_parse_their_own_types_after_free_reasoning(server, thinks):
+    extra = {"seed": 2, "logit_bias": CLOSING, "temperature": 1}
+    extra |= {"chat_template_kwargs": {"enable_thinking": thinks}}
+    common = {"model": "m", "extra_body": extra}
+    messages = [{"role": "user", "content": "Go"}]
+    client = server.openai()
+    chat = client.chat.completions.parse(messages=messages, response_format=Home, **common)
+    message = chat.choices[0].message
+    assert list(json.loads(message.content)) == ["street", "pet", "floor"]
+    assert not thinks or message.reasoning
+    response = client.responses.parse(input=messages, text_format=Home, **common)
+    assert response.output_parsed == message.parsed is not None
+    config = {"format": {"type": "json_schema", "schema": Home.model_json_schema()}}
+    reply = server.post("/v1/messages", messages=messages, output_config=config, **extra)
+    Home.model_validate_json(reply["content"][-1]["text"])
+
+
+def test_json_object_gives_an_object_even_if_the_end_is_ignored(server):
+    body = body_for(0, response_format={"type": "json_object"}, n=4, ignore_eos=True)
+    assert all(isinstance(json.loads(text), dict) for text in texts(server, body))
+
+
+def test_forced_text_is_drafted(server):
+    body = body_for(0, guided_regex="[ab]" + "q7Zk2Lw9Xp" * 4 + "[ab]", sfi={"max_gap": 64})
+    steps = server.post("/v1/completions", **body)["sfi"]
+    assert steps["slow_steps"] <= 5
+    assert steps["accepted"] >= 38
+
+
+def test_a_grammar_that_cannot_go_on_ends_as_cut_short(server):
+    body = body_for(0, guided_grammar=f'root ::= "ab" Token({token_id("<|turn|>")})')
+    (choice,) = server.post("/v1/completions", **body)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("ab", "length")
+
+
+STRING = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"properties": {"a": {"not": STRING}}}, "'not' at #/properties/a"),
+        ({"type": "array", "uniqueItems": True}, "'uniqueItems'"),
+        ({"type": "number", "multipleOf": 0.5}, "multipleOf"),
+        ({"minimum": 3}, "'minimum' at # would not be enforced without a 'type'"),
+        ({"anyOf": [STRING], "maxLength": 3}, "'maxLength'"),
+        ({"anyOf": [STRING, {}], "type": "string"}, "'type'"),
+        ({"allOf": [STRING, STRING]}, "allOf"),
+        ({"oneOf": [STRING, STRING]}, "oneOf"),
+        (STRING | {"format": "colour"}, "'format'"),
+        (STRING | {"pattern": "a", "maxLength": 3}, "maxLength"),
+        (STRING | {"pattern": "(?=a)b"}, "Lookahead"),
+        ({"$ref": "https://example.com/a.json"}, "'$ref'"),
+        ({"$ref": "#"}, "'$ref'"),
+        ({"type": "object", "minProperties": 2}, "'minProperties'"),
+        ({"type": "text"}, "text"),
+    ],
+)
+def test_a_keyword_that_would_not_be_enforced_is_refused_by_name(server, schema, words):
+    body = {"prompt": "x", "stream": True, "response_format": as_format(schema)}
+    response = server.client.post("/v1/completions", json=body)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, "response_format.json_schema.schema")
+    assert words in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"guided_regex": "(a"}, "guided_regex"),
+        ({"guided_regex": "a" * (2**20 + 1)}, "guided_regex"),
+        ({"guided_regex": "(" * 400_000 + ")" * 400_000}, "guided_regex"),
+        ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.schema"),
+        ({"ebnf": 'root ::= "a"'}, "ebnf"),
+    ],
+)
+def test_a_bad_rule_is_refused(server, fields, param):
+    response = server.client.post("/v1/completions", json={"prompt": "x"} | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert "missing" not in server.log()
+
+
+def test_others_are_answered_while_a_slow_grammar_runs_into_its_limit(server):
+    known = body_for(0, guided_choice=["a", "b"])
+    texts(server, known)
+    has_ended = threading.Event()
+
+    def ask_slowly(_):
+        response = server.client.post("/v1/completions", json={"prompt": "x"} | SLOW)
+        has_ended.set()
+        return response.json()["error"]["message"]
+
+    with ThreadPoolExecutor(8) as pool:
+        messages = pool.map(ask_slowly, range(8))
+        wait_until(lambda: children(server.rank_pids()[0]))
+        texts(server, known)
+        assert not has_ended.is_set()
+        assert all("--max-grammar-seconds" in message for message in messages)
+
+
+def test_a_job_keeps_its_grammar_across_a_crash(grammar_model, tmp_path):
+    body = body_for(0, guided_regex="([a-z]{9}-){400}", max_tokens=5000)
+    flags = ["--state-dir", tmp_path, "--max-context", 8000, "--threads", 1]
+    with Server(grammar_model, *flags) as server:
+        job = submit(server, body)
+        job_when(server, job, lambda found: found["progress"]["generated_tokens"] > 0)
+        server.kill()
+    with Server(grammar_model, *flags) as server:
+        assert "run again" in server.log()
+        assert re.fullmatch(body["guided_regex"], text_of(ended(server, job)))
+
+
+def test_a_batch_line_may_have_a_grammar(grammar_model, tmp_path):
+    body = body_for(0, guided_choice=["only"])
+    line = {"custom_id": "a", "url": "/v1/completions", "body": body}
+    (tmp_path / "in").write_text(json.dumps(line))
+    run("batch", "--model", grammar_model, "-i", tmp_path / "in", "-o", tmp_path / "out")
+    reply = json.loads((tmp_path / "out").read_text())["response"]["body"]
+    assert reply["choices"][0]["text"] == "only"
