@@ -10,6 +10,32 @@ FetchContent_Declare(xgrammar URL ${SFI_XGRAMMAR_ARCHIVE} SOURCE_SUBDIR none
 FetchContent_MakeAvailable(xgrammar)
 set(root ${xgrammar_SOURCE_DIR})
 
+# Adds `code` before `line`, once.
+function(mend file line code)
+  file(READ ${root}/cpp/${file} text)
+  string(FIND "${text}" "${code}" found)
+  if(found EQUAL -1)
+    string(REPLACE "${line}" "${code} ${line}" text "${text}")
+    file(WRITE ${root}/cpp/${file} "${text}")
+  endif()
+endfunction()
+# Three of its automata match too much: (ab*)? matches "b", (ab*|c){2,} matches "ccb", and
+# a{1,200}|b{1,200} matches "ab". tests/e2e/test_grammars.py holds them to Python's.
+mend(fsm.cc "fsm.AddEpsilonEdge(start_, ends_.front());" [[
+  FSMWithStartEnd optional = Copy();
+  const int entry = optional.AddState();
+  optional.GetFsm().AddEpsilonEdge(entry, start_);
+  optional.SetStartState(entry);
+  optional.AddEndState(entry);
+  return optional;]])
+mend(fsm_builder.cc "// Handling {n,}" [[
+  if (!has_upper_bound) {
+    std::vector<FSMWithStartEnd> parts(state.lower_bound, child);
+    parts.push_back(child.Star());
+    return ResultOk(FSMWithStartEnd::Concat(parts));
+  }]])
+mend(fsm_builder.cc "if (is_large_repeat && builder != nullptr) {" "is_large_repeat = false;")
+
 if(SFI_SANITIZE)  # it is not instrumented, so the release build's objects serve from the cache
   set(CMAKE_CXX_FLAGS "")
 endif()

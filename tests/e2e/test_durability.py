@@ -194,7 +194,7 @@ def test_a_queued_job_waits_for_its_own_checkpoint(random_model, tmp_path):
         assert ended(server, queued)["status"] == "completed"
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_store_of_each_format_opens_whole(probe_model, tmp_path, version):
     """The dump holds a completed job and a queued one, both of probe case (200, 0)."""
     with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database:

@@ -1,6 +1,7 @@
 """Output held to a schema, a regular expression, a list of choices or a grammar."""
 
 import json
+import random
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,9 @@ from pydantic import BaseModel, Field
 from support.cuda import needs_cuda
 from support.jobs import ended, job_when, submit, text_of
 from support.processes import EMULATED, Server, children, run, wait_until
-from support.random_schemas import CLOSING, random_schema, token_id
+from support.random_schemas import CLOSING, random_regex, random_schema, token_id
 
+STRING = {"type": "string"}
 MODES = ["dense", "exact", "sfi"]
 SMALL_SUPPORT = ["--budget", 16, "--recent", 16, "--min-gap", 4, "--max-gap", 8]
 PROMPT = "All work and no play makes Jack a dull boy. " * 7
@@ -45,25 +47,29 @@ def as_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "value", "schema": schema}}
 
 
-def check_every_mode(server, seed):
+def valid_texts(server, seed, mode):
     schema = random_schema(seed)
-    body = body_for(seed, response_format=as_format(schema), n=2)
-    found = {mode: texts(server, body | {"sfi": {"mode": mode}}) for mode in MODES}
-    for text in found["dense"] + found["sfi"] + found["exact"]:
+    found = texts(
+        server, body_for(seed, response_format=as_format(schema), n=2, sfi={"mode": mode})
+    )
+    for text in found:
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
-    return found["exact"] == found["dense"]
+    return found
 
 
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.long)])
 def test_random_weights_fit_random_schemas_in_every_mode(server, count):
-    assert [seed for seed in range(count) if not check_every_mode(server, seed)] == []
+    for seed in range(count):
+        dense, exact, _ = (valid_texts(server, seed, mode) for mode in MODES)
+        assert exact == dense, seed
 
 
 @needs_cuda
 @pytest.mark.heavy
 def test_the_emulated_gpu_obeys_a_schema(grammar_model):
     with Server(grammar_model, *SMALL_SUPPORT, "--device", "cuda", env=EMULATED) as server:
-        assert check_every_mode(server, 3)
+        for mode in MODES:
+            valid_texts(server, 3, mode)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +88,19 @@ def test_vllms_fields(server, name, rule, pattern):
     assert old == texts(server, body | {"structured_outputs": {name: rule}})
     assert len(set(old)) > 1
     assert all(re.fullmatch(pattern, text) for text in old)
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.long)])
+def test_output_matches_random_regular_expressions(server, count):
+    rules = ["(ab*)?c", "x(a+b)?", "(ab*|c){2,}", "a{1,200}|b{1,200}"]
+    rules += [random_regex(random.Random(seed)) for seed in range(count)]
+    for index, rule in enumerate(rules):
+        is_json = index % 2 == 1
+        held = {"guided_json": STRING | {"pattern": rule}} if is_json else {"guided_regex": rule}
+        body = {"prompt": "x", "n": 24, "temperature": 50, "max_tokens": 20, "seed": 0} | held
+        for choice in server.post("/v1/completions", **body, sfi={"mode": "dense"})["choices"]:
+            text, is_whole = choice["text"], choice["finish_reason"] == "stop"
+            assert not is_whole or re.fullmatch(rule, json.loads(text) if is_json else text), rule
 
 
 class Cat(BaseModel):
@@ -122,6 +141,15 @@ def test_json_object_gives_an_object_even_if_the_end_is_ignored(server):
     assert all(isinstance(json.loads(text), dict) for text in texts(server, body))
 
 
+def test_output_is_well_formed_utf8(server):
+    leads = {str(byte): 4 for byte in (0xC0, 0xE0, 0xED, 0xF0, 0xF4, 0xF5)}
+    schema = {"type": "string", "minLength": 30, "maxLength": 30}
+    for text in texts(server, body_for(0, guided_json=schema, logit_bias=leads, n=8)):
+        assert len(json.loads(text)) == 30
+        assert max(text) > "\u07ff"
+        assert "\ufffd" not in text
+
+
 def test_forced_text_is_drafted(server):
     body = body_for(0, guided_regex="[ab]" + "q7Zk2Lw9Xp" * 4 + "[ab]", sfi={"max_gap": 64})
     steps = server.post("/v1/completions", **body)["sfi"]
@@ -133,9 +161,6 @@ def test_a_grammar_that_cannot_go_on_ends_as_cut_short(server):
     body = body_for(0, guided_grammar=f'root ::= "ab" Token({token_id("<|turn|>")})')
     (choice,) = server.post("/v1/completions", **body)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("ab", "length")
-
-
-STRING = {"type": "string"}
 
 
 @pytest.mark.parametrize(

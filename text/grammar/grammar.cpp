@@ -2,6 +2,7 @@
 
 #include <xgrammar/xgrammar.h>
 
+#include <algorithm>
 #include <ctime>
 
 #include "common/error.h"
@@ -34,6 +35,20 @@ void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
 namespace sfi {
 namespace {
 
+// xgrammar counts the bytes of a character, but also takes the overlong and other forms that UTF-8
+// forbids. A client would get those as several U+FFFD, which can break a length or a pattern.
+bool is_forbidden_pair(char first, char second) {
+  const auto lead = static_cast<unsigned char>(first), next = static_cast<unsigned char>(second);
+  return (lead == 0xe0 && next < 0xa0) || (lead == 0xed && next > 0x9f) ||
+         (lead == 0xf0 && next < 0x90) || (lead == 0xf4 && next > 0x8f);
+}
+
+bool has_forbidden_form(std::string_view bytes) {
+  const auto is_unused = [](unsigned char c) { return c == 0xc0 || c == 0xc1 || c > 0xf4; };
+  return std::ranges::any_of(bytes, is_unused) ||
+         std::ranges::adjacent_find(bytes, is_forbidden_pair) != bytes.end();
+}
+
 double thread_seconds() {
   timespec now{};
   ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
@@ -48,8 +63,10 @@ GrammarTokens GrammarTokens::of(const Tokenizer& tokenizer, std::vector<Token> e
   GrammarTokens tokens{.end_tokens = std::move(end_tokens)};
   std::erase_if(tokens.end_tokens, [&](Token token) { return token >= tokenizer.size(); });
   tokens.bytes.reserve(tokenizer.size());
-  for (Token token = 0; token < tokenizer.size(); ++token)
-    tokens.bytes.emplace_back(output_bytes(tokenizer, token));
+  for (Token token = 0; token < tokenizer.size(); ++token) {
+    const std::string_view bytes = output_bytes(tokenizer, token);
+    tokens.bytes.emplace_back(has_forbidden_form(bytes) ? "" : bytes);
+  }
   return tokens;
 }
 
@@ -65,7 +82,8 @@ Grammar::Grammar(const std::string& compiled, const GrammarVocabulary& vocabular
 
 GrammarMatcher::GrammarMatcher(const Grammar& grammar)
     : matcher_(std::make_unique<xgrammar::GrammarMatcher>(*grammar.compiled_)),
-      num_mask_words_(ceil_div(grammar.compiled_->GetTokenizerInfo().GetVocabSize(), 32)) {}
+      num_mask_words_(ceil_div(grammar.compiled_->GetTokenizerInfo().GetVocabSize(), 32)),
+      token_bytes_(&grammar.compiled_->GetTokenizerInfo().GetDecodedVocab()) {}
 GrammarMatcher::GrammarMatcher(GrammarMatcher&&) noexcept = default;
 GrammarMatcher& GrammarMatcher::operator=(GrammarMatcher&&) noexcept = default;
 GrammarMatcher::~GrammarMatcher() = default;
@@ -84,18 +102,20 @@ auto GrammarMatcher::timed(const auto& work) {
 bool GrammarMatcher::accept(Token token) {
   forget_drafts();
   const bool is_allowed = accept_draft(token);
-  num_drafts_ = 0;
+  last_bytes_ = {last_bytes_.back()};
   return is_allowed;
 }
 
 bool GrammarMatcher::accept_draft(Token token) {
   if (is_over() || !timed([&] { return matcher_->AcceptToken(token); })) return false;
-  ++num_drafts_;
+  const std::string& bytes = token_bytes_->at(token);
+  last_bytes_.push_back(bytes.empty() ? '\0' : bytes.back());
   return true;
 }
 
 void GrammarMatcher::forget_drafts() {
-  if (num_drafts_ > 0) matcher_->Rollback(std::exchange(num_drafts_, 0));
+  matcher_->Rollback(static_cast<int>(last_bytes_.size()) - 1);
+  last_bytes_.resize(1);
 }
 
 bool GrammarMatcher::append_mask(std::vector<uint32_t>& words) {
@@ -107,9 +127,17 @@ bool GrammarMatcher::append_mask(std::vector<uint32_t>& words) {
                 .ndim = 1,
                 .dtype = xgrammar::GetBitmaskDLType(),
                 .shape = &num_mask_words_};
-  if (timed([&] { return matcher_->FillNextTokenBitmask(&mask); })) return true;
-  words.resize(first);
-  return false;
+  if (!timed([&] { return matcher_->FillNextTokenBitmask(&mask); })) {
+    words.resize(first);
+    return false;
+  }
+  const char last = last_bytes_.back();
+  if (!is_forbidden_pair(last, '\x80') && !is_forbidden_pair(last, '\xbf')) return true;
+  for (size_t token = 0; token < token_bytes_->size(); ++token) {
+    if (is_forbidden_pair(last, (*token_bytes_)[token][0]))
+      words[first + token / 32] &= ~(1U << token % 32);
+  }
+  return true;
 }
 
 std::string GrammarMatcher::forced_text() {

@@ -68,7 +68,8 @@ class GrammarMatcher {
 
   std::unique_ptr<xgrammar::GrammarMatcher> matcher_;
   int64_t num_mask_words_;
-  int num_drafts_ = 0;
+  const std::vector<std::string>* token_bytes_;
+  std::vector<char> last_bytes_{0};  // of the last accepted token, and of each draft after it
   bool is_too_slow_ = false;
 };
 

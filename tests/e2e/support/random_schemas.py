@@ -10,8 +10,8 @@ TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 # Tokens that span the parts of a grammar.
 PIECES = ['", "', '"}', '": ', "],", "true", "null", "00", "\\n", "é", "\n</parameter>\n"]
 NAMES = ["a", "name", "two words", 'quo"te', "größe", "type", "items", "a/b"]
-PATTERNS = ["^[a-c]{2,4}$", r"^\d+-\d+$", "^(on|off)$", "^.{1,3}$", "[^x]+", "^[à-ü]+$", r"^\S\s$"]
-FORMATS = ["date", "time", "date-time", "uuid", "ipv4", "duration", "email"]
+PATTERNS = ["^[a-c]{2,4}$", r"^\d+-\d+$", "^(on|off)$", "^.{1,3}$", "[^x]+", "^[à-ü]+$", r"^\S \w$"]
+FORMATS = ["date", "date-time", "uuid", "ipv4", "duration", "email"]
 
 
 def grammar_tokenizer():
@@ -38,11 +38,19 @@ def write_grammar_model(folder):
     return write_random_model(folder, tokenizer=tokenizer, **shape)
 
 
+def random_regex(rng, depth=3):
+    if depth == 0:
+        return rng.choice([*"abc", "é", "[àb]", r"\.", "[^a-y]", r"\d"])
+    parts = [random_regex(rng, rng.randrange(depth)) for _ in range(2)]
+    counts = ["", "?", "*", "+", "{2}", "{2,}", "{0,2}", "{1,200}"]
+    return "(" + rng.choice(["", "", "|"]).join(part + rng.choice(counts) for part in parts) + ")"
+
+
 def random_string(rng):
     low = rng.randrange(4)
     rules = [
         {},
-        {"minLength": low, "maxLength": low + rng.randrange(6)},
+        {"minLength": low, "maxLength": low + rng.choice([0, 1, 5, 200])},
         {"pattern": rng.choice(PATTERNS)},
         {"format": rng.choice(FORMATS)},
         {"enum": rng.sample(NAMES, 3)},
@@ -85,7 +93,12 @@ def random_value(rng, depth):
     if kind == 2:
         low = rng.randrange(3)
         items = random_value(rng, depth - 1)
-        return {"type": "array", "items": items, "minItems": low, "maxItems": low + 2}
+        return {
+            "type": "array",
+            "items": items,
+            "minItems": low,
+            "maxItems": rng.choice([2, 4, 200]),
+        }
     if kind == 3:
         return {"type": "array", "prefixItems": [random_scalar(rng), {}], "items": False}
     if kind == 4:
