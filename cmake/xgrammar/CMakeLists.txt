@@ -15,6 +15,10 @@ function(mend file line code)
   file(READ ${root}/cpp/${file} text)
   string(FIND "${text}" "${code}" found)
   if(found EQUAL -1)
+    string(FIND "${text}" "${line}" found)
+    if(found EQUAL -1)
+      message(FATAL_ERROR "xgrammar's ${file} no longer has: ${line}")
+    endif()
     string(REPLACE "${line}" "${code} ${line}" text "${text}")
     file(WRITE ${root}/cpp/${file} "${text}")
   endif()
@@ -35,6 +39,9 @@ mend(fsm_builder.cc "// Handling {n,}" [[
     return ResultOk(FSMWithStartEnd::Concat(parts));
   }]])
 mend(fsm_builder.cc "if (is_large_repeat && builder != nullptr) {" "is_large_repeat = false;")
+# A grammar can force text without end, or take any time over one token.
+mend(grammar_matcher.cc "result += static_cast<uint8_t>(next_char);" "if (result.size() == 256) break;")
+mend(earley_parser.cc "tmp_process_state_queue_.pop();" "void CheckDeadline(); CheckDeadline();")
 
 if(SFI_SANITIZE)  # it is not instrumented, so the release build's objects serve from the cache
   set(CMAKE_CXX_FLAGS "")

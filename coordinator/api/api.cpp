@@ -98,13 +98,14 @@ void Api::handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& r
   const ApiRoute& route = *find_route(request);
   const auto defer = [&](std::function<void()> work) {
     constexpr size_t kMostDeferred = 256;
-    if (deferred_.num_waiting() >= kMostDeferred)
+    const Tenant tenant = access_.tenant_of(request);
+    if (deferred_.num_waiting(tenant) >= kMostDeferred)
       throw InputError("too many requests wait for their grammars: try again later", "",
                        "queue_full");
     const auto has_left = std::make_shared<std::atomic<bool>>(false);
     reply->on_abandoned([has_left] { *has_left = true; });
-    deferred_.post([&route, head = HttpRequest{request.method, request.path}, reply, has_left,
-                    work = std::move(work)] {
+    deferred_.post(tenant, [&route, head = HttpRequest{request.method, request.path}, reply,
+                            has_left, work = std::move(work)] {
       if (!*has_left) answer_or_fail(route, head, *reply, work);
     });
   };

@@ -88,6 +88,14 @@ void obey_max_length(const JsonField& body, const GenerationConfig& suggested, R
   if (room > 0) max_tokens = static_cast<int32_t>(std::min<int64_t>(max_tokens, room));
 }
 
+// Some models have the tokens for reasoning, but were never taught to use them. With its usual
+// opening barred by a grammar, such a model would start to think and never stop.
+void forbid_unasked_thought(const ServedModel& model, OutputFormat& output) {
+  if ((output.content || output.must_call) && output.reasoning == Reasoning::may_open &&
+      !model.chat_template->mentions(kThinkClosing))
+    output.reasoning = Reasoning::none;
+}
+
 }  // namespace
 
 int64_t Request::prompt_tokens() const {
@@ -231,6 +239,7 @@ Request read_request(const Dialect& dialect, const RequestBody& body, const Serv
   Request request = dialect.read(body, model);
   request.reply.dialect = &dialect;
   read_content_rule(body, request.reply.output);
+  forbid_unasked_thought(model, request.reply.output);
   fit_recall(request.settings.options, request.longest_prompt());
   obey_max_length(body.fields, model.checkpoint.generation(), request);
   fit_reply(body.fields, model, request);

@@ -36,7 +36,7 @@ bool BatchRunner::advance(const OpenBatch& batch) {
     for (const std::string& id : unfinished) jobs_.cancel(id);
   } else if (batch.next_line < batch.num_lines) {
     if (std::ssize(unfinished) >= 2 * jobs_.settings().max_running) return false;
-    start_line(batch);
+    start_line(batch, unfinished.empty());
     return true;
   } else if (!unfinished.empty()) {
     return false;
@@ -45,7 +45,8 @@ bool BatchRunner::advance(const OpenBatch& batch) {
   return false;
 }
 
-void BatchRunner::start_line(const OpenBatch& batch) {
+// A batch's own results may be what fills the store, so it does not wait for room once `is_idle`.
+void BatchRunner::start_line(const OpenBatch& batch, bool is_idle) {
   const std::string text =
       jobs_.with_store([&](JobStore& store) { return next_request(store.database(), batch); });
   const Json parsed = parse_json(text, "the stored line", {1000, INT64_MAX});
@@ -62,7 +63,7 @@ void BatchRunner::start_line(const OpenBatch& batch) {
                .write = [&](Database& database) { pass_line(database, batch, ""); }});
   } catch (const InputError& error) {
     const HttpResponse response = error_response(error);
-    if (response.status >= 429) throw;
+    if (response.status >= 500 || (response.status == 429 && !is_idle)) throw;
     const std::string refusal = batch_result(line.at("custom_id").string(), response);
     jobs_.with_store([&](JobStore& store) {
       store.database().transaction([&] { pass_line(store.database(), batch, refusal); });

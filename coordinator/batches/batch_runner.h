@@ -17,7 +17,7 @@ class BatchRunner {
   void run(const std::stop_token& stop);
   // Returns whether there is more to do at once.
   bool advance(const OpenBatch& batch);
-  void start_line(const OpenBatch& batch);
+  void start_line(const OpenBatch& batch, bool is_idle);
 
   Jobs& jobs_;
   Grammars& grammars_;

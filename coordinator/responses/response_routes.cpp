@@ -21,6 +21,21 @@ std::string conversation_text(Json earlier, const JsonField& input) {
   return dump_json(earlier);
 }
 
+// Each reference could stand for a whole answer, so their sum is bounded.
+void resolve_references(Json& body, const Tenant& tenant, StoredResponses& stored) {
+  constexpr int64_t kMostBytes = 64 * kMiB, kMostReferences = 4096;
+  const JsonField input = JsonField(body, "").at("input");
+  int64_t bytes = 0, count = 0;
+  for (size_t i = 0; input.is_array() && i < input.size(); ++i) {
+    if (input.element(i).string_or("type", "") != "item_reference") continue;
+    Json& item = body["input"][i] = stored.item(input.element(i).at("id"), tenant);
+    bytes += std::ssize(dump_json(item));
+    if (bytes <= kMostBytes && ++count <= kMostReferences) continue;
+    input.reject(fmt::format("refers to more than the limit of {} items or {}: shorten it",
+                             kMostReferences, format_bytes(kMostBytes)));
+  }
+}
+
 void check_background(const JsonField& body) {
   if (body.boolean_or("stream", false))
     body.at("stream").reject("is not supported with 'background': leave one out");
@@ -29,7 +44,8 @@ void check_background(const JsonField& body) {
 }
 
 void respond(const Call& call, const Serving& serving, StoredResponses& stored) {
-  const Json parsed = parse_body(call, serving.model.limits.json);
+  Json parsed = parse_body(call, serving.model.limits.json);
+  resolve_references(parsed, call.tenant(), stored);
   RequestBody body = body_of(call, parsed);
   const bool is_job = body.fields.boolean_or("background", false);
   if (is_job) check_background(body.fields);

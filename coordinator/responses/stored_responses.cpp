@@ -26,14 +26,20 @@ void StoredResponses::start_job(const Request& request, const std::string& items
              }});
 }
 
-bool StoredResponses::has_room(int64_t bytes) {
-  return jobs_.with_store([&](JobStore& store) { return store.is_under_half_with(bytes); });
+bool StoredResponses::has_room(int64_t bytes) try {
+  return jobs_.with_store([&](JobStore& store) {
+    store.check_room(bytes);
+    return store.is_under_half_with(bytes);
+  });
+} catch (const InputError&) {
+  return false;
 }
 
 void StoredResponses::keep(std::shared_ptr<const Answer> answer,
                            std::shared_ptr<const std::string> items, std::function<void()> then) {
-  writes_.post([this, answer = std::move(answer), items = std::move(items),
-                then = std::move(then)] {
+  const Tenant tenant = answer->request().party.tenant;
+  writes_.post(tenant, [this, answer = std::move(answer), items = std::move(items),
+                        then = std::move(then)] {
     try {
       const JobSummary job{.id = answer->id(),
                            .url = responses_dialect().facts.path,
@@ -91,6 +97,20 @@ Json StoredResponses::conversation(const std::string& id) {
   Json response = Json::parse(result);
   std::ranges::move(response.at("output"), std::back_inserter(all));
   return all;
+}
+
+// An item's id is its kind, its response's random part and its index.
+Json StoredResponses::item(const JsonField& id, const Tenant& tenant) {
+  const std::string& text = id.string();
+  const size_t first = text.find('_') + 1;
+  const std::string response_id =
+      responses_dialect().facts.id_prefix + text.substr(first, text.rfind('_') - first);
+  check_owner(response_id, tenant);
+  Json response = Json::parse(describe(response_id));
+  for (Json& each : response.at("output")) {
+    if (each.at("id") == text) return std::move(each);
+  }
+  id.reject("names no item of its response: send the item itself");
 }
 
 }  // namespace sfi

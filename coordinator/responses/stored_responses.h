@@ -26,6 +26,8 @@ class StoredResponses {
   std::string describe(const std::string& id);
   // The items of the conversation up to the end of this response.
   Json conversation(const std::string& id);
+  // The output item that an `item_reference` with this id stands for.
+  Json item(const JsonField& id, const Tenant& tenant);
 
  private:
   Jobs& jobs_;

@@ -28,7 +28,7 @@ def population(city: str) -> int:
     return 709037
 
 asked = []
-question = "Name the capital of Norway, and its country."
+question = "Extract the city: Oslo lies in Norway."
 messages = [{"role": "user", "content": question}]
 """
 # Each runs after the manual's lines.
@@ -72,9 +72,15 @@ def python(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(tmp_path_factory):
+    """The default model, made greedy so that its answers can be checked."""
+    folder = tmp_path_factory.mktemp("greedy")
     flags = ["--served-model-name", "NAME", "--max-context", 4096]
-    with Server(download("ibm-granite/granite-4.0-350m"), *flags) as running:
+    for file in download("ibm-granite/granite-4.0-350m").iterdir():
+        (folder / file.name).symlink_to(file)
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    with Server(folder, *flags) as running:
         yield running
 
 

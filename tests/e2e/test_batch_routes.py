@@ -121,6 +121,17 @@ def test_a_cancelled_batch_keeps_what_it_has_answered(server):
     wait_until(lambda: server.get("/v1/cluster")["sequences"]["running"] == 0)
 
 
+def test_a_batch_that_fills_the_store_ends(probe_model):
+    body = {"prompt": "x" * 2000, "max_tokens": 1, "echo": True, "logprobs": 0}
+    with Server(probe_model, "--max-job-store-size", "600K", "--max-running-jobs", 1) as server:
+        client = server.openai()
+        id = start(client, lines_of(dict.fromkeys("abcdefghijklmnop", body)).encode()).id
+        batch, texts = answers(client, id)
+        errors = results(client, batch.error_file_id)
+    assert len(texts) + len(errors) == 16
+    assert all("--max-job-store-size" in json.dumps(reply) for reply in errors.values())
+
+
 def test_a_batch_outlives_crashes_and_its_input_file(probe_model, tmp_path):
     cases = {str(seed): make_case(600, seed) for seed in range(40)}
     flags = ["--state-dir", tmp_path, "--max-running-jobs", 2]

@@ -211,6 +211,18 @@ def test_a_store_of_each_format_opens_whole(probe_model, tmp_path, version):
     )
 
 
+def test_the_response_and_the_unfinished_batch_of_format_4_open_whole(probe_model, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
+        database.executescript((ROOT / "tests/e2e/data/jobs_format_4.sql").read_text())
+        ((response_id,),) = database.execute("SELECT id FROM responses")
+    with Server(probe_model, "--state-dir", tmp_path, "--job-retention", 10**10) as server:
+        client = server.openai()
+        output = wait_until(lambda: client.batches.list().data[0].output_file_id)
+        (choice,) = client.files.content(output).json()["response"]["body"]["choices"]
+        stored = client.responses.retrieve(response_id)
+    assert choice["text"] == stored.output_text == make_case(200, 0)["answer"]
+
+
 @pytest.mark.heavy
 def test_a_batch_of_2000_lines_that_is_killed_and_rerun(probe_model, tmp_path):
     cases = {f"line {seed}": make_case(100 + seed % 300, seed) for seed in range(2000)}

@@ -1,10 +1,12 @@
 """Output held to a schema, a regular expression, a list of choices or a grammar."""
 
 import json
+import math
 import random
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date, datetime, time
 from typing import Annotated, Literal
 
 import jsonschema
@@ -14,7 +16,7 @@ from pydantic import BaseModel, Field
 from support.cuda import needs_cuda
 from support.jobs import ended, job_when, submit, text_of
 from support.processes import EMULATED, Server, children, run, wait_until
-from support.random_schemas import CLOSING, random_regex, random_schema, token_id
+from support.random_schemas import CLOSING, bias, random_regex, random_schema, token_id
 
 STRING = {"type": "string"}
 MODES = ["dense", "exact", "sfi"]
@@ -47,21 +49,87 @@ def as_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "value", "schema": schema}}
 
 
-def valid_texts(server, seed, mode):
-    schema = random_schema(seed)
-    found = texts(
-        server, body_for(seed, response_format=as_format(schema), n=2, sfi={"mode": mode})
-    )
-    for text in found:
-        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
-    return found
+def valid_answer(server, schema, seed, mode):
+    """Each token's id and log-probability."""
+    body = body_for(seed, response_format=as_format(schema), echo=True, logprobs=0)
+    reply = server.post("/v1/completions", **body, sfi={"mode": mode, "trace": True})
+    (choice,) = reply["choices"]
+    value = json.loads(choice["text"].removeprefix(PROMPT))
+    jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
+    logprobs = choice["logprobs"]["token_logprobs"][len(PROMPT) :]
+    return list(zip(reply["sfi"]["token_ids"], logprobs, strict=True))
+
+
+def random_bits(key, index):
+    """As common/random.h."""
+    x = (key + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def lead_at_first_difference(first, second, seed):
+    """How far apart the two tokens were in the sampler's race, where the answers part."""
+    for position, pair in enumerate(zip(first, second, strict=False), len(PROMPT) - 1):
+        if pair[0][0] != pair[1][0]:
+            units = (random_bits(random_bits(seed, position), token) / 2**64 for token, _ in pair)
+            scores = [
+                logprob + CLOSING.get(str(token), 0) - math.log(-math.log(unit))
+                for (token, logprob), unit in zip(pair, units, strict=True)
+            ]
+            return abs(scores[0] - scores[1])
+    return 0
 
 
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.long)])
 def test_random_weights_fit_random_schemas_in_every_mode(server, count):
+    """Exact mode may part from dense only at a tie, which rounding of about 0.001 can turn."""
+    leads = []
     for seed in range(count):
-        dense, exact, _ = (valid_texts(server, seed, mode) for mode in MODES)
-        assert exact == dense, seed
+        dense, exact, _ = (valid_answer(server, random_schema(seed), seed, mode) for mode in MODES)
+        leads.append(lead_at_first_difference(dense, exact, seed))
+    print(f"{count - leads.count(0)} of {count} answers part, at leads of at most {max(leads)}")
+    assert max(leads) < 0.005
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        STRING | {"format": "uuid", "pattern": "^[0-9]{3}$"},
+        STRING | {"format": "uri", "minLength": 1, "maxLength": 2083},
+        STRING | {"format": "path"},
+        STRING | {"oneOf": [{"const": "a", "title": "A"}, {"const": "b"}]},
+        {"type": "string", "$ref": "#/$defs/x", "$defs": {"x": STRING}},
+        {"type": "array", "items": [{"const": 1}, STRING], "minItems": 2},
+        {"anyOf": [{"not": {}}, STRING]},
+        {"type": "integer", "minimum": 0, "maximum": 2**64 - 1},
+        {"type": "object", "patternProperties": {"^[^é]{1,4}$": STRING}, "minProperties": 1},
+    ],
+)
+def test_the_forms_that_schema_libraries_write(server, schema):
+    for text in texts(server, body_for(0, guided_json=schema, n=8)):
+        jsonschema.Draft7Validator(schema).validate(json.loads(text))
+
+
+def test_a_string_may_go_on_past_an_open_end_and_hold_escapes(server):
+    body = body_for(0, n=8, guided_json=STRING | {"pattern": "^https?://"})
+    assert any(len(json.loads(text)) > 8 for text in texts(server, body))
+    body = body_for(0, guided_json=STRING | {"maxLength": 3}, logit_bias=bias(100, "\\n"))
+    assert texts(server, body) == [r'"\n\n\n"']
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= "a" root',
+        'root ::= [xy] (((("a"{0,200}){0,200}){0,200}){0,200}){0,200} [b]{9999}',
+        'root ::= x "!"{9999}\nx ::= x x x | x x | [a-z]',
+    ],
+)
+def test_a_grammar_without_end_or_of_great_ambiguity_holds_nothing_up(server, grammar):
+    body = body_for(0, guided_grammar=grammar, logit_bias=bias(100, "a"), max_tokens=2000)
+    response = server.client.post("/v1/completions", json=body, timeout=60)
+    assert response.status_code == 400 or response.json()["choices"][0]["finish_reason"] == "length"
 
 
 @needs_cuda
@@ -69,7 +137,7 @@ def test_random_weights_fit_random_schemas_in_every_mode(server, count):
 def test_the_emulated_gpu_obeys_a_schema(grammar_model):
     with Server(grammar_model, *SMALL_SUPPORT, "--device", "cuda", env=EMULATED) as server:
         for mode in MODES:
-            valid_texts(server, 3, mode)
+            valid_answer(server, random_schema(3), 3, mode)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +151,7 @@ def test_the_emulated_gpu_obeys_a_schema(grammar_model):
     ],
 )
 def test_vllms_fields(server, name, rule, pattern):
-    body = body_for(1, n=16, temperature=10)
+    body = body_for(1, n=16, temperature=10, sfi={"mode": "dense"})
     old = texts(server, body | {f"guided_{name}": rule})
     assert old == texts(server, body | {"structured_outputs": {name: rule}})
     assert len(set(old)) > 1
@@ -103,6 +171,14 @@ def test_output_matches_random_regular_expressions(server, count):
             assert not is_whole or re.fullmatch(rule, json.loads(text) if is_json else text), rule
 
 
+@pytest.mark.parametrize("name", ["date", "time", "date-time"])
+def test_dates_and_times_exist(server, name):
+    parse = {"date": date, "time": time, "date-time": datetime}[name].fromisoformat
+    body = {"prompt": "x", "n": 200, "temperature": 50, "max_tokens": 200, "seed": 0}
+    for text in texts(server, body | {"guided_json": STRING | {"format": name}}):
+        parse(json.loads(text))
+
+
 class Cat(BaseModel):
     kind: Literal["cat"] = "cat"
     lives: int = Field(ge=1, le=9)
@@ -120,7 +196,7 @@ class Home(BaseModel):
 
 @pytest.mark.parametrize("thinks", [False, True])
 def test_the_clients_parse_their_own_types_after_free_reasoning(server, thinks):
-    extra = {"seed": 2, "logit_bias": CLOSING, "temperature": 1}
+    extra = {"seed": 2, "logit_bias": CLOSING, "temperature": 1, "sfi": {"mode": "dense"}}
     extra |= {"chat_template_kwargs": {"enable_thinking": thinks}}
     common = {"model": "m", "extra_body": extra}
     messages = [{"role": "user", "content": "Go"}]
@@ -174,7 +250,8 @@ def test_a_grammar_that_cannot_go_on_ends_as_cut_short(server):
         ({"anyOf": [STRING, {}], "type": "string"}, "'type'"),
         ({"allOf": [STRING, STRING]}, "allOf"),
         ({"oneOf": [STRING, STRING]}, "oneOf"),
-        (STRING | {"format": "colour"}, "'format'"),
+        ({"type": "number", "minimum": 1e-9, "maximum": 1e-7}, "'maximum'"),
+        ({"type": "string", "$ref": "#/x", "x": {"type": "null"}}, "'type'"),
         (STRING | {"pattern": "a", "maxLength": 3}, "maxLength"),
         (STRING | {"pattern": "(?=a)b"}, "Lookahead"),
         ({"$ref": "https://example.com/a.json"}, "'$ref'"),

@@ -46,6 +46,19 @@ def test_a_chain_of_responses_has_the_prompt_of_the_whole_history(server, stream
     assert server.get("/v1/jobs")["data"] == []
 
 
+def test_a_reference_stands_for_a_stored_item(server):
+    question, following = ({"role": "user", "content": word} for word in ("ponder", "greet"))
+    items = server.post("/v1/responses", input=[question])["output"]
+    references = [{"type": "item_reference", "id": item["id"]} for item in items]
+    by_value, by_reference = (
+        server.post("/v1/responses", input=[question, *middle, following])["usage"]
+        for middle in (items, references)
+    )
+    assert by_value == by_reference
+    unknown = {"input": [{"type": "item_reference", "id": "x"}]}
+    assert server.client.post("/v1/responses", json=unknown).status_code == 404
+
+
 @pytest.mark.parametrize("fields", [{"store": False}, {"prompt_cache_retention": "in_memory"}])
 def test_a_response_may_stay_off_the_disk(server, fields):
     reply = server.post("/v1/responses", input="greet", **fields)

@@ -23,7 +23,9 @@ ASK = {"messages": [{"role": "user", "content": "Go"}], "temperature": 1, "max_t
 @pytest.fixture(scope="module", params=MARKS)
 def server(grammar_model, request):
     template = "{{ messages[-1].content }}{# " + MARKS[request.param] + " #}"
-    with Server(grammar_model, "--chat-template", template, "--threads", 1) as running:
+    # Drafts would change the rounding, and so turn a tie now and then.
+    flags = ["--chat-template", template, "--threads", 1, "--mode", "dense"]
+    with Server(grammar_model, *flags) as running:
         yield running
 
 
@@ -80,6 +82,11 @@ def test_the_other_protocols_force_calls(server):
     fields = {"input": "Go", "tools": tools, "tool_choice": choice, "logit_bias": CLOSING}
     item = server.post("/v1/responses", **fields)["output"][-1]
     assert (item["name"], json.loads(item["arguments"])) == ("g", {"n": 7})
+
+
+def test_a_model_whose_template_has_no_reasoning_cannot_escape_into_it(server):
+    body = ASK | {"guided_choice": ["yes"], "logit_bias": bias(100, "<think>"), "max_tokens": 9}
+    assert server.post("/v1/chat/completions", **body)["choices"][0]["message"]["content"] == "yes"
 
 
 def test_a_tool_that_cannot_be_enforced_is_named(server):

@@ -88,6 +88,8 @@ Part xml_arguments(const EnforcedSchema& schema, const ValueKinds& kinds) {
   }
   const OrderedJson required = object.value("required", OrderedJson::array());
   const OrderedJson properties = object.value("properties", OrderedJson::object());
+  if (properties.empty() && object.value("additionalProperties", OrderedJson()).is_object())
+    refuse("a call in XML has only the parameters that 'properties' lists: list them");
   Parts parts{literal("")};
   for (const auto& [name, given] : properties.items()) {
     if (name.find_first_of(">\n") != std::string::npos)

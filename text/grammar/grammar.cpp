@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <limits>
 
 #include "common/error.h"
 #include "common/numbers.h"
@@ -11,11 +12,25 @@
 
 namespace {
 
-thread_local std::string first_warning;  // NOLINT(*-avoid-non-const-global-variables)
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+// NOLINTBEGIN(*-avoid-non-const-global-variables)
+thread_local std::string first_warning;
+thread_local double deadline = kNever;  // in thread_seconds
+thread_local uint32_t num_checks = 0;
+// NOLINTEND(*-avoid-non-const-global-variables)
+
+// The thread's own time, so that load cannot end an output.
+double thread_seconds() {
+  timespec now{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
 
 }  // namespace
 
-// xgrammar calls these in place of writing users' grammars to the log.
+// xgrammar calls the first two in place of writing users' grammars to the log, and the third for
+// each state that its parser visits.
 namespace xgrammar {
 
 // NOLINTBEGIN(readability-identifier-naming, misc-use-internal-linkage)
@@ -28,12 +43,19 @@ void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
                     const std::string& message) {
   if (first_warning.empty()) first_warning = message;
 }
+
+void CheckDeadline() {
+  if (++num_checks % 4096 == 0 && thread_seconds() > deadline) throw std::runtime_error("too slow");
+}
 // NOLINTEND(readability-identifier-naming, misc-use-internal-linkage)
 
 }  // namespace xgrammar
 
 namespace sfi {
 namespace {
+
+// A matcher may save up this much time, and earns some with each call.
+constexpr double kMostMatchSeconds = 0.1, kSecondsPerCall = 0.005;
 
 // xgrammar counts the bytes of a character, but also takes the overlong and other forms that UTF-8
 // forbids. A client would get those as several U+FFFD, which can break a length or a pattern.
@@ -47,12 +69,6 @@ bool has_forbidden_form(std::string_view bytes) {
   const auto is_unused = [](unsigned char c) { return c == 0xc0 || c == 0xc1 || c > 0xf4; };
   return std::ranges::any_of(bytes, is_unused) ||
          std::ranges::adjacent_find(bytes, is_forbidden_pair) != bytes.end();
-}
-
-double thread_seconds() {
-  timespec now{};
-  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
 }  // namespace
@@ -83,19 +99,24 @@ Grammar::Grammar(const std::string& compiled, const GrammarVocabulary& vocabular
 GrammarMatcher::GrammarMatcher(const Grammar& grammar)
     : matcher_(std::make_unique<xgrammar::GrammarMatcher>(*grammar.compiled_)),
       num_mask_words_(ceil_div(grammar.compiled_->GetTokenizerInfo().GetVocabSize(), 32)),
-      token_bytes_(&grammar.compiled_->GetTokenizerInfo().GetDecodedVocab()) {}
+      token_bytes_(&grammar.compiled_->GetTokenizerInfo().GetDecodedVocab()),
+      seconds_left_(kMostMatchSeconds) {}
 GrammarMatcher::GrammarMatcher(GrammarMatcher&&) noexcept = default;
 GrammarMatcher& GrammarMatcher::operator=(GrammarMatcher&&) noexcept = default;
 GrammarMatcher::~GrammarMatcher() = default;
 
-bool GrammarMatcher::is_over() const { return is_too_slow_ || matcher_->IsTerminated(); }
+bool GrammarMatcher::is_over() const { return seconds_left_ < 0 || matcher_->IsTerminated(); }
 
-// The thread's own time is used, so that load cannot end an output.
 auto GrammarMatcher::timed(const auto& work) {
-  constexpr double kMostSeconds = 0.25;
-  const double start = thread_seconds();
-  auto result = work();
-  is_too_slow_ |= thread_seconds() - start > kMostSeconds;
+  deadline = thread_seconds() + std::min(seconds_left_ + kSecondsPerCall, kMostMatchSeconds);
+  decltype(work()) result{};
+  try {
+    result = work();
+    seconds_left_ = deadline - thread_seconds();
+  } catch (const std::exception&) {
+    seconds_left_ = -1;
+  }
+  deadline = kNever;
   return result;
 }
 
@@ -114,7 +135,7 @@ bool GrammarMatcher::accept_draft(Token token) {
 }
 
 void GrammarMatcher::forget_drafts() {
-  matcher_->Rollback(static_cast<int>(last_bytes_.size()) - 1);
+  if (seconds_left_ >= 0) matcher_->Rollback(static_cast<int>(last_bytes_.size()) - 1);
   last_bytes_.resize(1);
 }
 

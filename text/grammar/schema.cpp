@@ -1,6 +1,5 @@
 #include "text/grammar/schema.h"
 
-#include <fmt/ranges.h>
 #include <xgrammar/grammar.h>
 
 #include <boost/algorithm/string/replace.hpp>
@@ -27,13 +26,6 @@ constexpr Keywords kOfMembers{"properties", "additionalProperties", "unevaluated
                               "items",      "prefixItems",          "unevaluatedItems"};
 constexpr Keywords kOfContainers{"required",      "patternProperties", "propertyNames", "minItems",
                                  "minProperties", "maxProperties",     "maxItems"};
-constexpr Keywords kFormats{"date",          "time",
-                            "date-time",     "duration",
-                            "email",         "hostname",
-                            "ipv4",          "ipv6",
-                            "uuid",          "uri",
-                            "uri-template",  "json-pointer",
-                            "uri-reference", "relative-json-pointer"};
 
 [[noreturn]] void refuse_keyword(
     const Pointer& place, std::string_view keyword,
@@ -57,38 +49,96 @@ bool allows_type_of(const OrderedJson& node, const OrderedJson& value) {
   return allows_type(node, value.type_name()) || (is_whole && allows_type(node, "integer"));
 }
 
-void check_siblings(OrderedJson& node, const Pointer& place, const std::string& alone) {
-  for (const Keywords keywords : {kAlone, kOfScalars, kOfMembers, kOfContainers}) {
-    if (const char* other = first_of(node, keywords, alone))
-      refuse_keyword(place, other,
-                     fmt::format("would not be enforced beside '{}': keep one", alone));
-  }
-  if (!node.contains("type")) return;
-  const OrderedJson& given = node.at(alone);
-  const auto agrees = [&](const OrderedJson& each) {
-    if (alone == "enum") return allows_type_of(node, each);
-    return each.contains("type") && each.at("type") == node.at("type");
-  };
-  if (alone == "const" ? allows_type_of(node, given) : std::ranges::all_of(given, agrees)) return;
-  if (alone != "enum")
-    refuse_keyword(place, "type",
-                   fmt::format("would not be enforced beside '{}': keep one", alone));
-  OrderedJson kept = OrderedJson::array();
-  std::ranges::copy_if(given, std::back_inserter(kept), agrees);
-  node["enum"] = std::move(kept);
+// Whether every value of `other` has a type that `node` allows.
+bool keeps_to_type(const OrderedJson& node, const OrderedJson& other) {
+  const auto is_allowed = [&](const OrderedJson& value) { return allows_type_of(node, value); };
+  if (other.contains("const")) return is_allowed(other.at("const"));
+  if (other.contains("enum")) return std::ranges::all_of(other.at("enum"), is_allowed);
+  return other.contains("type") &&
+         std::ranges::all_of(other.at("type"), [&](const OrderedJson& type) {
+           return allows_type(node, type.get<std::string>().c_str());
+         });
 }
 
-// xgrammar keeps quotes and control characters out of a match only if it can make the pattern into
-// an automaton, which it prints as "Regex(".
-void check_string(const OrderedJson& node, const Pointer& place) {
-  if (node.contains("format") && std::ranges::count(kFormats, node.at("format")) == 0) {
-    refuse_keyword(place, "format",
-                   fmt::format("would not be enforced: leave it out, or use one of {}",
-                               fmt::join(kFormats, ", ")));
+[[noreturn]] void refuse_sibling(const Pointer& place, const char* keyword, const char* alone) {
+  refuse_keyword(place, keyword, fmt::format("would not be enforced beside '{}': keep one", alone));
+}
+
+void erase_elements(OrderedJson& array, const auto& is_unwanted) {
+  if (array.is_array()) std::erase_if(array.get_ref<OrderedJson::array_t&>(), is_unwanted);
+}
+
+// Rewrites what older drafts and zod write into the forms that xgrammar reads.
+void modernise(OrderedJson& node) {
+  if (node.contains("items") && node.at("items").is_array()) {
+    node["prefixItems"] = OrderedJson(node.at("items"));
+    node["items"] = node.value("additionalItems", OrderedJson(false));
+  }
+  if (node.contains("anyOf")) {
+    erase_elements(node.at("anyOf"), [](const OrderedJson& branch) {
+      return branch.contains("not") && branch.at("not") == OrderedJson::object();
+    });
+  }
+  if (!node.contains("enum")) return;
+  erase_elements(node.at("enum"),
+                 [&](const OrderedJson& value) { return !allows_type_of(node, value); });
+  if (node.contains("const") && node.at("enum") == OrderedJson::array({node.at("const")}))
+    node.erase("enum");
+}
+
+// xgrammar writes a bounded number with six decimals, and an integer's bounds in 64 bits.
+void settle_bounds(OrderedJson& node, const Pointer& place) {
+  constexpr int64_t kLargest = INT64_MAX - 1;
+  const char* low = first_of(node, {"exclusiveMinimum", "minimum"});
+  const char* high = first_of(node, {"exclusiveMaximum", "maximum"});
+  if (allows_type(node, "integer")) {
+    if (low != nullptr && node.at(low).get<double>() < -9.2e18) node[low] = -kLargest;
+    if (high != nullptr && node.at(high).get<double>() > 9.2e18) node[high] = kLargest;
+  }
+  if (allows_type(node, "number") && low != nullptr && high != nullptr &&
+      node.at(high).get<double>() - node.at(low).get<double>() < 2e-6)
+    refuse_keyword(place, high, "leaves no range of six decimals: widen it, or use 'const'");
+}
+
+// xgrammar matches a whole string, which fits any pattern. But one that is anchored at one end is
+// plainly meant to allow more at the other.
+std::string with_open_end(const std::string& pattern) {
+  const bool has_start = pattern.starts_with('^');
+  const bool has_end = pattern.ends_with('$') && !pattern.ends_with("\\$");
+  if (has_start == has_end || pattern.find('|') < pattern.find('(')) return pattern;
+  return has_start ? pattern + ".*" : ".*" + pattern;
+}
+
+// xgrammar's own forms of these allow a 31st of February, leap seconds and leading zeros.
+std::optional<std::string> pattern_of_format(const OrderedJson& format) {
+  constexpr const char* kFourth = "(0[48]|[2468][048]|[13579][26])";
+  constexpr const char* kByte = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
+  constexpr const char* kMinute = R"(([01]\d|2[0-3]):[0-5]\d)";
+  const std::string date = fmt::format(
+      R"(((\d\d(0[1-9]|[1-9]\d)|(0[1-9]|[1-9]\d)00)-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|)"
+      R"((0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|(\d\d{0}|{0}00)-02-29))",
+      kFourth);
+  const std::string time = fmt::format(R"({0}:[0-5]\d(\.\d+)?(Z|[+-]{0}))", kMinute);
+  if (format == "date") return date;
+  if (format == "time") return time;
+  if (format == "date-time") return date + "T" + time;
+  if (format == "ipv4") return fmt::format(R"({0}\.{0}\.{0}\.{0})", kByte);
+  return std::nullopt;
+}
+
+// To JSON Schema a `format` is an annotation, so it gives way to the other rules. xgrammar keeps
+// quotes and control characters out of a match only if it can make the pattern into an automaton.
+void settle_string(OrderedJson& node, const Pointer& place) {
+  const OrderedJson format = node.value("format", OrderedJson());
+  if (first_of(node, {"pattern", "minLength", "maxLength"}) != nullptr) {
+    node.erase("format");
+  } else if (const std::optional<std::string> pattern = pattern_of_format(format)) {
+    node.erase("format");
+    node["pattern"] = *pattern;
+    return;
   }
   if (!node.contains("pattern")) return;
-  if (node.contains("format"))
-    refuse_keyword(place, "pattern", "would not be enforced beside 'format': keep one");
+  node["pattern"] = with_escapes(with_open_end(node.at("pattern").get<std::string>()));
   const OrderedJson alone = {{"type", "string"}, {"pattern", node.at("pattern")}};
   if (xgrammar::Grammar::FromJSONSchema(alone.dump()).ToString().find("json_string=true") ==
       std::string::npos)
@@ -117,9 +167,14 @@ void settle_containers(OrderedJson& node, const Pointer& place) {
            nullptr ||
        node.value("patternProperties", OrderedJson()).size() > 1))
     refuse_keyword(place, keyed, "would not be enforced beside other rules for keys: keep one");
+  const OrderedJson patterns = node.value("patternProperties", OrderedJson());
+  for (const auto& [pattern, values] : patterns.items()) {
+    node["propertyNames"] = {{"pattern", pattern}};
+    node["additionalProperties"] = values;
+  }
+  node.erase("patternProperties");
   if (node.contains("type") &&
-      first_of(node, {"properties", "additionalProperties", "unevaluatedProperties",
-                      "patternProperties"}) == nullptr)
+      first_of(node, {"properties", "additionalProperties", "unevaluatedProperties"}) == nullptr)
     node["additionalProperties"] = true;
   const OrderedJson others =
       node.value("additionalProperties", node.value("unevaluatedProperties", OrderedJson()));
@@ -139,8 +194,7 @@ std::vector<Pointer> children_of(const OrderedJson& node, const Pointer& place) 
                               "unevaluatedProperties", "propertyNames"}) {
     if (node.contains(keyword)) children.push_back(place / keyword);
   }
-  for (const char* keyword :
-       {"properties", "patternProperties", "prefixItems", "anyOf", "oneOf", "allOf"}) {
+  for (const char* keyword : {"properties", "prefixItems", "anyOf", "oneOf", "allOf"}) {
     if (!node.contains(keyword) || !node.at(keyword).is_structured()) continue;
     for (const auto& member : node.at(keyword).items())
       children.push_back(place / keyword / member.key());
@@ -198,11 +252,9 @@ std::vector<Pointer> EnforcedSchema::check(const Pointer& place) {
   OrderedJson& node = root_.at(place);
   if (const char* keyword = first_of(node, kNeverEnforced)) refuse_keyword(place, keyword);
   if (node.value("uniqueItems", false)) refuse_keyword(place, "uniqueItems");
-  if (node.contains("const") &&
-      node.value("enum", OrderedJson()) == OrderedJson::array({node.at("const")}))
-    node.erase("enum");
+  modernise(node);
   if (const char* alone = first_of(node, kAlone)) {
-    check_siblings(node, place, alone);
+    check_siblings(place, alone);
     if (!node.contains("$ref")) return children_of(node, place);
     resolve(place);
     references_.push_back(place);
@@ -210,16 +262,27 @@ std::vector<Pointer> EnforcedSchema::check(const Pointer& place) {
   }
   const bool is_of_keys = !place.empty() && place.back() == "propertyNames";
   if (!node.contains("type") && !is_of_keys && first_of(node, kOfMembers) == nullptr) {
-    for (const Keywords keywords : {kOfScalars, kOfContainers, Keywords{"format"}}) {
+    for (const Keywords keywords : {kOfScalars, kOfContainers}) {
       if (const char* keyword = first_of(node, keywords))
         refuse_keyword(place, keyword, "would not be enforced without a 'type': add one");
     }
   }
-  if (node.contains("pattern"))
-    node["pattern"] = with_escapes(node.at("pattern").get<std::string>());
-  if (allows_type(node, "string")) check_string(node, place);
+  if (allows_type(node, "string")) settle_string(node, place);
+  settle_bounds(node, place);
   settle_containers(node, place);
   return children_of(node, place);
+}
+
+void EnforcedSchema::check_siblings(const Pointer& place, const char* alone) const {
+  const OrderedJson& node = at(place);
+  for (const Keywords keywords : {kAlone, kOfScalars, kOfMembers, kOfContainers}) {
+    if (const char* other = first_of(node, keywords, alone)) refuse_sibling(place, other, alone);
+  }
+  if (!node.contains("type")) return;
+  const bool has_branches = std::string_view(alone).ends_with("Of");
+  for (const Pointer& each : has_branches ? children_of(node, place) : std::vector{place}) {
+    if (!keeps_to_type(node, at(resolve(each)))) refuse_sibling(place, "type", alone);
+  }
 }
 
 // Pydantic writes a tagged union as references, which xgrammar cannot tell apart. Once each
@@ -229,9 +292,14 @@ void EnforcedSchema::settle_tagged_union(const Pointer& place) {
   std::vector<Pointer> branches;
   std::set<std::string> values;
   for (size_t i = 0; i < at(place).at("oneOf").size(); ++i) {
-    const Pointer value =
-        branches.emplace_back(resolve(place / "oneOf" / i)) / "properties" / tag / "const";
-    if (!root_.contains(value) || !values.insert(at(value).dump()).second) return;
+    const Pointer field = branches.emplace_back(resolve(place / "oneOf" / i)) / "properties" / tag;
+    if (!root_.contains(field)) return;
+    const OrderedJson& own = at(resolve(field));
+    if (first_of(own, {"const", "enum"}) == nullptr) return;
+    for (const OrderedJson& value :
+         own.contains("const") ? OrderedJson::array({own.at("const")}) : own.at("enum")) {
+      if (!values.insert(value.dump()).second) return;
+    }
   }
   if (at(place).contains("anyOf")) return;
   for (const Pointer& branch : branches) root_.at(branch)["required"].push_back(tag);
@@ -245,8 +313,8 @@ std::string EnforcedSchema::ebnf(const Pointer& place) const {
   for (const Pointer& each : references_)
     whole["whole"].at(each)["$ref"] = "#/whole" + target_of(each).to_string();
   std::string text = xgrammar::Grammar::FromJSONSchema(whole.dump(), false).ToString();
-  // In a string of bounded length, xgrammar allows control characters that JSON does not.
-  boost::replace_all(text, R"([^\"\\\r\n])", R"([^\0-\x1f\"\\])");
+  // In a string of bounded length, xgrammar allows control characters, and no escapes.
+  boost::replace_all(text, R"([^\"\\\r\n])", R"(([^\0-\x1f\"\\] | "\\" [\"\\nrt]))");
   return with_long_escapes(text);
 }
 

@@ -28,6 +28,7 @@ class EnforcedSchema {
  private:
   Pointer target_of(const Pointer& place) const;
   std::vector<Pointer> check(const Pointer& place);
+  void check_siblings(const Pointer& place, const char* alone) const;
   void settle_tagged_union(const Pointer& place);
 
   OrderedJson root_;

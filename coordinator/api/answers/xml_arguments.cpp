@@ -145,6 +145,8 @@ void XmlArguments::step_in_value(std::string& json) {
   if (kind_ == ValueKind::text) {
     append_escaped(value, json);
     json += '"';
+  } else if (is_enforced_ && kind_ == ValueKind::json) {
+    json += value;
   } else {
     const std::optional<std::string> parsed = as_json(value);
     json += parsed && (kind_ == ValueKind::json || parsed == "null") ? *parsed : dump_json(value);

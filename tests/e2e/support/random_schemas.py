@@ -42,7 +42,8 @@ def random_regex(rng, depth=3):
     if depth == 0:
         return rng.choice([*"abc", "é", "[àb]", r"\.", "[^a-y]", r"\d"])
     parts = [random_regex(rng, rng.randrange(depth)) for _ in range(2)]
-    counts = ["", "?", "*", "+", "{2}", "{2,}", "{0,2}", "{1,200}"]
+    counts = ["", "?", "*", "+", "{2}", "{2,}", "{0,2}"]
+    counts += ["{1,130}"] if depth == 1 else []
     return "(" + rng.choice(["", "", "|"]).join(part + rng.choice(counts) for part in parts) + ")"
 
 
