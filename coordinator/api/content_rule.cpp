@@ -10,6 +10,14 @@ using KeyPath = std::vector<std::string>;
 
 constexpr const char* kAnyObject = R"({"type": "object"})";
 
+void check_rule_size(size_t bytes, const std::string& field) {
+  constexpr size_t kMostBytes = kMiB;
+  if (bytes <= kMostBytes) return;
+  throw InputError(fmt::format("'{}' has more than the limit of {} to enforce: shorten it", field,
+                               format_bytes(kMostBytes)),
+                   field);
+}
+
 class RuleReader {
  public:
   RuleReader(const RequestBody& body, OutputFormat& output) : body_(body), output_(output) {}
@@ -64,11 +72,13 @@ class RuleReader {
   // The output's keys come in the schema's order.
   void read_schema(const JsonField& field, const KeyPath& path) {
     if (field.is_string()) {
+      check_rule_size(field.string().size(), field.path());
       parse_json(field.string(), fmt::format("'{}'", field.path()));
       set(field, RuleKind::schema, field.string());
       return;
     }
     if (!field.raw().is_object()) field.reject_as_not("a JSON Schema");
+    check_rule_size(dump_json(field.raw()).size(), field.path());
     jinja::Value schema = body_.in_order();
     for (const std::string& key : path) schema = schema.member(key);
     set(field, RuleKind::schema, schema.to_json());
@@ -85,15 +95,11 @@ class RuleReader {
 };
 
 void check_grammar_size(const OutputFormat& output) {
-  constexpr int64_t kMostBytes = kMiB;
   if (!output.has_grammar()) return;
-  int64_t bytes = output.content ? std::ssize(output.content->text) : 0;
-  for (const auto& [name, schema] : output.tool_schemas) bytes += std::ssize(schema);
-  for (const std::string& name : output.tool_names) bytes += std::ssize(name);
-  if (bytes <= kMostBytes) return;
-  throw InputError(fmt::format("'{}' has more than the limit of {} to enforce: shorten it",
-                               output.grammar_field(), format_bytes(kMostBytes)),
-                   output.grammar_field());
+  size_t bytes = output.content ? output.content->text.size() : 0;
+  for (const auto& [name, schema] : output.tool_schemas) bytes += schema.size();
+  for (const std::string& name : output.tool_names) bytes += name.size();
+  check_rule_size(bytes, output.grammar_field());
 }
 
 }  // namespace

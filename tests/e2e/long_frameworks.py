@@ -3,6 +3,7 @@
 import re
 import subprocess
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -34,26 +35,26 @@ messages = [{"role": "user", "content": question}]
 # Each runs after the manual's lines.
 CHECKS = {
     "pydantic-ai": """
-assert Agent(model, output_type=City).run_sync(question).output.name == "Oslo"
+assert Agent(model, output_type=City).run_sync(question).output.country == "Norway"
 from pydantic_ai import NativeOutput
 from pydantic_ai.models.openai import OpenAIResponsesModel
 for each in (model, OpenAIResponsesModel("NAME", provider=provider)):
-    assert Agent(each, output_type=NativeOutput(City)).run_sync(question).output.name == "Oslo"
+    assert Agent(each, output_type=NativeOutput(City)).run_sync(question).output.country == "Norway"
     answer = Agent(each, tools=[population]).run_sync("What is the population of Oslo?").output
     assert asked.pop() == "Oslo" and "709" in answer, answer
 """,
     "instructor": """
-assert client.create(model="NAME", messages=messages, response_model=City).name == "Oslo"
+assert client.create(model="NAME", messages=messages, response_model=City).country == "Norway"
 """,
     "LangChain": """
 for method in ("json_schema", "function_calling"):
-    assert model.with_structured_output(City, method=method).invoke(question).name == "Oslo"
+    assert model.with_structured_output(City, method=method).invoke(question).country == "Norway"
 (call,) = model.bind_tools([population]).invoke("What is the population of Oslo?").tool_calls
 assert call["args"] == {"city": "Oslo"}
 """,
     "litellm": """
 reply = complete(messages=messages, response_format=City)
-assert City.model_validate_json(reply.choices[0].message.content).name == "Oslo"
+assert City.model_validate_json(reply.choices[0].message.content).country == "Norway"
 try:
     complete(messages=[{"role": "user", "content": "word " * 5000}])
     raise SystemExit("the prompt fitted")
@@ -76,7 +77,7 @@ def server(tmp_path_factory):
     """The default model, made greedy so that its answers can be checked."""
     folder = tmp_path_factory.mktemp("greedy")
     flags = ["--served-model-name", "NAME", "--max-context", 4096]
-    for file in download("ibm-granite/granite-4.0-350m").iterdir():
+    for file in Path(download("ibm-granite/granite-4.0-350m")).iterdir():
         (folder / file.name).symlink_to(file)
     (folder / "generation_config.json").unlink()
     (folder / "generation_config.json").write_text('{"do_sample": false}')

@@ -62,6 +62,24 @@ ALONE = {
 }
 
 
+SCHEMA = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(300_000)}}
+OF_AGENTS = {
+    "/v1/responses": {
+        "items": {"input": [USER] * 500_000},
+        "text": {"input": "x " * (LARGE // 2)},
+        "format": {"input": "x", "text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+    },
+    "/v1/messages": {
+        "blocks": {"messages": [USER | {"content": [{"type": "text", "text": "x"}] * 500_000}]},
+        "tools": {"messages": [USER], "tools": [{"name": "f", "input_schema": {}}] * 400_000},
+    },
+    COMPLETION: {
+        "schema": {"prompt": "x", "guided_json": SCHEMA},
+        "choices": {"prompt": "x", "guided_choice": ["choice"] * 2_000_000},
+    },
+}
+
+
 def cases():
     for route, start in STARTS.items():
         fields = MULTIPLYING | OF_ROUTE[route]
@@ -74,6 +92,9 @@ def cases():
             for name in group:
                 body |= (fields | ALONE[route])[name]
             yield f"{route} {' '.join(group)}", route, json.dumps(body)
+    for route, bodies in OF_AGENTS.items():
+        for name, body in bodies.items():
+            yield f"{route} {name}", route, json.dumps(body)
 
 
 class Bystander(threading.Thread):

@@ -180,7 +180,7 @@ def test_a_stall_with_every_rank_alive_ends_the_job(fault):
     assert "NCCL has stalled for 5 s" in result.stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 def test_a_gpu_that_hangs_in_a_fast_step_ends_the_job(probe_model):
     env = EMULATED | {"SFI_EMULATOR_FAULT": "endless-graph"}
     flags = ["--model", probe_model, "--mode", "sfi", "--peer-timeout", 1, "--temperature", 0]

@@ -62,7 +62,7 @@ def test_random_routers_when_every_expert_is_chosen(tmp_path):
     check_dense(model, PROMPT[:300], runs=[(2, device) for device in (None, *GPUS)])
 
 
-@pytest.mark.heavy
+@pytest.mark.long
 def test_random_routers_on_average(tmp_path):
     """One swap moves all later tokens, so it takes hundreds of them to make an average."""
     prompt, forced = PROMPT[:16], PROMPT[16:272]

@@ -16,6 +16,14 @@ void append_part(Json& joined, const std::string& text) {
 
 ChatBuilder::ChatBuilder(const RequestBody& body, const JsonField& items, const ServedModel& model)
     : body_(body), items_(items), model_(model) {
+  if (items.is_array() && std::ssize(items.raw()) > model.limits.max_messages) refuse_length();
+  // Parts of these never reach the prompt, so its limit does not bound them.
+  constexpr int64_t kMostBytes = 4 * kMiB;
+  for (const char* key : {"tools", "text"}) {
+    if (const auto field = body.fields.find(key);
+        field && std::ssize(dump_json(field->raw())) > kMostBytes)
+      field->reject(fmt::format("is over the limit of {}: shorten it", format_bytes(kMostBytes)));
+  }
   if (const auto variables = body.fields.find("chat_template_kwargs"))
     set("chat_template_kwargs", variables->raw());
 }
@@ -29,11 +37,13 @@ bool ChatBuilder::ends_with(const char* role) const {
   return !messages_.empty() && messages_.back().at("role") == role;
 }
 
+void ChatBuilder::refuse_length() const {
+  items_.reject(fmt::format("holds more than the limit of {} messages (--max-messages)",
+                            model_.limits.max_messages));
+}
+
 Json& ChatBuilder::add_message(const char* role) {
-  if (std::ssize(messages_) == model_.limits.max_messages) {
-    items_.reject(fmt::format("holds more than the limit of {} messages (--max-messages)",
-                              model_.limits.max_messages));
-  }
+  if (std::ssize(messages_) == model_.limits.max_messages) refuse_length();
   return messages_.emplace_back(Json{{"role", role}});
 }
 

@@ -35,6 +35,7 @@ class ChatBuilder {
   ChatPrompt render();
 
  private:
+  [[noreturn]] void refuse_length() const;
   bool ends_with(const char* role) const;
   Json& add_message(const char* role);
   Json& last_or_new(const char* role) {

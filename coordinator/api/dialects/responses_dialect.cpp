@@ -234,14 +234,6 @@ class Responses : public Dialect {
           include->element(i).reject("is not supported on this route: use /v1/chat/completions");
       }
     }
-    // The reply repeats these, and the prompt's limit does not bound them.
-    constexpr int64_t kMostRepeatedBytes = 4 * kMiB;
-    for (const char* key : {"tools", "text"}) {
-      if (const auto field = body.fields.find(key);
-          field && std::ssize(dump_json(field->raw())) > kMostRepeatedBytes)
-        field->reject(
-            fmt::format("is over the limit of {}: shorten it", format_bytes(kMostRepeatedBytes)));
-    }
     Request request = read_settings(body.fields, model);
     int32_t& max_tokens = request.settings.max_tokens;
     max_tokens = static_cast<int32_t>(std::min<int64_t>(
