@@ -28,7 +28,7 @@ std::string header_parameter(std::string_view header, std::string_view name) {
 std::string_view take_until(std::string_view& rest, std::string_view mark) {
   const void* found = ::memmem(rest.data(), rest.size(), mark.data(), mark.size());
   if (found == nullptr) refuse_form();
-  const std::string_view taken(rest.data(), static_cast<const char*>(found));
+  const std::string_view taken = rest.substr(0, static_cast<const char*>(found) - rest.data());
   rest.remove_prefix(taken.size() + mark.size());
   return taken;
 }

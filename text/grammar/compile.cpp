@@ -5,6 +5,7 @@
 
 #include "common/error.h"
 #include "common/utf8.h"
+#include "text/grammar/patterns.h"
 #include "text/grammar/schema.h"
 
 namespace sfi {

@@ -7,6 +7,7 @@
 
 #include "common/error.h"
 #include "common/utf8.h"
+#include "text/grammar/patterns.h"
 
 namespace sfi {
 namespace {
@@ -100,36 +101,10 @@ void settle_bounds(OrderedJson& node, const Pointer& place) {
     refuse_keyword(place, high, "leaves no range of six decimals: widen it, or use 'const'");
 }
 
-// xgrammar matches a whole string, which fits any pattern. But one that is anchored at one end is
-// plainly meant to allow more at the other.
-std::string with_open_end(const std::string& pattern) {
-  const bool has_start = pattern.starts_with('^');
-  const bool has_end = pattern.ends_with('$') && !pattern.ends_with("\\$");
-  if (has_start == has_end || pattern.find('|') < pattern.find('(')) return pattern;
-  return has_start ? pattern + ".*" : ".*" + pattern;
-}
-
-// xgrammar's own forms of these allow a 31st of February, leap seconds and leading zeros.
-std::optional<std::string> pattern_of_format(const OrderedJson& format) {
-  constexpr const char* kFourth = "(0[48]|[2468][048]|[13579][26])";
-  constexpr const char* kByte = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
-  constexpr const char* kMinute = R"(([01]\d|2[0-3]):[0-5]\d)";
-  const std::string date = fmt::format(
-      R"(((\d\d(0[1-9]|[1-9]\d)|(0[1-9]|[1-9]\d)00)-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|)"
-      R"((0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|(\d\d{0}|{0}00)-02-29))",
-      kFourth);
-  const std::string time = fmt::format(R"({0}:[0-5]\d(\.\d+)?(Z|[+-]{0}))", kMinute);
-  if (format == "date") return date;
-  if (format == "time") return time;
-  if (format == "date-time") return date + "T" + time;
-  if (format == "ipv4") return fmt::format(R"({0}\.{0}\.{0}\.{0})", kByte);
-  return std::nullopt;
-}
-
 // To JSON Schema a `format` is an annotation, so it gives way to the other rules. xgrammar keeps
 // quotes and control characters out of a match only if it can make the pattern into an automaton.
 void settle_string(OrderedJson& node, const Pointer& place) {
-  const OrderedJson format = node.value("format", OrderedJson());
+  const std::string format = node.value("format", "");
   if (first_of(node, {"pattern", "minLength", "maxLength"}) != nullptr) {
     node.erase("format");
   } else if (const std::optional<std::string> pattern = pattern_of_format(format)) {
@@ -203,18 +178,6 @@ std::vector<Pointer> children_of(const OrderedJson& node, const Pointer& place) 
 }
 
 }  // namespace
-
-std::string with_escapes(std::string_view pattern) {
-  std::string escaped;
-  while (!pattern.empty()) {
-    const Utf8Char c = first_char(pattern);
-    const auto code = static_cast<uint32_t>(c.code);
-    escaped += code >= 0x20 && code < 0x7f ? std::string(1, pattern.front())
-                                           : fmt::format("\\u{{{:x}}}", code);
-    pattern.remove_prefix(c.size);
-  }
-  return escaped;
-}
 
 EnforcedSchema::EnforcedSchema(OrderedJson root) : root_(std::move(root)) {
   std::set<std::string> seen;

@@ -7,9 +7,6 @@ namespace sfi {
 
 using OrderedJson = nlohmann::ordered_json;
 
-// The same regular expression in printable ASCII, which xgrammar can make into an automaton.
-std::string with_escapes(std::string_view pattern);
-
 // A JSON Schema that a grammar enforces in full. xgrammar skips some keywords silently, so they are
 // refused here, or rewritten where a narrower schema says the same.
 class EnforcedSchema {

@@ -12,11 +12,12 @@ class AllowedTypes {
  public:
   explicit AllowedTypes(const Json& root) : root_(root) {}
 
-  const Json& resolve(const Json& schema) {
-    if (!schema.contains("$ref") || ++num_visits_ > kMostVisits) return schema;
+  // Follows references for as long as they lead somewhere.
+  const Json* resolve(const Json* schema) {
     try {
-      return resolve(
-          root_.at(Json::json_pointer(schema.at("$ref").get<std::string>().erase(0, 1))));
+      while (schema->contains("$ref") && ++num_visits_ <= kMostVisits)
+        schema = &root_.at(Json::json_pointer(schema->at("$ref").get<std::string>().erase(0, 1)));
+      return schema;
     } catch (const Json::exception&) {
       return schema;
     }
@@ -35,7 +36,7 @@ class AllowedTypes {
   static constexpr int kMostVisits = 64;
 
   void add(const Json& given, bool is_top) {
-    const Json& schema = resolve(given);
+    const Json& schema = *resolve(&given);
     for (const char* keyword : {"pattern", "format", "minLength", "maxLength", "const", "oneOf"})
       is_ruled_ |= schema.contains(keyword);
     has_enum_ |= schema.contains("enum");
@@ -88,7 +89,7 @@ void append_escaped(std::string_view bytes, std::string& json) {
 
 ValueKinds value_kinds_of(const Json& schema, bool is_enforced) {
   ValueKinds kinds;
-  const Json& object = AllowedTypes(schema).resolve(schema);
+  const Json& object = *AllowedTypes(schema).resolve(&schema);
   if (!object.contains("properties")) return kinds;
   for (const auto& [name, given] : object.at("properties").items())
     kinds[name] = AllowedTypes(schema).kind_of(given, is_enforced);
