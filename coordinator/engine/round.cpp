@@ -98,6 +98,8 @@ void Engine::record(const GeneratedToken& token) {
            [&] { active.listener->on_prompt_scores(std::exchange(active.prompt_scores, {})); });
     if (active.ended) return;
   }
+  if (token.finish == Finish::dead_end)
+    log_warning("an answer is cut short: its grammar cannot go on, or is too slow to match");
   if (!active.wants_tokens || token.finish == Finish::dead_end) {
     outcome.ending = Ending::length;
     active.ended = true;

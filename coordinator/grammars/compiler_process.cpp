@@ -1,10 +1,12 @@
 #include "coordinator/grammars/compiler_process.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -41,6 +43,17 @@ void close_inherited() {
   for (const int descriptor : descriptors) {
     if (descriptor > STDERR_FILENO) ::close(descriptor);
   }
+}
+
+// Usual schemas take well under a second. After that, it runs only while a core is idle. Niceness
+// is not enough, since the kernels' threads yield their cores as they wait for each other.
+void step_back_later() {
+  std::signal(SIGPROF, [](int) {
+    const sched_param lowest{};
+    ::sched_setscheduler(0, SCHED_IDLE, &lowest);  // NOLINT(bugprone-signal-handler): a system call
+  });
+  const itimerval once{.it_value = {.tv_sec = 1}};
+  ::setitimer(ITIMER_PROF, &once, nullptr);
 }
 
 CompilerReply carry_out(const GrammarOrder& order) {
@@ -98,10 +111,9 @@ std::string converse(const FileDescriptor& channel, const std::string& input) tr
 }  // namespace
 
 int run_grammar_compiler() {
-  constexpr int kNiceness = 10;  // so that decoding keeps its cores
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   close_inherited();
-  ::setpriority(PRIO_PROCESS, 0, kNiceness);
+  step_back_later();
   const auto order = wire::decode<GrammarOrder>(read_descriptor(STDIN_FILENO, "the order", kGiB));
   set_limit(RLIMIT_CORE, 0);
   set_limit(RLIMIT_CPU, order.max_seconds);

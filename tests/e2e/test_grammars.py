@@ -114,8 +114,9 @@ def test_the_forms_that_schema_libraries_write(server, schema):
 def test_a_string_may_go_on_past_an_open_end_and_hold_escapes(server):
     body = body_for(0, n=8, guided_json=STRING | {"pattern": "^https?://"})
     assert any(len(json.loads(text)) > 8 for text in texts(server, body))
-    body = body_for(0, guided_json=STRING | {"maxLength": 3}, logit_bias=bias(100, "\\n"))
-    assert texts(server, body) == [r'"\n\n\n"']
+    body = body_for(0, guided_json=STRING | {"minLength": 1}, logit_bias=bias(100, "\\n"))
+    text = server.post("/v1/completions", **body | {"max_tokens": 9})["choices"][0]["text"]
+    assert text.endswith(r"\n\n\n")
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_a_string_may_go_on_past_an_open_end_and_hold_escapes(server):
     [
         'root ::= "a" root',
         'root ::= [xy] (((("a"{0,200}){0,200}){0,200}){0,200}){0,200} [b]{9999}',
-        'root ::= x "!"{9999}\nx ::= x x x | x x | [a-z]',
+        pytest.param('root ::= x "!"{9999}\nx ::= x x x | x x | [a-z]', marks=pytest.mark.long),
     ],
 )
 def test_a_grammar_without_end_or_of_great_ambiguity_holds_nothing_up(server, grammar):

@@ -54,9 +54,6 @@ void CheckDeadline() {
 namespace sfi {
 namespace {
 
-// A matcher may save up this much time, and earns some with each call.
-constexpr double kMostMatchSeconds = 0.1, kSecondsPerCall = 0.005;
-
 // xgrammar counts the bytes of a character, but also takes the overlong and other forms that UTF-8
 // forbids. A client would get those as several U+FFFD, which can break a length or a pattern.
 bool is_forbidden_pair(char first, char second) {
@@ -99,8 +96,7 @@ Grammar::Grammar(const std::string& compiled, const GrammarVocabulary& vocabular
 GrammarMatcher::GrammarMatcher(const Grammar& grammar)
     : matcher_(std::make_unique<xgrammar::GrammarMatcher>(*grammar.compiled_)),
       num_mask_words_(ceil_div(grammar.compiled_->GetTokenizerInfo().GetVocabSize(), 32)),
-      token_bytes_(&grammar.compiled_->GetTokenizerInfo().GetDecodedVocab()),
-      seconds_left_(kMostMatchSeconds) {}
+      token_bytes_(&grammar.compiled_->GetTokenizerInfo().GetDecodedVocab()) {}
 GrammarMatcher::GrammarMatcher(GrammarMatcher&&) noexcept = default;
 GrammarMatcher& GrammarMatcher::operator=(GrammarMatcher&&) noexcept = default;
 GrammarMatcher::~GrammarMatcher() = default;
@@ -108,7 +104,8 @@ GrammarMatcher::~GrammarMatcher() = default;
 bool GrammarMatcher::is_over() const { return seconds_left_ < 0 || matcher_->IsTerminated(); }
 
 auto GrammarMatcher::timed(const auto& work) {
-  deadline = thread_seconds() + std::min(seconds_left_ + kSecondsPerCall, kMostMatchSeconds);
+  constexpr double kEarnedPerCall = 0.1, kMostSaved = 1;
+  deadline = thread_seconds() + std::min(seconds_left_ + kEarnedPerCall, kMostSaved);
   decltype(work()) result{};
   try {
     result = work();

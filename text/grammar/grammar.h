@@ -41,8 +41,8 @@ class Grammar {
   std::shared_ptr<const xgrammar::CompiledGrammar> compiled_;
 };
 
-// Follows one output through a grammar. Other sequences wait for it, so if a very ambiguous grammar
-// uses up its allowance of time, it accepts no more.
+// Follows one output through a grammar. Other sequences wait for it, so once a very ambiguous
+// grammar has used up its allowance of time, it accepts no more.
 class GrammarMatcher {
  public:
   explicit GrammarMatcher(const Grammar& grammar);
@@ -70,7 +70,7 @@ class GrammarMatcher {
   int64_t num_mask_words_;
   const std::vector<std::string>* token_bytes_;
   std::vector<char> last_bytes_{0};  // of the last accepted token, and of each draft after it
-  double seconds_left_;              // below 0 for good once it has run out
+  double seconds_left_ = 1;          // negative once its allowance has run out
 };
 
 // The first warning that xgrammar gave on this thread since the last call, or nothing.

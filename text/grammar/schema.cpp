@@ -276,8 +276,10 @@ std::string EnforcedSchema::ebnf(const Pointer& place) const {
   for (const Pointer& each : references_)
     whole["whole"].at(each)["$ref"] = "#/whole" + target_of(each).to_string();
   std::string text = xgrammar::Grammar::FromJSONSchema(whole.dump(), false).ToString();
-  // In a string of bounded length, xgrammar allows control characters, and no escapes.
-  boost::replace_all(text, R"([^\"\\\r\n])", R"(([^\0-\x1f\"\\] | "\\" [\"\\nrt]))");
+  // In a string of bounded length, xgrammar allows control characters, and no escapes. Counting
+  // escapes would make each mask slow, so they come only past the minimum, if there is no maximum.
+  boost::replace_all(text, R"([^\"\\\r\n])", R"([^\0-\x1f\"\\])");
+  boost::replace_all(text, R"(, -1} "\"")", R"(, -1} ("\\" [\"\\nrt] [^\0-\x1f\"\\]*)* "\"")");
   return with_long_escapes(text);
 }
 
