@@ -13,6 +13,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
+from support.counts import metrics
 from support.cuda import needs_cuda
 from support.jobs import ended, job_when, submit, text_of
 from support.processes import EMULATED, Server, children, run, wait_until
@@ -305,6 +306,15 @@ def test_others_are_answered_while_a_slow_grammar_runs_into_its_limit(server):
         texts(server, known)
         assert not has_ended.is_set()
         assert all("--max-grammar-seconds" in message for message in messages)
+
+
+@pytest.mark.heavy
+def test_an_evicted_sequence_resumes_its_grammar(grammar_model):
+    body = body_for(0, prompt="x", guided_regex="([a-z]{9}-){130}", n=4)
+    sizes = ["--kv-device", "7M", "--kv-host", 0, "--kv-disk", 0, "--threads", 1]
+    with Server(grammar_model, *SMALL_SUPPORT, *sizes) as server:
+        assert all(re.fullmatch(body["guided_regex"], text) for text in texts(server, body))
+        assert metrics(server)["sfi_evictions_total",] > 0
 
 
 def test_a_job_keeps_its_grammar_across_a_crash(grammar_model, tmp_path):
