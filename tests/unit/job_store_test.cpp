@@ -1,6 +1,7 @@
 #include "coordinator/jobs/job_store.h"
 
 #include "coordinator/api/dialects/dialect.h"
+#include "coordinator/jobs/store_formats.h"
 #include "tests/support/checks.h"
 #include "tests/support/tiny_checkpoint.h"
 
@@ -81,8 +82,8 @@ TEST_F(Store, JobsOfAnotherModelWait) {
 
 TEST_F(Store, ALaterFormatOrADamagedFileIsRefusedAndLeftAlone) {
   open();
-  Database(state_.path() / "jobs.db").run("PRAGMA user_version = 4");
-  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format 4"));
+  Database(state_.path() / "jobs.db").run("PRAGMA user_version = 99");
+  EXPECT_THAT(refusal([&] { open(); }), HasSubstr("format 99"));
   const auto path = folder_.write("state/jobs.db", std::string(5000, 'x'));
   EXPECT_THAT(refusal([&] { open(); }), HasSubstr("move it away"));
   EXPECT_EQ(read_file(path, kMiB), std::string(5000, 'x'));
@@ -97,15 +98,16 @@ TEST_F(Store, SettingsOfFormat2KeepTheirMeaning) {
   old["body"]["logprobs"] = 3;
   old["body"].erase("top_logprobs");
   for (const char* later : {"follow", "memory", "recency"}) old["body"]["sfi"].erase(later);
-  {
-    JobStore store = open();
-    store.add({.id = "recent"}, stored, {});
-    store.add({.id = "old"}, {old.dump(), stored.tokens}, {});
-    store.add({.id = "damaged"}, stored, {});
-  }
-  Database(state_.path() / "jobs.db")
-      .run_script(
-          "UPDATE requests SET settings = '{' WHERE id = 'damaged'; PRAGMA user_version = 2");
+  Database database(state_.private_file("jobs.db"));
+  database.run_script(kSchema);
+  database.run_script(kUpgradeToFormat2);
+  const auto insert = [&](const char* id, const std::string& settings) {
+    database.run("INSERT INTO requests VALUES (?, ?, ?)",
+                 {id, settings, std::as_bytes(std::span(stored.tokens))});
+  };
+  insert("recent", stored.settings);
+  insert("old", old.dump());
+  insert("damaged", "{");
   JobStore store = open();
   EXPECT_EQ(store.request("recent").settings, stored.settings);
   request.settings.options.drop_last_steps();
