@@ -53,6 +53,7 @@ def as_format(schema):
 def valid_answer(server, schema, seed, mode):
     """Each token's id and log-probability."""
     body = body_for(seed, response_format=as_format(schema), echo=True, logprobs=0)
+    body["max_tokens"] = 7800
     reply = server.post("/v1/completions", **body, sfi={"mode": mode, "trace": True})
     (choice,) = reply["choices"]
     value = json.loads(choice["text"].removeprefix(PROMPT))
@@ -128,10 +129,13 @@ def test_a_string_may_go_on_past_an_open_end_and_hold_escapes(server):
         pytest.param('root ::= x "!"{9999}\nx ::= x x x | x x | [a-z]', marks=pytest.mark.long),
     ],
 )
-def test_a_grammar_without_end_or_of_great_ambiguity_holds_nothing_up(server, grammar):
+def test_an_endless_grammar_runs_to_the_limit_and_a_very_ambiguous_one_is_cut(server, grammar):
     body = body_for(0, guided_grammar=grammar, logit_bias=bias(100, "a"), max_tokens=2000)
-    response = server.client.post("/v1/completions", json=body, timeout=60)
-    assert response.status_code == 400 or response.json()["choices"][0]["finish_reason"] == "length"
+    response = server.client.post("/v1/completions", json=body)
+    if response.status_code != 400:
+        reply = response.json()
+        assert reply["choices"][0]["finish_reason"] == "length"
+        assert (reply["usage"]["completion_tokens"] == 2000) == (grammar == 'root ::= "a" root')
 
 
 @needs_cuda

@@ -127,7 +127,7 @@ def test_a_codex_turn_with_a_namespace_hits_the_cache(server):
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0].type",
         ),
-        ({"input": [{"type": "item_reference"}]}, "input[0].type"),
+        ({"input": [{"type": "computer_call"}]}, "input[0].type"),
         ({"tools": [{"type": "mcp"}]}, "tools[0].type"),
         ({"tools": [TOOLS[2] | {"tools": [TOOLS[2]]}]}, "tools[0].tools[0].type"),
         ({"tools": [ASK | {"strict": 1}]}, "tools[0].strict"),
