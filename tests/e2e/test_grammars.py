@@ -141,9 +141,12 @@ def test_an_endless_grammar_runs_to_the_limit_and_a_very_ambiguous_one_is_cut(se
 @needs_cuda
 @pytest.mark.heavy
 def test_the_emulated_gpu_obeys_a_schema(grammar_model):
+    schema = {"properties": {"key": STRING | {"pattern": "^[a-f]{6}$"}}, "required": ["key"]}
     with Server(grammar_model, *SMALL_SUPPORT, "--device", "cuda", env=EMULATED) as server:
         for mode in MODES:
-            valid_answer(server, random_schema(3), 3, mode)
+            body = body_for(0, prompt=PROMPT[:60], guided_json=schema, sfi={"mode": mode})
+            (text,) = texts(server, body)
+            jsonschema.validate(json.loads(text), schema)
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,8 @@ def bench(model, *flags, ranks=1):
     return json.loads(result.stdout)["rows"]
 
 
-@pytest.mark.parametrize(
-    "ranks", [pytest.param(1, marks=pytest.mark.heavy), pytest.param(2, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_sweep_holds_each_row_as_it_says(random_model, ranks):
     sweep = ["--kv-dtype", "bf16,int8", "--weight-dtype", "auto,int8", "--tier", "device,disk"]
     found = bench(random_model, "--context", 20480, "--mode", "dense", *sweep, ranks=ranks)
