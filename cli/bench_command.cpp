@@ -36,6 +36,7 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
     BenchReport report{.model = model.name,
                        .device = node.device().description(),
                        .num_ranks = job.size(),
+                       .group_size = node.mesh().split().group_size,
                        .checkpoint_context = model.checkpoint.config().max_context(),
                        .settings = settings.bench};
     report.settings.options = model.options;
@@ -49,7 +50,7 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
         client(engine, held);
       });
     };
-    report.rows = list_rows(bench, model.checkpoint.config(), job.size());
+    report.rows = list_rows(bench, model.checkpoint.config(), node.mesh());
     run_bench(noting_size, model.checkpoint, bench, report.rows);
     report.peak_memory_bytes = peak_resident_bytes();
     if (settings.times_kernels && last_held)

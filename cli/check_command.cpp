@@ -30,12 +30,19 @@ std::string describe_transports(const Job& job, bool is_gpu) {
                      is_gpu ? "control transport" : "direct transport", names->direct);
 }
 
-std::string describe_links(Device& device, Communicator& communicator) {
-  if (communicator.size() == 1) return "";
-  std::string text = "a layer's queries and partial results, by the bytes on each rank:\n";
-  for (const auto& [bytes, ring, direct] : time_links(device, communicator)) {
-    text += fmt::format("  {:>10}: {:.3f} ms round the ring, {:.3f} ms directly\n",
-                        format_bytes(bytes), ring * 1e3, direct * 1e3);
+std::string describe_links(Device& device, Links& links) {
+  std::string text;
+  if (links.ring.size() > 1) {
+    text += "a layer's queries and partial results, by the bytes on each rank:\n";
+    for (const auto& [bytes, ring, direct] : time_links(device, links.ring)) {
+      text += fmt::format("  {:>10}: {:.3f} ms round the ring, {:.3f} ms directly\n",
+                          format_bytes(bytes), ring * 1e3, direct * 1e3);
+    }
+  }
+  if (links.group.size() > 1) {
+    text += fmt::format("a reduction in a group of {}, by its bytes:\n", links.group.size());
+    for (const auto& [bytes, seconds] : time_reductions(device, links.group))
+      text += fmt::format("  {:>10}: {:.3f} ms\n", format_bytes(bytes), seconds * 1e3);
   }
   return text;
 }
@@ -44,15 +51,16 @@ std::string describe_links(Device& device, Communicator& communicator) {
 
 void check_command(Job& job, const NodeSettings& settings) {
   Node node(job, settings);
-  Communicator& communicator = node.connect();
+  const int group_size = settings.group_size.value_or(1);
+  const std::unique_ptr<Links> links = node.connect({group_size, group_size});
   std::map<std::string, Agreement> agreements;
+  // With two KV heads for each member, the members exchange their heads' scores too.
+  const HeadShape wide_heads{14 * group_size, 2 * group_size, 128};
   // Few kernels differ for int8, so its runs are shorter.
-  for (const CheckSize& size :
-       {CheckSize{{9, 3, 64}, 2, 300, true}, CheckSize{{14, 2, 128}, 2, 300},
-        CheckSize{{9, 3, 64, KvType::int8}, 2, 40, true, WeightType::int8},
-        CheckSize{{14, 2, 128, KvType::int8}}}) {
-    for (const auto& [kernel, found] :
-         check_kernels(node.device(), node.control(), communicator, size)) {
+  for (const CheckSize& size : {CheckSize{{9, 3, 64}, 2, 300, true}, CheckSize{wide_heads, 2, 300},
+                                CheckSize{{9, 3, 64, KvType::int8}, 2, 40, true, WeightType::int8},
+                                CheckSize{{14, 2, 128, KvType::int8}}}) {
+    for (const auto& [kernel, found] : check_kernels(node.checked_ranks(group_size), size)) {
       agreements[kernel].num_values += found.num_values;
       agreements[kernel].num_wrong += found.num_wrong;
     }
@@ -60,6 +68,10 @@ void check_command(Job& job, const NodeSettings& settings) {
 
   std::string report = fmt::format("rank {} on {}: {}\n  {:<30}ok\n", job.rank(), host_name(),
                                    node.device().description(), "ring and direct links");
+  if (group_size > 1) {
+    const int group = Mesh(job.hosts(), {group_size}).group_of(job.rank());
+    report += fmt::format("  {:<30}ok\n", fmt::format("reductions in group {}", group));
+  }
   report += describe_transports(job, node.has_gpu());
   for (const auto& [kernel, found] : agreements) {
     report += fmt::format("  {:<30}{}\n", kernel,
@@ -69,7 +81,7 @@ void check_command(Job& job, const NodeSettings& settings) {
   }
   node.control().agree([&] { report += describe_speeds(node.device()); });
   std::vector<std::string> texts = node.control().all_gather(report);
-  texts.push_back(describe_links(node.device(), communicator));
+  texts.push_back(describe_links(node.device(), *links));
   for (const std::string& text : texts) {
     if (node.is_first()) std::fputs(text.c_str(), stdout);
   }

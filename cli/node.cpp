@@ -11,11 +11,10 @@
 #include "common/machine.h"
 #include "common/text_file.h"
 #include "coordinator/engine/chunk_sizes.h"
+#include "coordinator/engine/default_split.h"
 #include "coordinator/engine/kv_budget.h"
 #include "coordinator/engine/run_rank.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kvstore/kv_identity.h"
-#include "measure/check/check.h"
 #include "measure/instruments.h"
 #include "model/hub.h"
 #include "model/outline.h"
@@ -28,7 +27,10 @@ Node::Node(Job& job, NodeSettings settings)
       control_(job, Seconds(settings_.peer_timeout)),
       share_(wire::all_gather(control_, Placement{host_name(), allowed_cpus()}), job.rank()) {
   require_same_flags(control_.assembly(), settings_);
-  control_.agree([&] { check_options(settings_.options); });
+  control_.agree([&] {
+    check_options(settings_.options);
+    check_group_size(job.size(), settings_.group_size.value_or(1));
+  });
   on_first_rank([&] {
     if (settings_.trace_file)
       settings_.engine.trace = std::make_shared<TraceFile>(*settings_.trace_file, job.size());
@@ -86,23 +88,33 @@ void Node::open_gpu(const std::vector<std::string>& uuids) {
   });
 }
 
-Communicator& Node::connect() {
-  if (communicator_) return *communicator_;
-  communicator_ = std::make_unique<Communicator>(
-      *device_, control_,
-      cuda_ ? open_nccl(*cuda_, job_, *device_, control_) : job_.open_tensors(*device_, control_));
-  control_.agree([&] { communicator_->verify(); });
-  return *communicator_;
+std::unique_ptr<Links> Node::connect(const Split& split) {
+  const bool is_new = !transport_;
+  if (is_new) {
+    transport_ = cuda_ ? open_nccl(*cuda_, *device_, control_, split.group_size)
+                       : job_.open_tensors(*device_, control_);
+    Communicator all_ranks(*device_, control_, transport_);
+    control_.agree([&] { all_ranks.verify(); });
+  }
+  auto links = std::make_unique<Links>(*device_, job_, control_, transport_, split);
+  if (is_new && !split.is_whole()) control_.agree([&] { links->group.verify(); });
+  return links;
+}
+
+CheckedRanks Node::checked_ranks(int group_size) {
+  return {*device_, control_, group_size, [this](const Split& split) { return connect(split); }};
 }
 
 void Node::check_device() {
   const HeadShape& own = checkpoint_->config().heads;
-  const int num_kv_heads = std::min(own.num_kv_heads, kExclusivityMinHeads);
+  const Split& split = mesh_.split();
+  const int num_kv_heads =
+      split.is_whole() ? std::min(own.num_kv_heads, kExclusivityMinHeads) : split.head_parts;
   const bool has_experts = checkpoint_->config().experts() != nullptr;
   const bool all_rotate = std::ranges::all_of(
       checkpoint_->config().layers, [](const LayerSpec& layer) { return layer.attention.rotates; });
   const auto agreements = check_kernels(
-      *device_, control_, connect(),
+      checked_ranks(split.group_size),
       {.heads = {num_kv_heads * own.group_size(), num_kv_heads, own.head_dim, own.kv_type},
        .num_layers = has_experts || !all_rotate ? 2 : 1,
        .has_experts = has_experts,
@@ -148,9 +160,12 @@ const ServedModel& Node::load_model() {
     take_checkpoint(
         std::make_unique<Checkpoint>(folder, settings_.rope_scaling, settings_.kv_type));
   });
+  if (control_.size() > 1) require_same_checkpoint(control_.assembly(), folder, *checkpoint_);
+  form_groups();
   if (control_.size() > 1) {
-    require_same_checkpoint(control_.assembly(), folder, *checkpoint_,
-                            identify({checkpoint_->config(), checkpoint_->weights()}));
+    const HeldModel model = held_->hold(settings_.storage());
+    require_same_weights(control_.assembly(), mesh_, control_.rank(), *checkpoint_, model.weights,
+                         held_->identify_share(model));
   }
   if (settings_.chats) on_first_rank([&] { load_chat_template(folder); });
   const std::string& reason = checkpoint_->config().max_context_reason;
@@ -163,8 +178,10 @@ const ServedModel& Node::make_random_model() {
     const ModelOutline outline =
         ModelOutline::load(resolve_config(settings_.model, HubSettings::from_environment()),
                            settings_.rope_scaling, settings_.kv_type);
-    take_checkpoint(random_checkpoint_.emplace(outline.config, cuda_.has_value()).open());
+    const bool is_copied = cuda_ || settings_.group_size > 1;
+    take_checkpoint(random_checkpoint_.emplace(outline.config, is_copied).open());
   });
+  form_groups();
   return *model_;
 }
 
@@ -177,11 +194,39 @@ void Node::take_checkpoint(std::unique_ptr<Checkpoint> checkpoint) {
                   settings_.options, choose_max_context(), settings_.limits});
 }
 
-Digest Node::identify(const HeldModel& model) {
-  const auto [entry, is_new] =
-      identities_.try_emplace({model.config.heads.kv_type, &model.weights});
-  if (is_new) entry->second = kv_identity(model.config, model.weights, share_.own_cpus());
-  return entry->second;
+// A CPU can run weights that do not fit, by reading them from the disk again and again.
+void Node::form_groups() {
+  const ModelOutline model{checkpoint_->config(),
+                           settings_.weight_type == WeightType::int8
+                               ? DType::int8
+                               : checkpoint_->weights().at(Role::query, 0).values.type};
+  Split split;
+  if (settings_.group_size) {
+    control_.agree(
+        [&] { split = Split::required(model.config, control_.size(), *settings_.group_size); });
+  } else {
+    RankRoom own{available_memory_bytes() / share_.num_local_ranks, share_.num_local_ranks};
+    control_.agree([&] {
+      if (cuda_) own = {device_->spare_bytes(0).value()};
+    });
+    const std::optional<int64_t> kv_bytes =
+        wire::all_gather(control_, settings_.tiers.sizes.device).front();
+    const SplitChoice choice =
+        choose_split(model, control_.size(), wire::all_gather(control_, own), kv_bytes);
+    if (!choice.fits && cuda_) refuse("{}", choice.reason);
+    split = choice.split;
+    if (is_first() && !choice.fits) log_warning("{}", choice.reason);
+    if (is_first() && choice.fits && control_.size() > 1)
+      log_info("chose --tensor-parallel {}, since {}", split.group_size, choice.reason);
+  }
+  mesh_ = Mesh(control_.hosts(), split);
+  if (const int count = mesh_.count_spread_groups(control_.hosts()); count > 0 && is_first()) {
+    log_warning(
+        "{} group(s) span hosts, so their fast steps use the network: start a multiple of {} ranks "
+        "on each host, if the weights allow it",
+        count, split.group_size);
+  }
+  held_.emplace(control_, mesh_, *checkpoint_, settings_.threads.value_or(share_.own_cpus()));
 }
 
 void Node::load_chat_template(const std::filesystem::path& folder) {
@@ -229,22 +274,17 @@ void Node::open_kv_folder(Keeping keeping) { open_kv_folder(default_kv_folder(),
 
 void Node::log_budget(const HeldModel& model, const ByTier& pages) const {
   const ModelConfig& config = model.config;
-  log_info("{} ({}, {} layers, {} of weights) on {} rank(s): {}", settings_.model,
-           config.model_type, config.num_layers(), format_bytes(model.weights.total_bytes()),
-           control_.size(), device_->description());
+  log_info("{} ({}, {} layers, {} of weights{}) on {}: {}", settings_.model, config.model_type,
+           config.num_layers(), format_bytes(model.weights.total_bytes()),
+           model.split.is_whole() ? "" : " on each rank",
+           describe_layout(control_.size(), model.split.group_size), device_->description());
+  if (model.split.num_sharers() > 1) {
+    log_info("each {} KV head(s) go to {} ranks of a group, which divide their tokens",
+             config.heads.num_kv_heads, model.split.num_sharers());
+  }
   for (const std::string& line :
-       KvBudget(config, control_.size(), pages, settings_.options).lines())
+       KvBudget(config, mesh_.ring_size(), pages, settings_.options).lines())
     log_info("{}", line);
-}
-
-HeldModel Node::hold(const Storage& storage) {
-  ModelConfig config = checkpoint_->config();
-  const bool is_int8 = storage.weights == WeightType::int8;
-  control_.agree([&] {
-    config.heads = with_kv_type(config.heads, storage.kv);
-    if (is_int8 && !int8_weights_) int8_weights_ = checkpoint_->quantized(count_threads());
-  });
-  return {config, is_int8 ? int8_weights_->weights() : checkpoint_->weights()};
 }
 
 void Node::run(int64_t max_context, const std::function<void(Engine&)>& client) {
@@ -282,20 +322,21 @@ void Node::run_many(int64_t max_context, const std::function<void(const RunEngin
 void Node::run(int64_t max_context, const Storage& storage, bool measures,
                const std::function<void(Engine&, const HeldModel&)>& client) {
   if (kv_folder_) kv_folder_->close();  // an earlier run's pages must count as stored
-  const HeldModel model = hold(storage);
+  const HeldModel model = held_->hold(storage);
   const ModelConfig& config = model.config;
-  Communicator& communicator = connect();
+  const std::unique_ptr<Links> links = connect(model.split);
   EngineSettings engine = settings_.engine;
   engine.max_context = max_context;
   // Caps the default tier sizes: a full context for each running sequence, twice for working sets.
   const int64_t most_useful = engine.scheduler.max_running * 2 * ceil_div(max_context, kPageTokens);
   RankTiers tiers =
       choose_tiers({control_, *device_, model, share_, kv_folder_}, storage.sizes, most_useful);
-  if (storage.sizes.disk != 0 && kv_folder_ && !kv_folder_->is_temporary())
-    tiers.own.disk.model = identify(model);
-  engine.fit_to(config, model.weights, control_.size(), tiers.least);
+  const bool keeps_pages = storage.sizes.disk != 0 && kv_folder_ && !kv_folder_->is_temporary();
+  if (std::ranges::max(wire::all_gather(control_, int{keeps_pages})) != 0)
+    tiers.own.disk.model = held_->identify_pages(model);
+  engine.fit_to(config, model.weights, control_.size(), tiers.least, model.split);
   engine.scheduler.max_chunk_rows =
-      settings_.max_chunk_rows.value_or(default_chunk_rows(cuda_.has_value(), control_.size()));
+      settings_.max_chunk_rows.value_or(default_chunk_rows(cuda_.has_value(), mesh_.ring_size()));
   if (!settings_.max_chunk_rows) engine.scheduler.streamed_chunk_factor = kStreamedChunkFactor;
 
   const Vocabulary vocabulary = Vocabulary::of(*checkpoint_);
@@ -304,8 +345,8 @@ void Node::run(int64_t max_context, const Storage& storage, bool measures,
   std::string attention_note;
   control_.agree([&] {
     attention_note = device_->prepare_attention(config.heads);
-    worker = std::make_unique<Worker>(WorkerParts{*device_, control_, communicator, config,
-                                                  model.weights, vocabulary, tiers.own,
+    worker = std::make_unique<Worker>(WorkerParts{*device_, control_, *links, config, model.weights,
+                                                  vocabulary, tiers.own,
                                                   measures ? &instruments : nullptr});
   });
   if (is_first() && std::ranges::find(logged_, storage) == logged_.end()) {
@@ -313,6 +354,7 @@ void Node::run(int64_t max_context, const Storage& storage, bool measures,
     log_budget(model, tiers.least);
     if (!attention_note.empty()) log_info("{}", attention_note);
   }
+  if (cuda_ && !measures) held_->let_go();
   run_rank(*worker, control_, engine, [&](Engine& running) { client(running, model); });
 }
 

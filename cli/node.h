@@ -1,16 +1,17 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "cli/held_models.h"
 #include "cli/last_resort.h"
 #include "cli/resources.h"
 #include "cli/tiers.h"
 #include "coordinator/api/routes/routes.h"
 #include "kernels/cuda_loader.h"
+#include "measure/check/check.h"
 #include "measure/random_checkpoint.h"
 
 namespace sfi {
@@ -29,6 +30,7 @@ struct NodeSettings {
   std::optional<std::string> trace_file;
   std::optional<int64_t> max_context;
   std::string device = "auto";
+  std::optional<int> group_size;
   std::optional<int> threads;
   TierSettings tiers;
   double peer_timeout = 60;
@@ -53,8 +55,12 @@ class Node {
   // Runs `step` on rank 0 while the others wait.
   void on_first_rank(const std::function<void()>& step);
 
-  // The first call opens and tests the links between the ranks' devices. Later calls reuse them.
-  Communicator& connect();
+  // Valid once there is a model.
+  const Mesh& mesh() const { return mesh_; }
+  // The first call opens and tests the transport between the ranks' devices. Later calls reuse it,
+  // and must be for groups of the same size.
+  std::unique_ptr<Links> connect(const Split& split);
+  CheckedRanks checked_ranks(int group_size);
   // A short form of `sfi check`, with heads like the model's.
   void check_device();
 
@@ -82,11 +88,10 @@ class Node {
   int count_threads() const;
 
   void take_checkpoint(std::unique_ptr<Checkpoint> checkpoint);
-  Digest identify(const HeldModel& model);
+  void form_groups();
   void load_chat_template(const std::filesystem::path& folder);
   int64_t choose_max_context() const;
   void log_budget(const HeldModel& model, const ByTier& pages) const;
-  HeldModel hold(const Storage& storage);
   void run(int64_t max_context, const Storage& storage, bool measures,
            const std::function<void(Engine&, const HeldModel&)>& client);
 
@@ -97,12 +102,12 @@ class Node {
   HostShare share_;
   std::optional<CudaLibrary> cuda_;  // if the device is a GPU
   std::unique_ptr<Device> device_;
-  std::unique_ptr<Communicator> communicator_;
+  std::shared_ptr<TensorTransport> transport_;
+  Mesh mesh_{control_.hosts()};
   std::optional<RandomCheckpoint> random_checkpoint_;
   std::unique_ptr<Checkpoint> checkpoint_;
   std::unique_ptr<ServedModel> model_;
-  std::optional<Int8Weights> int8_weights_;
-  std::map<std::pair<KvType, const HostWeights*>, Digest> identities_;
+  std::optional<HeldModels> held_;
   std::vector<Storage> logged_;
   std::shared_ptr<KvFolder> kv_folder_;  // null if this rank has no folder for pages
 };

@@ -13,7 +13,8 @@ void plan_command(const PlanSettings& settings) {
   SizingQuestion question{.hardware = hardware,
                           .work = settings.work,
                           .kv = settings.kv,
-                          .num_ranks = settings.num_ranks};
+                          .num_ranks = settings.num_ranks,
+                          .group_size = settings.group_size};
   question.model =
       ModelOutline::load(resolve_config(settings.model, HubSettings::from_environment()),
                          settings.rope_scaling, settings.kv_type);

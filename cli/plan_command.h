@@ -19,6 +19,7 @@ struct PlanSettings {
   KvSizes kv;
   HardwareChoice hardware;
   int num_ranks = 1;
+  std::optional<int> group_size;
   std::optional<int64_t> context;
   std::optional<int32_t> gap;
   Workload work;  // but for the two above

@@ -9,8 +9,13 @@ namespace sfi {
 // Of the flags that every rank acts on. Paths, sizes and threads may differ from host to host.
 void require_same_flags(const Assembly& ranks, const NodeSettings& settings);
 
-// `identity` is the kv_identity of the checkpoint in `folder`.
+// Of its settings and its tokenizer.
 void require_same_checkpoint(const Assembly& ranks, const std::filesystem::path& folder,
-                             const Checkpoint& checkpoint, const Digest& identity);
+                             const Checkpoint& checkpoint);
+
+// `own` is this rank's share of the checkpoint, and `identity` is its kv_identity.
+void require_same_weights(const Assembly& ranks, const Mesh& mesh, int rank,
+                          const Checkpoint& checkpoint, const HostWeights& own,
+                          const Digest& identity);
 
 }  // namespace sfi

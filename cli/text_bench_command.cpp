@@ -40,8 +40,9 @@ void text_bench_command(Job& job, const BenchCommandSettings& settings) {
   });
   node.open_kv_folder(settings.node.tiers.folder ? Keeping::kept : Keeping::temporary);
   node.run_many(model.max_context, [&](const RunEngine& run_engine) {
-    TextReport report{model.name, node.device().description(), job.size(), 0,
-                      text_settings_of(settings)};
+    TextReport report{model.name, node.device().description(),
+                      job.size(), node.mesh().split().group_size,
+                      0,          text_settings_of(settings)};
     const auto run = [&](const Storage& storage, const BenchDocument& document) {
       run_engine(storage, [&](Engine& engine, const HeldModel& held) {
         for (int trial = 0; trial < 3 && report.runs.empty(); ++trial)

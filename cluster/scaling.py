@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", required=True, help="a checkpoint's folder or Hugging Face id")
     add("--ranks", type=numbers, default=[1, 2, 4, 8], help="counts, separated by commas")
+    add("--tensor-parallel", type=numbers, default=[1], help="sizes of a group, by commas")
     add("--context", type=int, default=131072, help="for strong scaling; 0 leaves it out")
     add("--context-per-rank", type=int, default=32768, help="for weak scaling; 0 leaves it out")
     add("--prefill", action="store_true", help="also time a real prefill of each context")
@@ -56,6 +57,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--launcher must be mpirun, srun, or a command with {ranks} in it")
     if args.context <= 0 and args.context_per_rank <= 0:
         parser.error("--context and --context-per-rank are both 0, which leaves nothing to run")
+    args.layouts = [(n, size) for n in args.ranks for size in args.tensor_parallel if n % size == 0]
+    if not args.layouts:
+        parser.error("no size in --tensor-parallel divides a count in --ranks")
     return args
 
 
@@ -72,16 +76,24 @@ def run_json(command: list[Any]) -> Json:
     return report
 
 
-def measure(args: argparse.Namespace, ranks: int, context: int) -> list[Json]:
+def measure(args: argparse.Namespace, ranks: int, group_size: int, context: int) -> list[Json]:
     launcher = LAUNCHERS.get(args.launcher, args.launcher)
     launch = [word.replace("{ranks}", str(ranks)) for word in shlex.split(launcher)]
     shared = ["--model", args.model, "--context", context, "--json"]
-    shared += ["--budget", args.budget, "--kv-dtype", args.kv_dtype]
+    shared += [
+        "--budget",
+        args.budget,
+        "--kv-dtype",
+        args.kv_dtype,
+        "--tensor-parallel",
+        group_size,
+    ]
     is_timed = args.timed_ranks is None or ranks <= args.timed_ranks
     prefill = ["--prefill", context if args.prefill and is_timed else 0]
     bench = run_json([*launch, args.sfi, "bench", *shared, *prefill, "--phases", *args.bench_flags])
     planned = run_json([args.sfi, "plan", *shared, "--ranks", ranks])["slow_step_ring_bytes"]
-    return [summarise(row, planned) | {"ranks": ranks, "timed": is_timed} for row in bench["rows"]]
+    layout = {"ranks": ranks, "tensor_parallel": group_size, "timed": is_timed}
+    return [summarise(row, planned) | layout for row in bench["rows"]]
 
 
 def summarise(row: Json, planned: Json) -> Json:
@@ -108,6 +120,7 @@ def label(row: Json) -> str:
     parts = ["prefill" if row["work"] == "prefill" else f"{row['mode']}, batch {row['batch']}"]
     parts += ["int8 weights"] if row["weight_dtype"] == "int8" else []
     parts += [f"{row['tier']} tier"] if row["tier"] != "device" else []
+    parts += [f"groups of {row['tensor_parallel']}"] if row["tensor_parallel"] > 1 else []
     return ", ".join(parts)
 
 
@@ -152,12 +165,12 @@ def draw(results: dict[str, list[Json]], path: Path) -> None:
             left = [sum(pair) for pair in zip(left, shares, strict=True)]
         split.set(title="where the ranks' time goes", xlabel="%")
 
-        counted = [row for row in rows if "ring_bytes_planned" in row and row["ranks"] > 1]
-        for mode in dict.fromkeys(row["mode"] for row in counted):
-            own = [row for row in counted if row["mode"] == mode]
+        counted = [row for row in rows if row.get("ring_bytes_planned", 0) > 0]
+        for series in dict.fromkeys(map(label, counted)):
+            own = [row for row in counted if label(row) == series]
             for source, style in (("planned", "-"), ("measured", "ko")):
                 values = [row[f"ring_bytes_{source}"] / 1e6 for row in own]
-                name = f"{mode}, {source}"
+                name = f"{series}, {source}"
                 traffic.semilogy([str(row["ranks"]) for row in own], values, style, label=name)
         traffic.set(title="ring traffic of a slow step", xlabel="ranks", ylabel="MB, all ranks")
         for axes in (speed, split, traffic):
@@ -170,11 +183,11 @@ def main() -> None:
     args = parse_arguments()
     args.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, list[Json]] = {}
-    for ranks in args.ranks:
+    for ranks, group_size in args.layouts:
         for kind, context in (("strong", args.context), ("weak", ranks * args.context_per_rank)):
             if context <= 0:
                 continue
-            rows = measure(args, ranks, context)
+            rows = measure(args, ranks, group_size, context)
             print("\n".join(describe(kind, row) for row in rows), flush=True)
             results.setdefault(kind, []).extend(rows)
             # After every run, so that a later failure loses none.

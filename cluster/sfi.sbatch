@@ -18,6 +18,12 @@ set -euo pipefail
 readonly bad_input=2
 (($# > 0)) || set -- serve
 
+if [[ " $* " =~ \ --tensor-parallel[=\ ]([1-9][0-9]{0,3})\  ]] && ((${SLURM_NTASKS:-0} % BASH_REMATCH[1] != 0)); then
+  echo "sfi.sbatch: error: groups of ${BASH_REMATCH[1]} do not divide the job's $SLURM_NTASKS task(s):" \
+    "give sbatch --ntasks-per-node ${BASH_REMATCH[1]}, or a multiple of it" >&2
+  exit "$bad_input"
+fi
+
 ending=false
 requeue() {
   echo "sfi.sbatch: $1: going back to the queue" >&2

@@ -32,8 +32,12 @@ LinkRoute route_for(int num_ranks, int64_t block_bytes) {
 }
 
 Communicator::Communicator(Device& device, ControlChannel& control,
-                           std::unique_ptr<TensorTransport> transport)
-    : device_(device), control_(control), transport_(std::move(transport)), incoming_(device) {
+                           std::shared_ptr<TensorTransport> transport, const Split& split)
+    : device_(device),
+      ring_(Mesh(control.hosts(), split).ring_of(control.rank())),
+      index_(static_cast<int>(std::ranges::find(ring_, control.rank()) - ring_.begin())),
+      transport_(std::move(transport)),
+      incoming_(device) {
   tuning_ = std::ranges::min(wire::all_gather(control, device.tuning()), {},
                              &DeviceTuning::evidence_bytes_per_pass);
 }
@@ -42,7 +46,8 @@ void Communicator::pass(ConstDeviceBytes to_next, DeviceBytes from_previous) {
   if (to_next.empty() && from_previous.empty()) return;
   traffic_.ring_bytes += to_next.size();
   traffic_.num_messages += int{!to_next.empty()};
-  transport_->pass(to_next, from_previous);
+  transport_->pass({ring_[before(rank(), size() - 1)], ring_[before(rank(), 1)]}, to_next,
+                   from_previous);
 }
 
 void Communicator::transfer(std::span<const Transfer> sends, std::span<const Transfer> receives,
@@ -50,7 +55,12 @@ void Communicator::transfer(std::span<const Transfer> sends, std::span<const Tra
   if (sends.empty() && receives.empty()) return;
   for (const Transfer& send : sends) num_bytes += send.bytes.size();
   traffic_.num_messages += std::ssize(sends);
-  transport_->exchange(sends, receives);
+  const auto to_job_ranks = [&](std::span<const Transfer> transfers) {
+    std::vector<Transfer> all(transfers.begin(), transfers.end());
+    for (Transfer& each : all) each.peer = ring_[each.peer];
+    return all;
+  };
+  transport_->exchange(to_job_ranks(sends), to_job_ranks(receives));
 }
 
 void Communicator::all_gather_bytes(DeviceBytes buffer, const Blocks& blocks,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/control_channel.h"
+#include "comm/mesh.h"
 #include "comm/transport.h"
 #include "kernels/device_array.h"
 
@@ -58,14 +59,16 @@ enum class LinkRoute : uint8_t { ring, direct };
 
 LinkRoute route_for(int num_ranks, int64_t block_bytes);
 
-// Collective operations on tensors. All ranks must call them in the same order, with the same
-// blocks. They are queued like device operations. Only the worker's thread may call them.
+// Collective operations on tensors, within this rank's ring: a "rank" here is a ring index (see
+// Mesh). All ranks must call them in the same order, with the same blocks. They are queued like
+// device operations. Only the worker's thread may call them.
 class Communicator {
  public:
-  Communicator(Device& device, ControlChannel& control, std::unique_ptr<TensorTransport> transport);
+  Communicator(Device& device, ControlChannel& control, std::shared_ptr<TensorTransport> transport,
+               const Split& split = {});
 
-  int rank() const { return control_.rank(); }
-  int size() const { return control_.size(); }
+  int rank() const { return index_; }
+  int size() const { return static_cast<int>(ring_.size()); }
   const Traffic& traffic() const { return traffic_; }
   // That of the smallest device. All ranks must divide a step alike, or their exchanges would
   // differ.
@@ -113,8 +116,9 @@ class Communicator {
   void merge_directly(const HeadShape& heads, DeviceSpan<float> partials, const Blocks& blocks);
 
   Device& device_;
-  ControlChannel& control_;
-  std::unique_ptr<TensorTransport> transport_;
+  std::vector<int> ring_;  // the job's ranks, by ring index
+  int index_;
+  std::shared_ptr<TensorTransport> transport_;
   DeviceArray<float> incoming_;
   Traffic traffic_;
   DeviceTuning tuning_;

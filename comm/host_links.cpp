@@ -22,9 +22,9 @@ class HostTensors : public TensorTransport {
   HostTensors(HostLinks& links, Device& device, const ControlChannel& control)
       : links_(links), device_(device), control_(control) {}
 
-  void pass(ConstDeviceBytes to_next, DeviceBytes from_previous) override {
+  void pass(Neighbours ranks, ConstDeviceBytes to_next, DeviceBytes from_previous) override {
     device_.synchronize();
-    links_.pass(to_next, from_previous, control_);
+    links_.pass(ranks, to_next, from_previous, control_);
   }
 
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
@@ -40,10 +40,8 @@ class HostTensors : public TensorTransport {
 
 }  // namespace
 
-void HostLinks::pass(ConstDeviceBytes to_next, DeviceBytes from_previous,
+void HostLinks::pass(Neighbours ranks, ConstDeviceBytes to_next, DeviceBytes from_previous,
                      const ControlChannel& control) {
-  const int next = (control.rank() + 1) % control.size();
-  const int previous = (control.rank() + control.size() - 1) % control.size();
   const auto count = [](int64_t left) {
     return static_cast<int>(std::min(left, kMaxMessageBytes));
   };
@@ -51,12 +49,12 @@ void HostLinks::pass(ConstDeviceBytes to_next, DeviceBytes from_previous,
   finished_at_.reset();
   std::vector<MPI_Request> requests;
   for (int64_t at = 0; at < from_previous.size(); at += kMaxMessageBytes) {
-    MPI_Irecv(from_previous.address() + at, count(from_previous.size() - at), MPI_BYTE, previous,
-              kRingTag, ring_, &requests.emplace_back());
+    MPI_Irecv(from_previous.address() + at, count(from_previous.size() - at), MPI_BYTE,
+              ranks.previous, kRingTag, ring_, &requests.emplace_back());
   }
   for (int64_t at = 0; at < to_next.size(); at += kMaxMessageBytes) {
-    MPI_Isend(to_next.address() + at, count(to_next.size() - at), MPI_BYTE, next, kRingTag, ring_,
-              &requests.emplace_back());
+    MPI_Isend(to_next.address() + at, count(to_next.size() - at), MPI_BYTE, ranks.next, kRingTag,
+              ring_, &requests.emplace_back());
   }
   wait_until(control, [&] {
     int done = 0;

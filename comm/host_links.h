@@ -18,7 +18,8 @@ class HostLinks {
   // `direct` outlives it.
   HostLinks(MPI_Comm ring, UcxWorker& direct) : ring_(ring), direct_(direct) {}
 
-  void pass(ConstDeviceBytes to_next, DeviceBytes from_previous, const ControlChannel& control);
+  void pass(Neighbours ranks, ConstDeviceBytes to_next, DeviceBytes from_previous,
+            const ControlChannel& control);
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
                 const ControlChannel& control);
 

@@ -71,8 +71,8 @@ class InProcessTensors : public TensorTransport {
   InProcessTensors(Inboxes& inboxes, Device& device, const ControlChannel& control)
       : inboxes_(inboxes), device_(device), control_(control), own_(inboxes[control.rank()]) {}
 
-  void pass(ConstDeviceBytes to_next, DeviceBytes from_previous) override {
-    Inbox& next = inboxes_[(control_.rank() + 1) % control_.size()];
+  void pass(Neighbours ranks, ConstDeviceBytes to_next, DeviceBytes from_previous) override {
+    Inbox& next = inboxes_[ranks.next];
     put(to_next, next, next.ring);
     take(own_.ring, from_previous);
   }

@@ -1,10 +1,12 @@
-// The ring and direct messages between GPUs. It is part of the CUDA back end's library.
+// The ring, direct messages and a group's reductions between GPUs. It is part of the CUDA back
+// end's library.
 #include <nccl.h>
 
 #include <future>
 #include <thread>
 
 #include "comm/nccl_loader.h"
+#include "comm/wire.h"
 #include "kernels/cuda/cuda_device.h"
 
 namespace sfi {
@@ -26,39 +28,67 @@ void check_nccl(ncclResult_t result) {
         fmt::format("failed: {} ({})", ncclGetErrorString(result), ncclGetLastError(nullptr)));
 }
 
-// NCCL connects two ranks at their first message, so every pair exchanges one here.
-NcclCommunicator connect_to_all(int gpu, const ncclUniqueId& id, int rank, int size) {
-  cuda::check(cudaSetDevice(gpu), "open the GPU");
+struct Seat {
+  int gpu;
+  ncclUniqueId id;
+  int rank, size;
+};
+
+// NCCL makes each connection at its first use, so `try_out` uses them with `bytes` of memory.
+NcclCommunicator join(const Seat& seat, size_t bytes,
+                      const std::function<void(ncclComm_t, std::byte*, cudaStream_t)>& try_out) {
+  cuda::check(cudaSetDevice(seat.gpu), "open the GPU");
   ncclComm_t made = nullptr;
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 1;
-  check_nccl(ncclCommInitRankConfig(&made, size, id, rank, &config));
+  check_nccl(ncclCommInitRankConfig(&made, seat.size, seat.id, seat.rank, &config));
   NcclCommunicator communicator(made);
   const cuda::Stream stream = cuda::make_stream();
   void* address = nullptr;
-  cuda::check(cudaMalloc(&address, size), "connect to the other GPUs");
-  auto* bytes = static_cast<std::byte*>(address);
-  check_nccl(ncclGroupStart());
-  for (int peer = 0; peer < size; ++peer) {
-    if (peer == rank) continue;
-    check_nccl(ncclSend(bytes + rank, 1, ncclUint8, peer, made, stream.get()));
-    check_nccl(ncclRecv(bytes + peer, 1, ncclUint8, peer, made, stream.get()));
-  }
-  check_nccl(ncclGroupEnd());
+  cuda::check(cudaMalloc(&address, bytes), "connect to the other GPUs");
+  try_out(made, static_cast<std::byte*>(address), stream.get());
   cuda::check(cudaStreamSynchronize(stream.get()), "connect to the other GPUs");
   cudaFree(address);
   return communicator;
 }
 
-// The communicator is of the blocking kind, since the other starts a thread for every group. Its
-// calls wait for a peer only while they connect, so that is done once, on a thread that can be left
-// behind. Transfers run on a stream of their own, tied by events to the one that the device is
-// using.
-class NcclTensors : public TensorTransport {
+NcclCommunicator join_all(const Seat& seat) {
+  return join(seat, seat.size, [&](ncclComm_t made, std::byte* bytes, cudaStream_t stream) {
+    check_nccl(ncclGroupStart());
+    for (int peer = 0; peer < seat.size; ++peer) {
+      if (peer == seat.rank) continue;
+      check_nccl(ncclSend(bytes + seat.rank, 1, ncclUint8, peer, made, stream));
+      check_nccl(ncclRecv(bytes + peer, 1, ncclUint8, peer, made, stream));
+    }
+    check_nccl(ncclGroupEnd());
+  });
+}
+
+// Small and large reductions use different algorithms, each with its own connections.
+NcclCommunicator join_group(const Seat& seat) {
+  static constexpr size_t kLarge = 4 * kMiB;
+  return join(seat, kLarge, [&](ncclComm_t made, std::byte* bytes, cudaStream_t stream) {
+    for (const size_t count : {size_t{1}, kLarge / sizeof(float)})
+      check_nccl(ncclAllReduce(bytes, bytes, count, ncclFloat32, ncclAvg, made, stream));
+    check_nccl(ncclAllGather(bytes + seat.rank, bytes, 1, ncclUint8, made, stream));
+  });
+}
+
+// The communicators are of the blocking kind, since the other starts a thread for every group of
+// calls. Their calls wait for a peer only while they connect, so that is done once, on a thread
+// that can be left behind. Transfers run on a stream of their own, tied by events to the one that
+// the device is using. A group's operations run on the device's stream, where a graph can record
+// them. So the two communicators never run at once, which NCCL does not allow.
+class NcclTensors : public TensorTransport, public GroupTransport {
  public:
   explicit NcclTensors(const NcclSetup& setup)
-      : device_(dynamic_cast<cuda::CudaDevice&>(setup.device)), control_(setup.control) {
-    if (control_.size() > 1) connect(setup);
+      : device_(dynamic_cast<cuda::CudaDevice&>(setup.device)),
+        control_(setup.control),
+        member_(static_cast<int>(std::ranges::find(setup.group, control_.rank()) -
+                                 setup.group.begin())),
+        group_size_(static_cast<int>(setup.group.size())) {
+    if (control_.size() > 1) communicator_ = connect(join_all, 0, control_.rank(), control_.size());
+    if (group_size_ > 1) group_ = connect(join_group, setup.group.front(), member_, group_size_);
     device_.set_watch([this](Seconds waited) { watch(waited); });
   }
 
@@ -68,35 +98,51 @@ class NcclTensors : public TensorTransport {
     } catch (const std::exception& error) {
       control_.fail(error.what());
     }
-    communicator_.reset();  // ends any transfer that still waits for a peer
+    device_.drop_recordings();  // a communicator waits for the graphs that use it
+    // These end any transfer that still waits for a peer.
+    group_.reset();
+    communicator_.reset();
     device_.set_watch(nullptr);
   }
 
-  void pass(ConstDeviceBytes to_next, DeviceBytes from_previous) override {
-    const int size = control_.size();
-    in_group([&] {
-      send(to_next, (control_.rank() + 1) % size);
-      receive(from_previous, (control_.rank() + size - 1) % size);
+  void pass(Neighbours ranks, ConstDeviceBytes to_next, DeviceBytes from_previous) override {
+    as_one_call([&] {
+      send(to_next, ranks.next);
+      receive(from_previous, ranks.previous);
     });
   }
 
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
-    in_group([&] {
+    as_one_call([&] {
       for (const auto& [peer, bytes] : sends) send(bytes, peer);
       for (const auto& [peer, bytes] : receives) receive(bytes, peer);
     });
   }
 
+  GroupTransport* within_group() override { return group_ ? this : nullptr; }
+
+  void average(DeviceSpan<float> values) override {
+    check(ncclAllReduce(values.address(), values.address(), values.size(), ncclFloat32, ncclAvg,
+                        group_.get(), device_.stream()));
+  }
+
+  void all_gather(DeviceBytes blocks) override {
+    const int64_t each = blocks.size() / group_size_;
+    check(ncclAllGather(blocks.address() + each * member_, blocks.address(), each, ncclUint8,
+                        group_.get(), device_.stream()));
+  }
+
  private:
-  void connect(const NcclSetup& setup) {
-    ncclUniqueId id{};
-    if (control_.rank() == 0) check(ncclGetUniqueId(&id));
-    setup.broadcast(std::as_writable_bytes(std::span(&id, 1)));
-    int gpu = 0;
-    cuda::check(cudaGetDevice(&gpu), "name the GPU");
-    std::packaged_task task(connect_to_all);
+  // `founder` is the job's rank that makes the communicator's id.
+  NcclCommunicator connect(NcclCommunicator (*join_others)(const Seat&), int founder, int rank,
+                           int size) {
+    Seat seat{.rank = rank, .size = size};
+    if (control_.rank() == founder) check(ncclGetUniqueId(&seat.id));
+    seat.id = wire::all_gather(control_, seat.id)[founder];
+    cuda::check(cudaGetDevice(&seat.gpu), "name the GPU");
+    std::packaged_task task(join_others);
     std::future<NcclCommunicator> connected = task.get_future();
-    std::thread thread(std::move(task), gpu, id, control_.rank(), control_.size());
+    std::thread thread(std::move(task), seat);
     try {
       last_call_ = Clock::now();
       control_.wait_until([&] {
@@ -109,7 +155,7 @@ class NcclTensors : public TensorTransport {
     }
     thread.join();
     try {
-      communicator_ = connected.get();
+      return connected.get();
     } catch (const std::runtime_error& error) {
       fail(error.what());
     }
@@ -124,8 +170,10 @@ class NcclTensors : public TensorTransport {
     if (waited <= longest_stall()) return;
     control_.fail(fmt::format(
         "the GPU of {} has not finished its work in {:g} s ({:g} times --peer-timeout): look for "
-        "an Xid error in that host's kernel log; if it is only slow, raise --peer-timeout",
-        name_rank(control_.hosts(), control_.rank()), longest_stall().count(), kStallTimeouts));
+        "an Xid error in {}; if it is only slow, raise --peer-timeout",
+        name_rank(control_.hosts(), control_.rank()), longest_stall().count(), kStallTimeouts,
+        group_ ? "the kernel logs of its group, whose GPUs wait for each other"
+               : "that host's kernel log"));
     control_.check();
   }
 
@@ -154,9 +202,11 @@ class NcclTensors : public TensorTransport {
 
   // Throws if NCCL's own threads have met an error, or a transfer has not finished in time.
   void check_state() const {
-    ncclResult_t found = ncclSuccess;
-    check(ncclCommGetAsyncError(communicator_.get(), &found));
-    check(found);
+    for (ncclComm_t communicator : {communicator_.get(), group_.get()}) {
+      ncclResult_t found = ncclSuccess;
+      if (communicator != nullptr) check(ncclCommGetAsyncError(communicator, &found));
+      check(found);
+    }
     if (Clock::now() - last_call_ > longest_stall() &&
         cudaStreamQuery(stream_.get()) == cudaErrorNotReady)
       fail_as_stalled();
@@ -175,7 +225,7 @@ class NcclTensors : public TensorTransport {
   }
 
   // Sends and receives advance together only inside a group.
-  void in_group(const std::function<void()>& post) {
+  void as_one_call(const std::function<void()>& post) {
     control_.check();
     cuda::order_after(stream_.get(), device_.stream(), inputs_ready_);
     last_call_ = Clock::now();
@@ -187,11 +237,12 @@ class NcclTensors : public TensorTransport {
 
   cuda::CudaDevice& device_;
   ControlChannel& control_;
+  const int member_, group_size_;
   Clock::time_point last_call_ = Clock::now();
   cuda::Stream stream_ = cuda::make_stream(true);
   cuda::Event inputs_ready_ = cuda::make_event();
   cuda::Event transfers_done_ = cuda::make_event();
-  NcclCommunicator communicator_;
+  NcclCommunicator communicator_, group_;
 };
 
 }  // namespace

@@ -6,14 +6,13 @@
 namespace sfi {
 
 // The transport for a device that `library` opened. Every rank calls it.
-std::unique_ptr<TensorTransport> open_nccl(const CudaLibrary& library, Job& job, Device& device,
-                                           ControlChannel& control);
+std::unique_ptr<TensorTransport> open_nccl(const CudaLibrary& library, Device& device,
+                                           ControlChannel& control, int group_size = 1);
 
 struct NcclSetup {
   Device& device;
   ControlChannel& control;
-  // Gives every rank the bytes of rank 0.
-  std::function<void(std::span<std::byte>)> broadcast;
+  std::vector<int> group;  // the ranks of this one's group, by member
 };
 
 }  // namespace sfi

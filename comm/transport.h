@@ -20,6 +20,20 @@ struct Transfer {
   DeviceBytes bytes;
 };
 
+struct Neighbours {
+  int next, previous;
+};
+
+// A library's own operations within this rank's group. They are queued like device operations, and
+// may be recorded. See Group.
+class GroupTransport {
+ public:
+  virtual ~GroupTransport() = default;
+
+  virtual void average(DeviceSpan<float> values) = 0;
+  virtual void all_gather(DeviceBytes blocks) = 0;
+};
+
 // Moves device memory, in order with the device's queued work. The worker's thread calls it. Both
 // ends give the same size, and empty spans are skipped. Waits throw PeerError once a rank is lost.
 class TensorTransport {
@@ -27,9 +41,11 @@ class TensorTransport {
   virtual ~TensorTransport() = default;
 
   // One hop round the ring.
-  virtual void pass(ConstDeviceBytes to_next, DeviceBytes from_previous) = 0;
+  virtual void pass(Neighbours ranks, ConstDeviceBytes to_next, DeviceBytes from_previous) = 0;
   // Direct messages, which for each peer arrive in order. Other ranks need not call it.
   virtual void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) = 0;
+  // Null if it has none.
+  virtual GroupTransport* within_group() { return nullptr; }
 };
 
 struct ControlMessage {

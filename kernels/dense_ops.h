@@ -53,7 +53,7 @@ enum class Combine : uint8_t {
 
 struct EmbedArgs {
   const Weight& table;
-  DeviceSpan<const Token> tokens;
+  DeviceSpan<const Token> tokens;  // a negative one gives a row of zeros
   Rows output;
   float scale = 1;
 };

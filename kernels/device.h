@@ -15,6 +15,7 @@
 #include "kernels/recall_ops.h"
 #include "kernels/sampling_ops.h"
 #include "kernels/selector_ops.h"
+#include "kernels/share_sampling_ops.h"
 #include "model/safetensors.h"
 
 namespace sfi {
@@ -109,6 +110,10 @@ class Device {
   // Until memory is next freed, such calls must queue the same operations on the same addresses.
   // They must not upload, download or wait.
   virtual void run_recorded(int64_t key, const std::function<void()>& enqueue) = 0;
+  // How often freeing memory has ended all recordings.
+  virtual int64_t num_recording_resets() const { return 0; }
+  // Ends all recordings, without counting that.
+  virtual void drop_recordings() {}
 
 #define SFI_OPERATION(name, Args) virtual void name(const Args& args) = 0;
 #include "kernels/operations.inc"

@@ -43,10 +43,21 @@ struct SampleRow {
   int32_t first_edit = 0, num_edits = 0;
   int32_t first_mask_word = -1;  // if not negative, only the tokens in that mask are sampled
 
+  constexpr bool draws() const { return given < 0 && sampling.temperature > 0; }
   constexpr bool is_edited() const { return num_edits > 0 || first_mask_word >= 0; }
   constexpr bool allows(const uint32_t* masks, Token token) const {
     return first_mask_word < 0 || (masks[first_mask_word + token / 32] >> (token % 32) & 1) != 0;
   }
+};
+
+// The leader of the race that draws a token: see SampleRow.
+struct RaceWinner {
+  static constexpr double kNoTime = 1e300;
+
+  Token token;
+  double time = kNoTime;
+
+  constexpr bool has_run() const { return time < kNoTime; }
 };
 
 struct TokenLogprob {

@@ -152,6 +152,34 @@ struct ScoreArgs {
   DeviceSpan<RankedCandidate> best;  // [lists][budget]
 };
 
+// When the members of a group hold different KV heads, exclusivity needs an exchange between them,
+// and these two take the place of `score_candidates`. The first leaves each score, before
+// exclusivity, in the first line of its list.
+struct SumHeadsArgs {
+  const SelectorArgs& selector;
+  DeviceSpan<const SelectorSums> all_sums;
+  // Written, as [layer][page][kPageTokens]: each candidate's log-sum-exp, over these heads, of its
+  // scores divided by `exclusivity_temperature`.
+  DeviceSpan<float> head_sums;
+};
+
+struct ScoreApartArgs {
+  const SelectorArgs& selector;
+  DeviceSpan<const float> all_head_sums;  // in blocks of one size
+  int32_t num_blocks = 1;
+  DeviceSpan<RankedCandidate> best;  // [lists][budget]
+
+  constexpr float head_sum(int64_t block, int64_t index) const {
+    return all_head_sums.address()[all_head_sums.size() / num_blocks * block + index];
+  }
+};
+
+// Of a candidate, within one block of those sums.
+constexpr int64_t head_sum_index(const SelectorArgs& args, int64_t layer, int64_t page_index,
+                                 int64_t token) {
+  return (layer * args.pages.size() + page_index) * kPageTokens + token;
+}
+
 // Picks each list's top `budget` from all ranks' best. Each list must have that many candidates.
 struct PickArgs {
   // [ranks][lists][budget], each run in order of position and padded with zeros.

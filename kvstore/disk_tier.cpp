@@ -1,5 +1,6 @@
 #include "kvstore/disk_tier.h"
 
+#include <bit>
 #include <cerrno>
 
 #include "common/error.h"
@@ -25,19 +26,28 @@ DiskTier::DiskTier(Device& device, const PageLayout& layout, const DiskSettings&
   buffers_.allocate_all();
 }
 
-// The records vouch for themselves, so a damaged header is only written again.
+// The records vouch for themselves, so a damaged header is only written again. A page's id comes
+// from its name, so that the members of a group give their parts of it the same one.
 std::vector<StoredPage> DiskTier::load(int rank, int num_ranks) {
   if (folder_->is_temporary()) return {};
+  std::vector<PageRecord> found = file_.read_records();
+  for (const PageRecord& record : found) slots_.claim(record.slot);
+  std::ranges::stable_sort(found, std::greater(), [](const PageRecord& record) {
+    return std::pair(record.use.at, -record.first_position);
+  });
   std::vector<StoredPage> pages;
-  for (PageRecord& record : file_.read_records()) {
-    const PageId id = -1 - (slots_.claim(record.slot) * num_ranks + rank);
+  for (PageRecord& record : found) {
+    const auto bits = std::bit_cast<std::array<uint64_t, 4>>(record.name.name)[0];
+    const PageId id =
+        -1 - (static_cast<int64_t>(bits % (INT64_MAX / num_ranks)) * num_ranks + rank);
+    if (std::ssize(pages) == budget_ || records_.contains(id)) {
+      slots_.give_back(record.slot);
+      continue;
+    }
     pages.push_back(
         {{id, rank, static_cast<int32_t>(record.first_position)}, record.name, record.use});
     records_.emplace(id, std::move(record));
   }
-  std::ranges::sort(pages, std::greater(), &StoredPage::recency);
-  for (; std::ssize(pages) > budget_; pages.pop_back())
-    slots_.give_back(records_.extract(pages.back().page.id).mapped().slot);
   file_.erase_all_but(slots_.used(), false);
   file_.write_header();
   folder_->trim_others(budget_ * file_.geometry().slot_bytes() - file_.file().allocated_bytes());

@@ -67,4 +67,11 @@ Digest kv_identity(const ModelConfig& config, const HostWeights& weights, int nu
   return sha256(text);
 }
 
+Digest member_identity(std::span<const Digest> of_members, int head_part) {
+  if (of_members.size() == 1) return of_members.front();
+  std::string text = fmt::format("split {} {}", of_members.size(), head_part);
+  for (const Digest& each : of_members) text.append(each.begin(), each.end());
+  return sha256(text);
+}
+
 }  // namespace sfi

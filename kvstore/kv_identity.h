@@ -10,4 +10,8 @@ namespace sfi {
 // threads.
 Digest kv_identity(const ModelConfig& config, const HostWeights& weights, int num_threads);
 
+// The identity of a member's part of the KV, from the kv_identity of every member's share. All of
+// them count, since each layer's KV depends on the whole of the layer before.
+Digest member_identity(std::span<const Digest> of_members, int head_part);
+
 }  // namespace sfi

@@ -69,6 +69,7 @@ void PageStore::add(const Page& page) {
 }
 
 void PageStore::remove(PageId id) {
+  if (id < 0 && !entries_.contains(id)) return;  // only other members had stored their parts
   Entry& entry = entries_.at(id);
   free_memory(entry);
   if (is_on_disk(entry)) leave_disk(entry);

@@ -53,6 +53,8 @@ class ForwardingDevice : public Device {
   int64_t batch_bucket(int64_t num_rows) const override { return inner_.batch_bucket(num_rows); }
   // A watcher downloads in mid-step, which a recording forbids.
   void run_recorded(int64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
+  int64_t num_recording_resets() const override { return inner_.num_recording_resets(); }
+  void drop_recordings() override { inner_.drop_recordings(); }
 
 #define SFI_OPERATION(name, Args) \
   void name(const Args& args) override { inner_.name(args); }

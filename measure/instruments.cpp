@@ -53,10 +53,10 @@ class ScriptedDrafter : public DraftPolicy {
 
 }  // namespace
 
-std::unique_ptr<Observer> Instruments::make_observer(const Admission& admission,
+std::unique_ptr<Observer> Instruments::make_observer(const Admission& admission, Group& group,
                                                      SendToCoordinator send) {
   if (admission.plugin.observer == kObserveSupport)
-    return std::make_unique<SupportProbe>(device_, config_, std::move(send));
+    return std::make_unique<SupportProbe>(device_, group, config_, std::move(send));
   return std::make_unique<LogitsObserver>(admission.sequence, std::move(send));
 }
 

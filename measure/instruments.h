@@ -19,7 +19,7 @@ class Instruments : public WorkerPlugin {
   void fill_page(const PagePool& pool, int64_t offset, int32_t first_position) override {
     synthetic_.fill(pool, offset, first_position);
   }
-  std::unique_ptr<Observer> make_observer(const Admission& admission,
+  std::unique_ptr<Observer> make_observer(const Admission& admission, Group& group,
                                           SendToCoordinator send) override;
   std::string run_task(const std::string& task, PageStore& store) override;
 

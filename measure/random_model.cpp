@@ -46,9 +46,9 @@ HostTensor RandomModel::tensor(int64_t rows, int64_t columns, double spread) {
   return {DType::bf16, rows, columns, std::as_bytes(std::span(values_.back()))};
 }
 
-RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_experts)
+RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size)
     : config_{.hidden_size = kHidden,
-              .vocab_size = kVocabulary,
+              .vocab_size = kVocabulary * group_size,
               .heads = heads,
               .norm_epsilon = 1e-6F,
               .embedding_scale = 1.5F,
@@ -63,10 +63,10 @@ RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_expert
                                             .qk_norm = true,
                                             .qkv_bias = true,
                                             .output_bias = true},
-                              .mlp = MlpSpec{kInner, true},
+                              .mlp = MlpSpec{kInner * group_size, true},
                               .residual_scale = 0.8F});
   }
-  if (has_experts) config_.layers[0].experts = {kNumExperts, kExpertInner, kRouting};
+  if (has_experts) config_.layers[0].experts = {kNumExperts, kExpertInner * group_size, kRouting};
   for (const TensorSpec& spec : list_tensors(config_)) {
     const bool is_multiplied = !spec.is_norm() && spec.role != Role::embedding;
     const double spread = is_multiplied ? 1 / std::sqrt(static_cast<double>(spec.columns)) : 1;

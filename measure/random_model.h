@@ -18,8 +18,9 @@ std::vector<Token> random_prompt(int64_t length, uint64_t seed, int64_t num_toke
 // It is the same on every rank.
 class RandomModel {
  public:
-  // Only its first layer may have experts, and its second does not rotate.
-  RandomModel(const HeadShape& heads, int num_layers, bool has_experts);
+  // Only its first layer may have experts, and its second does not rotate. Its MLPs and vocabulary
+  // grow with `group_size`, so that each member's share suits the usual kernels.
+  RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size = 1);
   RandomModel(const RandomModel&) = delete;
   RandomModel& operator=(const RandomModel&) = delete;
 

@@ -20,8 +20,10 @@ struct Storage {
 
 // A checkpoint, as some Storage holds it.
 struct HeldModel {
-  ModelConfig config;
+  ModelConfig config;  // this and the weights are the rank's share
   const HostWeights& weights;
+  ModelConfig whole = config;
+  Split split;
 };
 
 // Starts the ranks' workers, and stops them when `client` returns. Throws what that throws.

@@ -60,10 +60,13 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
 Checkpoint::Checkpoint(ModelConfig config, HostWeights weights, Tokenizer tokenizer)
     : config_(std::move(config)), weights_(std::move(weights)), tokenizer_(std::move(tokenizer)) {}
 
-Int8Weights Checkpoint::quantized(int num_threads) const {
-  Int8Weights quantized(weights_, num_threads);
+OwnWeights Checkpoint::own_weights(OwnWeights::Options options) const {
+  options.after_reading = [this] { let_go(); };
+  return {weights_, options};
+}
+
+void Checkpoint::let_go() const {
   if (files_) files_->let_go();
-  return quantized;
 }
 
 std::vector<Token> Checkpoint::end_tokens() const {

@@ -7,7 +7,7 @@
 
 #include "model/config.h"
 #include "model/generation_config.h"
-#include "model/int8_weights.h"
+#include "model/own_weights.h"
 #include "model/safetensors.h"
 #include "model/weights.h"
 #include "text/tokenizer.h"
@@ -29,8 +29,10 @@ class Checkpoint {
   const HostWeights& weights() const { return weights_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
 
-  // Quantises the weights to int8. The result must not outlive the checkpoint.
-  Int8Weights quantized(int num_threads) const;
+  // The weights for one rank to run. The result must not outlive the checkpoint.
+  OwnWeights own_weights(OwnWeights::Options options) const;
+  // Releases the memory of the stored weights that were read so far. They stay readable.
+  void let_go() const;
 
   // The tokens that end a generation, from both config files.
   std::vector<Token> end_tokens() const;

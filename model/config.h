@@ -85,6 +85,7 @@ struct ModelConfig {
   std::string model_type;
   int64_t hidden_size = 0;
   int64_t vocab_size = 0;  // output rows, which may outnumber the tokenizer's entries
+  Token first_token = 0;   // of those rows, in a member's share of a split model
   HeadShape heads;         // of every layer, since a page holds all layers
   std::vector<LayerSpec> layers;
   float norm_epsilon = 0;

@@ -3,15 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/error.h"
-#include "common/mapped_memory.h"
 #include "common/parallel.h"
-#include "common/sizes.h"
 
 namespace sfi {
 namespace {
-
-constexpr int64_t kCacheLineBytes = 64;
 
 // Returns the scale. It is NaN if the row is not finite, so that the fault still shows.
 template <typename T>
@@ -32,49 +27,20 @@ float quantize_row(const T* row, int64_t size, Int8* steps) {
   return scale;
 }
 
-std::vector<HostTensor*> matrices_of(HostWeights& weights) {
-  std::vector<HostTensor*> matrices;
-  for (auto& [spec, values, bias] : weights.tensors) {
-    if (!spec.is_norm() && spec.role != Role::router) matrices.push_back(&values);
-  }
-  return matrices;
-}
-
-int64_t quantized_bytes(const HostTensor& matrix) {
-  return matrix_bytes(DType::int8, matrix.rows, matrix.columns);
-}
-
 }  // namespace
 
-HostTensor quantize(const HostTensor& matrix, std::span<std::byte> bytes, int num_threads) {
+HostTensor quantize(const HostTensor& matrix, std::span<std::byte> bytes, int num_threads,
+                    std::optional<Range> columns) {
+  const Range kept = columns.value_or(Range{0, matrix.columns});
   auto* steps = reinterpret_cast<Int8*>(bytes.data());
-  auto* scales = reinterpret_cast<float*>(bytes.data() + int8_padded(matrix.rows * matrix.columns));
+  auto* scales = reinterpret_cast<float*>(bytes.data() + int8_padded(matrix.rows * kept.count));
   with_elements(matrix.type, matrix.bytes.data(), [&](const auto* elements) {
     parallel_for(num_threads, matrix.rows, [&](int64_t row, int) {
-      const int64_t first = row * matrix.columns;
-      scales[row] = quantize_row(elements + first, matrix.columns, steps + first);
+      scales[row] = quantize_row(elements + row * matrix.columns + kept.first, kept.count,
+                                 steps + row * kept.count);
     });
   });
-  return {DType::int8, matrix.rows, matrix.columns, bytes};
-}
-
-Int8Weights::Int8Weights(const HostWeights& stored, int num_threads) : weights_(stored) {
-  const std::vector<HostTensor*> matrices = matrices_of(weights_);
-  int64_t total = 0;
-  for (const HostTensor* matrix : matrices)
-    total += round_up(quantized_bytes(*matrix), kCacheLineBytes);
-  memory_ = map_memory(total, Touched::wholly);
-  if (!memory_) {
-    refuse(
-        "cannot allocate {} for int8 weights ({}): free some memory, or leave out --weight-dtype",
-        format_bytes(total), system_reason());
-  }
-  std::byte* next = memory_.get();
-  for (HostTensor* matrix : matrices) {
-    const int64_t size = quantized_bytes(*matrix);
-    *matrix = quantize(*matrix, {next, static_cast<size_t>(size)}, num_threads);
-    next += round_up(size, kCacheLineBytes);
-  }
+  return {DType::int8, matrix.rows, kept.count, bytes};
 }
 
 }  // namespace sfi

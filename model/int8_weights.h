@@ -1,8 +1,9 @@
 #pragma once
 
-#include <memory>
+#include <optional>
 
-#include "model/weights.h"
+#include "common/range.h"
+#include "model/safetensors.h"
 
 namespace sfi {
 
@@ -12,20 +13,9 @@ constexpr const char* name_of(WeightType type) {
   return type == WeightType::int8 ? "int8" : "auto";
 }
 
-// Each row's largest element becomes 127 steps of its scale. `bytes` is `matrix_bytes` long and
-// aligned for floats.
-HostTensor quantize(const HostTensor& matrix, std::span<std::byte> bytes, int num_threads);
-
-// A model's matrices in int8. Norms, biases and routers still refer to the stored weights.
-class Int8Weights {
- public:
-  Int8Weights(const HostWeights& stored, int num_threads);
-
-  const HostWeights& weights() const { return weights_; }
-
- private:
-  HostWeights weights_;
-  std::shared_ptr<std::byte> memory_;
-};
+// Each row's largest element becomes 127 steps of its scale. With `columns`, only those are read
+// and kept. `bytes` is `matrix_bytes` long and aligned for floats.
+HostTensor quantize(const HostTensor& matrix, std::span<std::byte> bytes, int num_threads,
+                    std::optional<Range> columns = std::nullopt);
 
 }  // namespace sfi

@@ -20,7 +20,7 @@ if(SFI_HAS_CUDA)
 endif()
 
 # One suite of Communicator tests, for every transport.
-add_library(sfi_communicator_suite OBJECT comm/communicator_test.cpp)
+add_library(sfi_communicator_suite OBJECT comm/communicator_test.cpp comm/group_test.cpp)
 target_link_libraries(sfi_communicator_suite PUBLIC sfi_test_support GTest::gmock)
 
 add_executable(sfi_unit_tests
@@ -28,14 +28,15 @@ add_executable(sfi_unit_tests
   cuda/graph_test.cpp cuda/slow_step_test.cpp
   device/attention_test.cpp device/linear_test.cpp device/rows_test.cpp device/sampling_test.cpp
   device/experts_test.cpp device/int8_test.cpp device/selector_test.cpp device/support_test.cpp
-  device/gather_test.cpp device/recall_test.cpp
+  device/gather_test.cpp device/recall_test.cpp device/share_sampling_test.cpp
   unit/checkpoint_test.cpp unit/common_test.cpp unit/config_test.cpp unit/documents_test.cpp
   unit/draft_policy_test.cpp unit/exact_test.cpp
   unit/engine_test.cpp unit/job_store_test.cpp unit/output_parser_test.cpp
   unit/answer_checks_test.cpp unit/expert_model_test.cpp unit/families_test.cpp unit/plan_test.cpp
   unit/page_file_test.cpp unit/page_store_test.cpp unit/stored_pages_test.cpp unit/tiers_test.cpp
   unit/parallel_test.cpp unit/ranks_test.cpp unit/recall_test.cpp unit/resources_test.cpp unit/scheduler_test.cpp unit/text_stream_test.cpp
-  unit/tokenizer_test.cpp unit/trace_test.cpp unit/traffic_test.cpp unit/trigger_test.cpp)
+  unit/tokenizer_test.cpp unit/trace_test.cpp unit/traffic_test.cpp unit/trigger_test.cpp
+  unit/split_test.cpp unit/groups_test.cpp)
 target_link_libraries(sfi_unit_tests PRIVATE sfi_cli sfi_communicator_suite GTest::gmock_main)
 
 add_executable(sfi_mpi_tests comm/mpi_world.cpp)

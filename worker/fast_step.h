@@ -12,17 +12,28 @@
 namespace sfi {
 
 // Decodes one token for each sequence of a batch, attending only to their working sets and to what
-// it recalls from their sketches. These lie
-// on this rank, so a fast step never communicates.
+// it recalls from their sketches. These lie in this rank's group, so a fast step never leaves it.
 class FastStep {
  public:
-  FastStep(Device& device, Forward& forward, const PagePool& pool)
-      : device_(device), forward_(forward), pool_(pool) {}
+  struct Result {
+    Sampled sampled;
+    int64_t index;  // for Forward::read_logits
+  };
 
-  std::vector<Sampled> run(std::span<Sequence* const> sequences);
+  FastStep(Device& device, Group& group, Forward& forward, const PagePool& pool)
+      : device_(device), group_(group), forward_(forward), pool_(pool) {}
+
+  // `sequences` are those of the whole group, in order of decoding rank.
+  std::vector<Result> run(std::span<Sequence* const> sequences);
 
  private:
+  // Adds the rows of one decoding rank's sequences, and returns the sequence of each.
+  std::vector<const Sequence*> add_rows(std::span<Sequence* const> sequences,
+                                        Forward::Input& input) const;
+  AttentionArgs prepare_attention(std::span<const Sequence* const> rows);
+
   Device& device_;
+  Group& group_;
   Forward& forward_;
   const PagePool& pool_;
   Recall recall_{device_, pool_, forward_.config().heads};

@@ -4,11 +4,13 @@
 
 namespace sfi {
 
-Forward::Forward(Device& device, const ModelConfig& config, const HostWeights& weights,
-                 int64_t num_tokens)
+Forward::Forward(Device& device, Group& group, const ModelConfig& config,
+                 const HostWeights& weights, int64_t num_tokens)
     : device_(device),
+      group_(group),
       config_(config),
-      num_tokens_(num_tokens),
+      sampler_(device, group, config, num_tokens),
+      scorer_(device, group, config, num_tokens),
       embedding_(device.load(weights.at(Role::embedding).values)),
       final_norm_(load_norm(weights.at(Role::final_norm))),
       unembedding_{config.tied_embeddings ? embedding_
@@ -25,10 +27,6 @@ Forward::Forward(Device& device, const ModelConfig& config, const HostWeights& w
       std::ranges::copy(key_factors(config.heads, weights, layer), std::back_inserter(factors));
     key_factors_.assign(factors);
   }
-  // Recorded steps hold these buffers' addresses, and are dropped only when memory is freed. A
-  // first allocation frees nothing, so it must happen before any step is recorded.
-  edits_.resize(config.vocab_size);
-  masks_.resize(config.vocab_size);
 }
 
 Norm Forward::load_norm(const HostWeight& scale) {
@@ -77,13 +75,18 @@ Forward::Layer Forward::load_layer(const HostWeights& weights, int layer) {
 
 void Forward::prepare(const Input& input) {
   const int64_t num_rows = std::ssize(input.tokens);
+  const int64_t num_own = std::ssize(input.positions);
+  const int64_t num_samples = std::ssize(input.samples);
+  const bool last_rows_sample =
+      input.sample_rows.empty() || input.sample_rows.front() == num_rows - num_samples;
   const HeadShape& heads = config_.heads;
-  turns_ = {{}, num_rows, heads.head_dim};
+  turns_ = {{}, num_own, heads.head_dim};
   hidden_ = {{}, num_rows, config_.hidden_size};
-  projected_ = {{}, num_rows, heads.query_size() + 2 * heads.key_size()};
+  projected_ = {{}, num_own, heads.query_size() + 2 * heads.key_size()};
   inner_ = {{}, num_rows, inner_size_};
-  logits_ = {{}, std::ssize(input.samples), config_.vocab_size};
-  const std::array parts{&turns_, &hidden_, &projected_, &inner_, &logits_};
+  logits_ = {{}, num_samples, config_.vocab_size};
+  sampled_rows_ = {{}, last_rows_sample ? 0 : num_samples, config_.hidden_size};
+  const std::array parts{&turns_, &hidden_, &projected_, &inner_, &logits_, &sampled_rows_};
   const auto room_for = [](const Rows* rows) { return round_up(rows->count * rows->stride, 64); };
   int64_t total = 0;
   for (const Rows* rows : parts) total += room_for(rows);
@@ -92,25 +95,37 @@ void Forward::prepare(const Input& input) {
     rows->data = rest.first(rows->count * rows->stride);
     rest = rest.subspan(room_for(rows));
   }
+  own_rows_ = hidden_.slice(input.first_own_row, num_own);
 
-  tokens_.assign(input.tokens);
+  // Each row is copied as if its halves were a key and a value.
+  std::vector<KvMove> moves(sampled_rows_.count);
+  for (int64_t i = 0; i < sampled_rows_.count; ++i)
+    moves[i] = {2 * hidden_.stride * input.sample_rows[i], 2 * hidden_.stride * i};
+  sample_moves_.assign(moves);
+  if (last_rows_sample) sampled_rows_ = hidden_.slice(num_rows - num_samples, num_samples);
+
+  std::vector<Token> tokens = input.tokens;
+  for (Token& token : tokens) {
+    token -= config_.first_token;
+    if (token >= config_.vocab_size) token = -1;
+  }
+  tokens_.assign(tokens);
   positions_.assign(input.positions);
-  sample_rows_.assign(input.samples);
-  edits_.assign(input.edits);
-  masks_.assign(input.masks);
-  sampled_.resize(logits_.count);
+  sampler_.prepare(input.samples, input.edits, input.masks);
 }
 
 void Forward::embed() {
   if (hidden_.count == 0) return;
-  device_.embed({embedding_, tokens_.span(), hidden_, config_.embedding_scale});
+  device_.embed({embedding_, tokens_.span(), hidden_, members_ * config_.embedding_scale});
+  group_.average(hidden_.data);
+  if (own_rows_.count == 0) return;
   device_.rotary({positions_.span(), frequencies_.span(), config_.rotary.magnitude, turns_.data});
 }
 
 void Forward::project(int layer) {
-  if (hidden_.count == 0) return;
+  if (own_rows_.count == 0) return;
   const Layer& weights = layers_[layer];
-  device_.linear({hidden_, &weights.attention_norm, weights.query_key_value, Combine::concatenate,
+  device_.linear({own_rows_, &weights.attention_norm, weights.query_key_value, Combine::concatenate,
                   projected_});
 }
 
@@ -135,11 +150,20 @@ void Forward::rotate(int layer, int64_t first_row, DeviceSpan<float> queries, co
 
 void Forward::finish_layer(int layer, DeviceSpan<float> partials) {
   if (hidden_.count == 0) return;
+  const float scale = members_ * config_.layers[layer].residual_scale;
+  if (own_rows_.count > 0) {
+    const Rows attended{partials, own_rows_.count, partial_size(config_.heads)};
+    device_.linear(
+        {attended, nullptr, {&layers_[layer].output, 1}, Combine::add, own_rows_, scale});
+  }
+  group_.average(hidden_.data);
+  feed_forward(layer, scale);
+  group_.average(hidden_.data);
+}
+
+void Forward::feed_forward(int layer, float scale) {
   const Layer& weights = layers_[layer];
-  const Rows attended{partials, hidden_.count, partial_size(config_.heads)};
   const LayerSpec& spec = config_.layers[layer];
-  const float scale = spec.residual_scale;
-  device_.linear({attended, nullptr, {&weights.output, 1}, Combine::add, hidden_, scale});
   const auto mix_experts = [&] {
     device_.mix_experts(
         {hidden_, weights.mlp_norm, *weights.experts, spec.experts->routing, scale});
@@ -167,13 +191,22 @@ void Forward::unembed(const Rows& rows, const Rows& logits) {
 
 void Forward::sample() {
   if (logits_.count == 0) return;
-  const Rows last = hidden_.slice(hidden_.count - logits_.count, logits_.count);
-  unembed(last, logits_);
-  device_.sample({logits_, config_.vocab_size, num_tokens_, sample_rows_.span(), sampled_.span(),
-                  edits_.span(), masks_.span()});
+  if (!sample_moves_.span().empty()) {
+    const auto packed = [](const Rows& rows) {
+      return KvRows::packed(rows.data.as<Bf16>(), rows.stride);
+    };
+    device_.copy_kv({hidden_.stride, packed(hidden_), packed(sampled_rows_), sample_moves_.span()});
+  }
+  unembed(sampled_rows_, logits_);
+  sampler_.run(logits_);
 }
 
-std::vector<Sampled> Forward::read_samples() { return download(device_, sampled_.span()); }
+std::vector<float> Forward::read_logits(int64_t index) {
+  std::vector<float> whole;
+  for (const auto& part : group_.tell_all(download(device_, logits_.slice(index, 1).data)))
+    whole.insert(whole.end(), part.begin(), part.end());
+  return whole;
+}
 
 std::vector<Sampled> Forward::score(int64_t first_row, std::span<const SampleRow> rows) {
   constexpr int64_t kRowsAtOnce = 64;
@@ -181,11 +214,10 @@ std::vector<Sampled> Forward::score(int64_t first_row, std::span<const SampleRow
   for (int64_t done = 0; done < std::ssize(rows); done += kRowsAtOnce) {
     const int64_t count = std::min(kRowsAtOnce, std::ssize(rows) - done);
     const Rows logits{scored_logits_.resize(count * config_.vocab_size), count, config_.vocab_size};
-    scored_rows_.assign({rows.begin() + done, rows.begin() + done + count});
-    scores_.resize(count);
+    scorer_.prepare({rows.begin() + done, rows.begin() + done + count});
     unembed(hidden_.slice(first_row + done, count), logits);
-    device_.sample({logits, config_.vocab_size, num_tokens_, scored_rows_.span(), scores_.span()});
-    std::ranges::copy(download(device_, scores_.span()), std::back_inserter(all));
+    scorer_.run(logits);
+    std::ranges::copy(scorer_.read(), std::back_inserter(all));
   }
   return all;
 }

@@ -1,5 +1,7 @@
 // The messages between rank 0 and the workers. In each round, rank 0 sends every rank a Plan. Each
 // rank replies with its lost pages, then its tokens as they are sampled, and last a Report.
+//
+// A page's owner and a decoding rank are ring indexes: see Mesh.
 #pragma once
 
 #include <cstdint>
@@ -163,7 +165,8 @@ struct Report {
   int64_t num_unwritten = 0;  // pages that are still to be written to the disk
   double slow_step_seconds = 0;
   double fast_seconds = 0;
-  int64_t num_fast_rows = 0;
+  int64_t num_fast_rows = 0;  // of the group, from its first member alone
+  int64_t group_bytes = 0;    // sent to the other members
   ColdReads reads;
   // The results of the plan's task and erasures.
   std::string task_result;

@@ -9,6 +9,7 @@
 
 namespace sfi {
 
+class Group;
 struct SpanLayout;
 
 using SendToCoordinator = std::function<void(const WorkerMessage&)>;
@@ -20,7 +21,7 @@ struct AttendedLayer {
   DeviceSpan<float> queries, partials;  // of all ranks' rows, placed as StepLayout says
 };
 
-// Inspects one sequence's attention and logits, on its decoding rank.
+// Inspects one sequence's attention and logits, on every member of its decoding rank's group.
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -36,8 +37,8 @@ class WorkerPlugin {
   virtual ~WorkerPlugin() = default;
   // Writes the KV of a page that lies within a sequence's `supplied_tokens`.
   virtual void fill_page(const PagePool& pool, int64_t offset, int32_t first_position) = 0;
-  // Called on the decoding rank for a sequence whose PluginRequest names an observer.
-  virtual std::unique_ptr<Observer> make_observer(const Admission& admission,
+  // For a sequence whose PluginRequest names an observer. Only one member's `send` sends.
+  virtual std::unique_ptr<Observer> make_observer(const Admission& admission, Group& group,
                                                   SendToCoordinator send) = 0;
   // Answers Engine::run_on_ranks. It may throw InputError.
   virtual std::string run_task(const std::string& task, PageStore& store) = 0;

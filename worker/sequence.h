@@ -25,17 +25,20 @@ struct Sequence {
   std::vector<std::shared_ptr<SketchPage>> sketch_pages;
   int32_t num_sketched = 0;  // leading pages that the decoding rank has a sketch of
 
+  // These two are on every member of the decoding rank's group.
+  std::optional<Decoder> decoder;
+  std::unique_ptr<Observer> observer;
+
   // The rest is used on the decoding rank alone.
   WorkingSet working_set;
   std::optional<SupportTables> support;
   bool has_selected = false;  // whether its selection has been written for all layers
   SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets, sketch_page_offsets;
-  std::optional<Decoder> decoder;
-  std::unique_ptr<Observer> observer;
 
   const SfiOptions& options() const { return admission.settings.options; }
   int decoding_rank() const { return admission.decoding_rank; }
+  bool is_decoded_here() const { return support.has_value(); }
 
   // Lists the working set's pages for attention. Keys are stored with RoPE applied, so slot numbers
   // can stand in for positions.

@@ -9,17 +9,23 @@ namespace sfi {
 Worker::Worker(const WorkerParts& parts)
     : device_(parts.device),
       control_(parts.control),
+      group_(parts.links.group),
+      rank_(parts.links.ring.rank()),
       vocabulary_(parts.vocabulary),
       plugin_(parts.plugin),
       send_([this](const WorkerMessage& message) {
         control_.send(0, Mailbox::coordinator, wire::encode(message));
       }),
-      forward_(device_, parts.config, parts.weights, parts.vocabulary.size()),
+      send_once_([this](const WorkerMessage& message) {
+        if (group_.share().head_part() == 0) send_(message);
+      }),
+      forward_(device_, group_, parts.config, parts.weights, parts.vocabulary.size()),
       store_(device_, PageLayout(parts.config), parts.store),
-      stored_(store_.load(control_.rank(), control_.size())),
-      timeline_(device_, parts.communicator),
-      slow_step_({device_, parts.communicator, forward_, store_, timeline_}, send_),
-      fast_step_(device_, forward_, store_.pool()) {}
+      stored_(store_.load(rank_, parts.links.ring.size())),
+      timeline_(device_, parts.links.ring),
+      slow_step_({device_, parts.links.ring, group_, forward_, store_, timeline_}, send_,
+                 send_once_),
+      fast_step_(device_, group_, forward_, store_.pool()) {}
 
 void Worker::run() {
   for (int64_t number = 0;; ++number) {
@@ -38,6 +44,7 @@ Report Worker::run_round(const Plan& plan) {
   Report report{
       .plan_number = plan.number, .stored = std::exchange(stored_, {}), .began_at = Clock::now()};
   timeline_.is_recording = plan.traces;
+  const int64_t sent_before = group_.sent_bytes();
   let_go(plan);
   run_chores(plan, report);
   take_in(plan);
@@ -53,6 +60,7 @@ Report Worker::run_round(const Plan& plan) {
   }
   run_fast_steps(plan.run_seconds, report);
 
+  report.group_bytes = group_.sent_bytes() - sent_before;
   report.num_pages = store_.num_pages();
   report.capacity = store_.capacity();
   report.num_unwritten = store_.num_unwritten();
@@ -64,14 +72,14 @@ Report Worker::run_round(const Plan& plan) {
 
 void Worker::let_go(const Plan& plan) {
   for (const StoredPage& sealed : plan.sealed) {
-    if (sealed.page.owner == control_.rank()) store_.seal(sealed);
+    if (sealed.page.owner == rank_) store_.seal(sealed);
   }
   for (const auto& [page, is_held] : plan.holds) {
-    if (page.owner == control_.rank()) is_held ? store_.hold(page.id) : store_.release(page.id);
+    if (page.owner == rank_) is_held ? store_.hold(page.id) : store_.release(page.id);
   }
   for (const SequenceId id : plan.released) release(id);
   for (const Page& page : plan.freed) {
-    if (page.owner == control_.rank()) store_.remove(page.id);
+    if (page.owner == rank_) store_.remove(page.id);
   }
 }
 
@@ -107,16 +115,20 @@ void Worker::take_in(const Plan& plan) {
     edits.push_back(std::make_shared<std::vector<LogitEdit>>(list));
   for (const Admission& admission : plan.admitted) {
     Sequence& sequence = sequences_.try_emplace(admission.sequence, admission).first->second;
-    const bool decodes = admission.decoding_rank == control_.rank();
+    const bool decodes = admission.decoding_rank == rank_;
     for (const int64_t id : admission.sketch_pages) {
       sequence.sketch_pages.push_back(sketch_pages_.hold(id, decodes));
       sequence.sketch_page_offsets.push_back(sequence.sketch_pages.back()->offset);
     }
-    if (!decodes) continue;
+    if (!group_.sharers().holds(admission.decoding_rank)) continue;
     sequence.decoder.emplace(admission, edits.at(admission.edits_index), vocabulary_,
-                             admission.grammar == 0 ? nullptr : &grammars_.at(admission.grammar));
-    if (admission.plugin.observer != 0)
-      sequence.observer = plugin_->make_observer(admission, send_);
+                             admission.grammar == 0 ? nullptr : &grammars_.at(admission.grammar),
+                             group_);
+    if (admission.plugin.observer != 0) {
+      sequence.observer = plugin_->make_observer(
+          admission, group_, decodes ? send_once_ : [](const WorkerMessage&) {});
+    }
+    if (!decodes) continue;
     if (spare_tables_.empty()) spare_tables_.emplace_back(device_);
     sequence.support = std::move(spare_tables_.back());
     spare_tables_.pop_back();
@@ -124,7 +136,7 @@ void Worker::take_in(const Plan& plan) {
   for (const auto& [id, count] : plan.working_pages) {
     Sequence& sequence = sequences_.at(id);
     sequence.working_set = WorkingSet();
-    if (sequence.decoder) set_working_pages(sequence, count);
+    if (sequence.is_decoded_here()) set_working_pages(sequence, count);
   }
   for (const NewPage& added : plan.pages) add_page(added);
 }
@@ -134,7 +146,7 @@ void Worker::add_page(const NewPage& added) {
   const Page& page = added.page;
   sequence.table.append(page);
   sequence.page_offsets.emplace_back();
-  if (page.owner != control_.rank() || added.is_in_pool) return;
+  if (page.owner != rank_ || added.is_in_pool) return;
   store_.add(page);
   if (page.first_position >= sequence.admission.plugin.supplied_tokens) return;
   store_.open({&page.id, 1});
@@ -147,7 +159,7 @@ std::vector<Page> Worker::own_pages(SequenceId id, int32_t first, int32_t end) c
   std::vector<Page> pages;
   std::ranges::copy_if(table.pages().first(table.find(end - 1) + 1).subspan(table.find(first)),
                        std::back_inserter(pages),
-                       [&](const Page& page) { return page.owner == control_.rank(); });
+                       [&](const Page& page) { return page.owner == rank_; });
   return pages;
 }
 
@@ -217,19 +229,23 @@ void Worker::run_fast_steps(double seconds, Report& report) {
       if (sequence.decoder && sequence.decoder->takes_fast_step()) batch.push_back(&sequence);
     }
     if (batch.empty()) return;
-    std::vector<Sampled> sampled;
-    timeline_.run(Phase::fast_step, [&] { sampled = fast_step_.run(batch); });
-    std::vector<GeneratedToken> tokens(batch.size());
+    std::ranges::stable_sort(batch, {}, &Sequence::decoding_rank);
+    std::vector<FastStep::Result> results;
+    timeline_.run(Phase::fast_step, [&] { results = fast_step_.run(batch); });
+    std::vector<GeneratedToken> tokens;
     for (size_t i = 0; i < batch.size(); ++i) {
-      tokens[i] = batch[i]->decoder->take_fast(sampled[i], batch[i]->working_set.is_approximate());
-      if (!batch[i]->observer || tokens[i].is_draft) continue;
-      batch[i]->observer->on_logits(tokens[i].position,
-                                    [&] { return forward_.read_logits(static_cast<int64_t>(i)); });
+      Sequence& sequence = *batch[i];
+      const GeneratedToken token =
+          sequence.decoder->take_fast(results[i].sampled, sequence.working_set.is_approximate());
+      if (sequence.is_decoded_here()) tokens.push_back(token);
+      if (!sequence.observer || token.is_draft) continue;
+      sequence.observer->on_logits(token.position,
+                                   [&] { return forward_.read_logits(results[i].index); });
     }
-    send_(tokens);
-    report.num_fast_rows += std::ssize(batch);
+    if (!tokens.empty()) send_once_(tokens);
+    if (group_.member() == 0) report.num_fast_rows += std::ssize(batch);
     report.fast_seconds = seconds_since(start);
-  } while (seconds_since(start) < seconds);
+  } while (group_.leader_says(seconds_since(start) < seconds));
 }
 
 }  // namespace sfi

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/control_channel.h"
+#include "comm/links.h"
 #include "worker/decoding/grammar_shelf.h"
 #include "worker/fast_step.h"
 #include "worker/slow/slow_step.h"
@@ -11,8 +11,8 @@ namespace sfi {
 struct WorkerParts {
   Device& device;
   ControlChannel& control;
-  Communicator& communicator;
-  const ModelConfig& config;
+  Links& links;
+  const ModelConfig& config;  // this and the weights are the rank's share
   const HostWeights& weights;
   const Vocabulary& vocabulary;
   StoreSettings store;
@@ -44,9 +44,13 @@ class Worker {
 
   Device& device_;
   ControlChannel& control_;
+  Group& group_;
+  const int rank_;  // in the ring, as plans count ranks
   const Vocabulary& vocabulary_;
   WorkerPlugin* plugin_;
   const SendToCoordinator send_;
+  // For what all the ranks with this ring index know alike. Only the first of them sends it.
+  const SendToCoordinator send_once_;
   Forward forward_;
   PageStore store_;
   std::vector<StoredPage> stored_;  // the pages found on disk, until the first report takes them

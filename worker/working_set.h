@@ -3,18 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/range.h"
 #include "kernels/device_array.h"
 #include "worker/options.h"
 
 namespace sfi {
-
-// A range of layers, or of lists.
-struct Range {
-  int64_t first = 0, count = 0;
-
-  int64_t end() const { return first + count; }
-  Range times(int64_t factor) const { return {first * factor, count * factor}; }
-};
 
 // The positions that the Selector chooses among in a context of `length` tokens: all but the sink
 // and the recent window. It keeps `num_kept` of them.

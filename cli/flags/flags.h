@@ -28,6 +28,7 @@ struct OwnFlags {
 // Groups of flags that several commands share. The node flags include the device flags.
 // Call it once `--recall` is added. Without that flag, the context's length chooses the value.
 void note_own_recall(CLI::App& app, SfiOptions& options);
+void add_group_flag(CLI::App& app, std::optional<int>& group_size);
 void add_device_flags(CLI::App& app, NodeSettings& node);
 void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own = {});
 void add_template_flags(CLI::App& app, NodeSettings& node);

@@ -139,6 +139,7 @@ void add_plan_flags(CLI::App& app, PlanSettings& plan) {
   app.add_flag("--json", plan.json, "Print JSON instead of a table");
 
   app.option_defaults()->group("As the server takes them");
+  add_group_flag(app, plan.group_size);
   app.add_option("--rope-scaling", plan.rope_scaling, "Rotary scaling that raises the limit")
       ->type_name("JSON");
   add_size(app, "--kv-device", plan.kv.device, "KV in each rank's device memory");

@@ -44,9 +44,15 @@ void note_own_recall(CLI::App& app, SfiOptions& options) {
       ->each([&options](const std::string&) { options.has_own_recall = true; });
 }
 
+void add_group_flag(CLI::App& app, std::optional<int>& group_size) {
+  add_number(app, "--tensor-parallel", group_size,
+             "Ranks in a group that splits the weights (default: the fewest that fit)", 1, 1024);
+}
+
 void add_device_flags(CLI::App& app, NodeSettings& node) {
   app.add_option("--device", node.device, "Where to run")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  add_group_flag(app, node.group_size);
   add_number(app, "--threads", node.threads, "For each rank (default: its share of the cores)", 1,
              1024);
   add_number(app, "--peer-timeout", node.peer_timeout,

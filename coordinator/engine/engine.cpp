@@ -26,16 +26,17 @@ void check_storage(const std::vector<Report>& reports) {
 }  // namespace
 
 void EngineSettings::fit_to(const ModelConfig& config, const HostWeights& weights, int num_ranks,
-                            const ByTier& pages) {
+                            const ByTier& pages, const Split& split) {
   page_bytes = PageLayout(config).page_bytes();
-  const PoolSize pools = PoolSize::of(num_ranks, pages);
-  scheduler.num_ranks = num_ranks;
+  scheduler.num_ranks = num_ranks / split.head_parts;
+  scheduler.split = split;
+  const PoolSize pools = PoolSize::of(scheduler.num_ranks, pages);
   scheduler.pool_pages = pools.pages;
   scheduler.cold_pages = pools.cold_pages;
   scheduler.memory_pages = pages.device + pages.host;
   scheduler.heads = config.heads;
   scheduler.sketches = SketchPlaces::of(config.heads, PageLayout(config).num_lists());
-  scheduler.cost = ModelCost::of(config, weights.bytes_per_step());
+  scheduler.cost = ModelCost::of(config, weights.bytes_per_step(), split);
   // More room for evidence lets more sequences refresh in one step, reading a shared prefix once.
   scheduler.max_evidence_bytes =
       std::max(scheduler.max_evidence_bytes, pages.device * page_bytes / 64);
@@ -267,7 +268,7 @@ void Engine::publish_progress() {
                       .num_idle_pages = scheduler_.num_idle_pages(),
                       .ranks = ranks_};
   for (int rank = 0; rank < control_.size(); ++rank)
-    status.ranks[rank].num_decoding = scheduler_.num_decoding()[rank];
+    status.ranks[rank].num_decoding = scheduler_.num_decoding()[mesh_.ring_index_of(rank)];
   {
     const std::lock_guard lock(mutex_);
     status_ = std::move(status);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "comm/control_channel.h"
+#include "comm/mesh.h"
 #include "coordinator/engine/metrics.h"
 #include "coordinator/engine/scheduler.h"
 #include "coordinator/engine/tracer.h"
@@ -32,9 +33,10 @@ struct EngineSettings {
   bool shares_queue = false;  // reserve part of the queue, so that no client can fill it
   std::shared_ptr<TraceFile> trace;
 
-  // Sets the fields that depend on the model, the ranks and the tiers' sizes.
+  // Sets the fields that depend on the model, the ranks and the tiers' sizes. `config` and
+  // `weights` are one member's share under `split`.
   void fit_to(const ModelConfig& config, const HostWeights& weights, int num_ranks,
-              const ByTier& pages);
+              const ByTier& pages, const Split& split = {});
 };
 
 [[noreturn]] void refuse_long_prompt(const std::string& num_tokens, int64_t max_context);
@@ -51,6 +53,7 @@ class Engine {
   ~Engine() { shut_down(); }
 
   const EngineSettings& settings() const { return settings_; }
+  const Mesh& mesh() const { return mesh_; }
 
   // The most tokens of prompt plus answer that both the context limit and the KV pools allow.
   int64_t max_length(const SfiOptions& options) const;
@@ -141,10 +144,12 @@ class Engine {
   void record(const PromptScore& score);
   void record(const Observation& observation);
   void record_reports(const Plan& plan, const std::vector<Report>& reports, double seconds);
+  void add_stored(const std::vector<Report>& reports);
   void follow_pools(const std::vector<Report>& reports);
 
   ControlChannel& control_;
   const EngineSettings settings_;
+  const Mesh mesh_{control_.hosts(), settings_.scheduler.split};
 
   // Only the engine's thread uses these, except `metrics_`, which is thread-safe.
   Scheduler scheduler_;

@@ -64,6 +64,7 @@ struct Metrics {
       counters(registry, "sfi_link_bytes_total", "Sent by all ranks, prefill included");
   Counter& ring_bytes = bytes.Add({{"link", "ring"}});
   Counter& gather_bytes = bytes.Add({{"link", "gather"}});
+  Counter& group_bytes = bytes.Add({{"link", "group"}});
   Counters& read_bytes = counters(registry, "sfi_tier_read_bytes_total",
                                   "KV that all ranks read from their cold tiers");
   Counter& host_bytes = read_bytes.Add({{"tier", "host"}});

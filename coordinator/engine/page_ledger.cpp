@@ -1,10 +1,16 @@
 #include "coordinator/engine/page_ledger.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/sizes.h"
 
 namespace sfi {
+
+std::pair<int64_t, int64_t> PageLedger::load_of(int rank) const {
+  const auto first = num_decoding_.begin() + (rank - rank % num_sharers_);
+  return {std::reduce(first, first + num_sharers_), num_decoding_[rank]};
+}
 
 int64_t PageLedger::pages_on(int rank, const Reservation& reservation) const {
   const int turn = (rank + num_ranks() - reservation.first_owner) % num_ranks();
@@ -44,7 +50,7 @@ std::optional<Reservation> PageLedger::place(Reservation wanted, std::optional<i
                  device_pages_ - reserved_in_device_[rank] - device_pages_on(rank, pages));
     if (spare < 0) return std::nullopt;
     if (spare >= wanted.num_working_pages + sketch_pages[rank] &&
-        (!decoding_rank || num_decoding_[rank] < num_decoding_[*decoding_rank])) {
+        (!decoding_rank || load_of(rank) < load_of(*decoding_rank))) {
       decoding_rank = rank;
     }
   }

@@ -25,8 +25,10 @@ struct Reservation {
 // Counts what is reserved in each rank's pool.
 class PageLedger {
  public:
-  explicit PageLedger(const PoolSize& pools)
-      : pool_pages_(pools.pages),
+  // Each run of `num_sharers` ranks is one group, whose fast steps they take together.
+  explicit PageLedger(const PoolSize& pools, int num_sharers = 1)
+      : num_sharers_(num_sharers),
+        pool_pages_(pools.pages),
         device_pages_(pools.device_pages()),
         reserved_(pools.num_ranks),
         reserved_in_device_(pools.num_ranks),
@@ -60,10 +62,13 @@ class PageLedger {
 
  private:
   int num_ranks() const { return static_cast<int>(reserved_.size()); }
+  // The sequences that its group decodes, and then its own.
+  std::pair<int64_t, int64_t> load_of(int rank) const;
   int64_t pages_on(int rank, const Reservation& reservation) const;
   int64_t device_pages_on(int rank, const Reservation& reservation) const;
   void count(const Reservation& reservation, int64_t sign);
 
+  int num_sharers_;
   int64_t pool_pages_, device_pages_;
   std::vector<int64_t> reserved_, reserved_in_device_;
   std::vector<int64_t> num_decoding_;

@@ -34,7 +34,7 @@ std::vector<Report> Engine::run_round(Plan plan) {
 std::vector<Report> Engine::hear_ranks(const Plan& plan, Clock::time_point sent_at) {
   std::vector<Report> reports(control_.size());
   std::vector<WorkerMessage> unheard;
-  LostPages lost;
+  std::set<PageId> lost;  // several members may lose their parts of one page
   std::vector<SequenceId> spoilt;
   for (int num_told = 0, num_reported = 0; num_reported < control_.size();) {
     const ControlMessage received = control_.receive(Mailbox::coordinator);
@@ -45,9 +45,9 @@ std::vector<Report> Engine::hear_ranks(const Plan& plan, Clock::time_point sent_
       reports[received.sender] = std::move(*report);
       ++num_reported;
     } else if (const auto* pages = std::get_if<LostPages>(&message)) {
-      lost.insert(lost.end(), pages->begin(), pages->end());
+      lost.insert(pages->begin(), pages->end());
       ++num_told;
-      if (num_told == control_.size()) spoilt = lose(lost, plan);
+      if (num_told == control_.size()) spoilt = lose({lost.begin(), lost.end()}, plan);
     } else {
       unheard.push_back(std::move(message));
     }
@@ -135,6 +135,7 @@ void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports
   ColdReads reads;
   for (const Report& report : reports) {
     reads.add_rank(report.reads);
+    Metrics::add(metrics_.group_bytes, report.group_bytes);
     if (report.num_fast_rows > 0)
       scheduler_.record_fast_time(report.fast_seconds / static_cast<double>(report.num_fast_rows));
     for (const auto& [sequence, traffic] : report.traffic) {
@@ -155,18 +156,34 @@ void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports
   scheduler_.record_times(quickest->slow_step_seconds, seconds, reads);
 }
 
+// A stored page is a hit only if every member that holds a part of it has found that part.
+void Engine::add_stored(const std::vector<Report>& reports) {
+  std::map<PageId, std::vector<const StoredPage*>> parts;
+  for (const Report& report : reports) {
+    for (const StoredPage& part : report.stored) parts[part.page.id].push_back(&part);
+  }
+  std::vector<StoredPage> pages;
+  LostPages incomplete;
+  for (const auto& [id, found] : parts) {
+    pages.push_back(*found.front());
+    const auto name_of = [](const StoredPage* part) { return part->name.name; };
+    if (std::ranges::count(found, pages.back().name.name, name_of) < mesh_.split().head_parts)
+      incomplete.push_back(id);
+  }
+  scheduler_.add_stored(std::move(pages));
+  scheduler_.lose(incomplete, {});
+}
+
 void Engine::follow_pools(const std::vector<Report>& reports) {
-  std::vector<StoredPage> stored;
   int64_t num_pages = INT64_MAX;
   has_unwritten_ = false;
   for (size_t rank = 0; rank < reports.size(); ++rank) {
     const Report& report = reports[rank];
-    stored.insert(stored.end(), report.stored.begin(), report.stored.end());
     ranks_[rank] = {report.num_pages, report.capacity};
     num_pages = std::min(num_pages, pool_pages(report.capacity));
     has_unwritten_ |= report.num_unwritten > 0;
   }
-  scheduler_.add_stored(std::move(stored));
+  add_stored(reports);
   for (const auto& [id, pages_needed] : scheduler_.resize_pools(num_pages)) {
     Active& active = active_.at(id);
     if (std::exchange(active.ended, true)) continue;

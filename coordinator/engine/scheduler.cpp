@@ -14,7 +14,7 @@ namespace sfi {
 Scheduler::Scheduler(const SchedulerSettings& settings)
     : settings_(settings),
       pools_(settings.pools()),
-      ledger_(pools_),
+      ledger_(pools_, settings.split.num_sharers()),
       pages_(settings.num_ranks, settings.pool_pages, settings.retention_nanoseconds()),
       cost_(settings.cost, settings.num_ranks,
             settings.memory_pages * settings.num_ranks * kPageTokens) {

@@ -5,11 +5,13 @@
 
 #include "coordinator/engine/chunk_sizes.h"
 #include "coordinator/engine/page_directory.h"
+#include "model/split.h"
 
 namespace sfi {
 
 struct SchedulerSettings {
-  int num_ranks = 1;
+  int num_ranks = 1;  // in a ring
+  Split split;
   int64_t pool_pages = 0;            // on each rank, in all tiers
   int64_t cold_pages = 0;            // the part of `pool_pages` outside device memory
   int64_t memory_pages = INT32_MAX;  // in the tiers above the disk

@@ -10,6 +10,19 @@
 namespace sfi {
 namespace {
 
+// It reads a piece at a time, since a rank of a group has no room for the whole model.
+XXH128_hash_t hash_stored(const Checkpoint& checkpoint, std::span<const std::byte> bytes) {
+  constexpr size_t kPieceBytes = 32 * kMiB;
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(),
+                                                                       XXH3_freeState);
+  XXH3_128bits_reset(state.get());
+  for (size_t first = 0; first < bytes.size(); first += kPieceBytes) {
+    XXH3_128bits_update(state.get(), &bytes[first], std::min(kPieceBytes, bytes.size() - first));
+    checkpoint.let_go();
+  }
+  return XXH3_128bits_digest(state.get());
+}
+
 // Widening would move 0.01F just outside a range that starts at 0.01.
 Json number(float value) { return Json::parse(fmt::format("{}", value)); }
 Json number(int32_t value) { return value; }
@@ -127,11 +140,12 @@ ModelFingerprint model_fingerprint(const Checkpoint& checkpoint) {
       for (size_t i = 0; i < kNumSamples; ++i)
         text += all.substr(all.size() / kNumSamples * i, kSampleBytes);
     }
+    checkpoint.let_go();
   }
   const std::string sampled = sha256_hex(text);
   text = sampled;
   const auto add = [&](const HostTensor& tensor) {
-    const XXH128_hash_t hash = XXH3_128bits(tensor.bytes.data(), tensor.bytes.size());
+    const XXH128_hash_t hash = hash_stored(checkpoint, tensor.bytes);
     text += fmt::format(" {} {:x} {:x}", static_cast<int>(tensor.type), hash.high64, hash.low64);
   };
   for (const HostWeight& weight : weights.tensors) {

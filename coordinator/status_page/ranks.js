@@ -19,7 +19,8 @@ function rankRow({ rank }) {
       html("div", { class: "tiers note" },
         ...tiers.map(({ name, bar, label }) => html("div", {}, name, bar, label)))),
     update(entry) {
-      setText(place, `${entry.device} on ${entry.host}, decoding ${entry.decoding}`);
+      const group = entry.isInGroup ? `group ${entry.group}, ` : "";
+      setText(place, `${group}${entry.device} on ${entry.host}, decoding ${entry.decoding}`);
       for (const { name, bar, label } of tiers) {
         const { pages, capacity } = entry.tiers[name];
         bar.value = capacity > 0 ? pages / capacity : 0;
@@ -32,8 +33,9 @@ function rankRow({ rank }) {
 const showRanks = keyedList(byId("ranks"), (entry) => entry.rank, rankRow);
 
 export async function refreshRanks() {
-  const { ranks, sequences, page_tokens, page_bytes } = await get("v1/cluster");
-  showRanks(ranks);
+  const { ranks, sequences, page_tokens, page_bytes, tensor_parallel } = await get("v1/cluster");
+  showRanks(ranks.map((entry) => ({ ...entry, isInGroup: tensor_parallel > 1 })));
   setText(byId("sequences"), `${sequences.running} running, ${sequences.waiting} waiting; ` +
+    (tensor_parallel > 1 ? `weights split in groups of ${tensor_parallel}; ` : "") +
     `pages of ${page_tokens} tokens, ${bytes(page_bytes)}`);
 }

@@ -23,6 +23,8 @@ class CpuDevice : public PlainDevice {
   void sum_logits(const SumLogitsArgs& call) override;
   void weigh_candidates(const WeighArgs& call) override;
   void score_candidates(const ScoreArgs& call) override;
+  void sum_heads(const SumHeadsArgs& call) override;
+  void score_apart(const ScoreApartArgs& call) override;
   void pick_candidates(const PickArgs& args) override;
   void sketch(const SketchArgs& args) override;
   void choose_recalled(const ChooseRecalledArgs& args) override;
@@ -31,6 +33,9 @@ class CpuDevice : public PlainDevice {
  private:
   // Leaves each score in the first line of its list.
   void write_scores(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums);
+  // Writes each list's best from its first line. With `all_sums`, that line holds the evidence.
+  void find_best(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
+                 DeviceSpan<RankedCandidate> best);
 
   KernelSet kernels_;
   Scratch shared_;

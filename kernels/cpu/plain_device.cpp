@@ -113,6 +113,10 @@ void PlainDevice::embed(const EmbedArgs& args) {
   with_elements(table.type, table.data.get(), [&](const auto* elements) {
     for (int64_t row = 0; row < args.output.count; ++row) {
       const Token token = args.tokens.address()[row];
+      if (token < 0) {
+        std::fill_n(row_of(args.output, row), table.columns, 0.0F);
+        continue;
+      }
       const auto* from = elements + token * table.columns;
       const float scale = table.type == DType::int8 ? table.scales()[token] : 1;
       std::transform(from, from + table.columns, row_of(args.output, row),

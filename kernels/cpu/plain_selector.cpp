@@ -63,19 +63,37 @@ std::vector<double> suppress_neighbours(const SelectorOptions& options,
   return lowered;
 }
 
-// `scores` is [KV head][candidate].
-void push_heads_apart(const SelectorOptions& options, std::vector<std::vector<double>>& scores) {
-  if (std::ssize(scores) < kExclusivityMinHeads) return;
-  for (size_t i = 0; i < scores[0].size(); ++i) {
-    std::vector<double> scaled(scores.size());
-    for (size_t head = 0; head < scores.size(); ++head) {
-      scaled[head] = scores[head][i] / options.exclusivity_temperature;
+using HeadScores = std::vector<std::vector<double>>;  // [KV head][candidate]
+
+// One layer's scores, before exclusivity.
+HeadScores score_layer(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
+                       const std::vector<Candidate>& candidates, int64_t layer) {
+  HeadScores scores;
+  for (int64_t list = layer * args.num_kv_heads; std::ssize(scores) < args.num_kv_heads; ++list) {
+    const Mixture mixture = mixture_of(args, all_sums, list);
+    std::vector<double> fused;
+    for (const Candidate& candidate : candidates) {
+      const double mixed = mixture.evidence * entry(args, list, 0, candidate) +
+                           mixture.prior * entry(args, list, args.num_rows, candidate);
+      fused.push_back(std::log(std::max(mixed, kLeastMixture)));
     }
-    const double total = log_sum_exp(scaled);
-    for (size_t head = 0; head < scores.size(); ++head) {
-      const double share = std::max(std::exp(scaled[head] - total), kSelectorEpsilon);
-      scores[head][i] += options.exclusivity * std::log(share);
-    }
+    scores.push_back(suppress_neighbours(args.options, candidates, fused));
+  }
+  return scores;
+}
+
+double sum_over_heads(const SelectorOptions& options, const HeadScores& scores, size_t candidate) {
+  std::vector<double> scaled(scores.size());
+  for (size_t head = 0; head < scores.size(); ++head)
+    scaled[head] = scores[head][candidate] / options.exclusivity_temperature;
+  return log_sum_exp(scaled);
+}
+
+void push_heads_apart(const SelectorOptions& options, HeadScores& scores, size_t candidate,
+                      double head_sum) {
+  for (std::vector<double>& of_head : scores) {
+    const double share = std::exp(of_head[candidate] / options.exclusivity_temperature - head_sum);
+    of_head[candidate] += options.exclusivity * std::log(std::max(share, kSelectorEpsilon));
   }
 }
 
@@ -84,6 +102,18 @@ void sort_and_cut(std::vector<RankedCandidate>& ranked, size_t budget) {
   std::ranges::sort(ranked, std::greater());
   ranked.resize(std::min(ranked.size(), budget));
   std::ranges::sort(ranked, {}, position_of);
+}
+
+void write_best(const SelectorArgs& args, const std::vector<Candidate>& candidates,
+                const HeadScores& scores, int64_t layer, DeviceSpan<RankedCandidate> best) {
+  for (int64_t head = 0; head < args.num_kv_heads; ++head) {
+    std::vector<RankedCandidate> ranked(candidates.size());
+    for (size_t c = 0; c < candidates.size(); ++c)
+      ranked[c] = rank_candidate(static_cast<float>(scores[head][c]), candidates[c].position);
+    sort_and_cut(ranked, args.budget);
+    ranked.resize(args.budget, 0);
+    std::ranges::copy(ranked, best.address() + (layer * args.num_kv_heads + head) * args.budget);
+  }
 }
 
 }  // namespace
@@ -126,28 +156,44 @@ void PlainDevice::weigh_candidates(const WeighArgs& call) {
 void PlainDevice::score_candidates(const ScoreArgs& call) {
   const auto& [args, all_sums, best] = call;
   const std::vector<Candidate> candidates = local_candidates(args);
-  for (int64_t first_list = 0; first_list < args.num_lists(); first_list += args.num_kv_heads) {
-    std::vector<std::vector<double>> scores;
-    for (int64_t list = first_list; list < first_list + args.num_kv_heads; ++list) {
-      const Mixture mixture = mixture_of(args, all_sums, list);
-      std::vector<double> fused;
-      for (const Candidate& candidate : candidates) {
-        const double mixed = mixture.evidence * entry(args, list, 0, candidate) +
-                             mixture.prior * entry(args, list, args.num_rows, candidate);
-        fused.push_back(std::log(std::max(mixed, kLeastMixture)));
-      }
-      scores.push_back(suppress_neighbours(args.options, candidates, fused));
+  for (int64_t layer = 0; layer < args.num_layers; ++layer) {
+    HeadScores scores = score_layer(args, all_sums, candidates, layer);
+    for (size_t c = 0; c < candidates.size() && args.num_kv_heads >= kExclusivityMinHeads; ++c)
+      push_heads_apart(args.options, scores, c, sum_over_heads(args.options, scores, c));
+    write_best(args, candidates, scores, layer, best);
+  }
+}
+
+void PlainDevice::sum_heads(const SumHeadsArgs& call) {
+  const auto& [args, all_sums, head_sums] = call;
+  const std::vector<Candidate> candidates = local_candidates(args);
+  for (int64_t layer = 0; layer < args.num_layers; ++layer) {
+    const HeadScores scores = score_layer(args, all_sums, candidates, layer);
+    for (size_t c = 0; const Candidate& candidate : candidates) {
+      for (int64_t head = 0; head < args.num_kv_heads; ++head)
+        entry(args, layer * args.num_kv_heads + head, 0, candidate) =
+            static_cast<float>(scores[head][c]);
+      head_sums.address()[head_sum_index(args, layer, candidate.page_index, candidate.token)] =
+          static_cast<float>(sum_over_heads(args.options, scores, c++));
     }
-    push_heads_apart(args.options, scores);
-    for (int64_t head = 0; head < args.num_kv_heads; ++head) {
-      std::vector<RankedCandidate> ranked(candidates.size());
-      for (size_t c = 0; c < candidates.size(); ++c) {
-        ranked[c] = rank_candidate(static_cast<float>(scores[head][c]), candidates[c].position);
-      }
-      sort_and_cut(ranked, args.budget);
-      ranked.resize(args.budget, 0);
-      std::ranges::copy(ranked, best.address() + (first_list + head) * args.budget);
+  }
+}
+
+void PlainDevice::score_apart(const ScoreApartArgs& call) {
+  const SelectorArgs& args = call.selector;
+  const std::vector<Candidate> candidates = local_candidates(args);
+  std::vector<double> head_sums(call.num_blocks);
+  for (int64_t layer = 0; layer < args.num_layers; ++layer) {
+    HeadScores scores(args.num_kv_heads);
+    for (size_t c = 0; const Candidate& candidate : candidates) {
+      for (int64_t head = 0; head < args.num_kv_heads; ++head)
+        scores[head].push_back(entry(args, layer * args.num_kv_heads + head, 0, candidate));
+      const int64_t index = head_sum_index(args, layer, candidate.page_index, candidate.token);
+      for (int block = 0; block < call.num_blocks; ++block)
+        head_sums[block] = call.head_sum(block, index);
+      push_heads_apart(args.options, scores, c++, log_sum_exp(head_sums));
     }
+    write_best(args, candidates, scores, layer, call.best);
   }
 }
 

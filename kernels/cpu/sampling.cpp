@@ -1,3 +1,5 @@
+#include "kernels/cpu/sampling.h"
+
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -10,18 +12,6 @@
 
 namespace sfi::cpu {
 namespace {
-
-Token most_likely(std::span<const float> logits) {
-  Token best = 0;
-  float highest = kMinusInfinity;
-  for (Token token = 0; token < std::ssize(logits); ++token) {
-    if (logits[token] > highest) [[unlikely]] {
-      highest = logits[token];
-      best = token;
-    }
-  }
-  return best;
-}
 
 // The least weight that passes the filters. The largest of `weights` is 1.
 float least_weight(const Sampling& sampling, std::span<const float> weights) {
@@ -50,32 +40,6 @@ float least_weight(const Sampling& sampling, std::span<const float> weights) {
   return std::max(least, sampling.min_p);
 }
 
-// Gumbel-max, as a race: each token's time is an exponential draw over its weight.
-// `weights` may be `logits`.
-Token draw(const SampleRow& row, std::span<const float> logits, Token best,
-           std::span<float> weights) {
-  const float highest = logits[best];
-  for (size_t token = 0; token < logits.size(); ++token) {
-    const float weight = std::exp((logits[token] - highest) / row.sampling.temperature);
-    weights[token] = std::isnan(weight) ? 0 : weight;
-  }
-  const float least = least_weight(row.sampling, weights);
-  const uint64_t stream = random_bits(row.sampling.seed, row.position);
-  double shortest = std::numeric_limits<double>::max();
-  Token winner = best;
-  for (Token token = 0; token < std::ssize(weights); ++token) {
-    if (weights[token] < least) continue;
-    const double unit = random_unit(stream, token);
-    if (1 - unit >= shortest * weights[token]) continue;  // the logarithm is larger still
-    const double time = -std::log(unit) / weights[token];
-    if (time < shortest) {
-      shortest = time;
-      winner = token;
-    }
-  }
-  return winner;
-}
-
 // Most words of a mask allow all of their tokens or none.
 void apply_mask(const SampleRow& row, const uint32_t* masks, std::span<float> logits) {
   for (Token first = 0; first < std::ssize(logits); first += 32) {
@@ -95,33 +59,85 @@ Token choose(const SampleArgs& args, const SampleRow& row, std::span<const float
   const std::span<float> room(scratch.get(std::ssize(logits)), logits.size());
   if (row.is_edited()) {
     std::ranges::copy(logits, room.begin());
-    for (const LogitEdit& edit : std::span(args.edits.address() + row.first_edit, row.num_edits))
-      room[edit.token] = edit.apply(room[edit.token]);
-    if (row.first_mask_word >= 0) apply_mask(row, args.masks.address(), room);
+    edit_logits(row, args.edits.address(), args.masks.address(), 0, room);
     logits = room;
   }
   const Token best = most_likely(logits);
-  return row.sampling.temperature > 0 ? draw(row, logits, best, room) : best;
+  if (!row.draws()) return best;
+  weigh_logits(logits, logits[best], row.sampling.temperature, room);
+  return run_race(row, 0, room, least_weight(row.sampling, room), {best}).token;
 }
 
 void add_logprobs(std::span<const float> all_logits, int64_t num_tokens, int num_top,
                   Sampled& result) {
-  const float highest = all_logits[most_likely(all_logits)];
-  double sum = 0;
-  for (const float logit : all_logits) sum += std::exp(logit - highest);
-  const auto logprob = [&](Token token) {
-    return static_cast<float>(all_logits[token] - highest - std::log(sum));
-  };
-  result.chosen.logprob = logprob(result.chosen.token);
-  std::vector<Token> order(num_tokens);
-  std::iota(order.begin(), order.end(), 0);
-  result.num_top = static_cast<int32_t>(std::min<int64_t>(num_top, num_tokens));
-  std::ranges::partial_sort(order, order.begin() + result.num_top, std::greater(),
-                            [&](Token token) { return rank_candidate(all_logits[token], token); });
-  for (int i = 0; i < result.num_top; ++i) result.top[i] = {order[i], logprob(order[i])};
+  const double lse = log_normaliser(all_logits);
+  result.chosen.logprob = static_cast<float>(all_logits[result.chosen.token] - lse);
+  result.num_top = find_likeliest(all_logits.first(num_tokens), num_top, result.top);
+  for (TokenLogprob& each : std::span(result.top, result.num_top))
+    each.logprob = static_cast<float>(each.logprob - lse);
 }
 
 }  // namespace
+
+Token most_likely(std::span<const float> logits) {
+  Token best = 0;
+  float highest = kMinusInfinity;
+  for (Token token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] > highest) [[unlikely]] {
+      highest = logits[token];
+      best = token;
+    }
+  }
+  return best;
+}
+
+double log_normaliser(std::span<const float> logits) {
+  const float highest = std::max(logits[most_likely(logits)], std::numeric_limits<float>::lowest());
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - highest);
+  return highest + std::log(sum);
+}
+
+int32_t find_likeliest(std::span<const float> logits, int32_t count, TokenLogprob* top) {
+  std::vector<Token> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  count = static_cast<int32_t>(std::min<int64_t>(count, std::ssize(logits)));
+  std::ranges::partial_sort(order, order.begin() + count, std::greater(),
+                            [&](Token token) { return rank_candidate(logits[token], token); });
+  for (int i = 0; i < count; ++i) top[i] = {order[i], logits[order[i]]};
+  return count;
+}
+
+void weigh_logits(std::span<const float> logits, float highest, float temperature,
+                  std::span<float> weights) {
+  for (size_t token = 0; token < logits.size(); ++token) {
+    const float weight = std::exp((logits[token] - highest) / temperature);
+    weights[token] = std::isnan(weight) ? 0 : weight;
+  }
+}
+
+void edit_logits(const SampleRow& row, const LogitEdit* edits, const uint32_t* masks, Token first,
+                 std::span<float> logits) {
+  for (const LogitEdit& edit : std::span(edits + row.first_edit, row.num_edits)) {
+    const Token index = edit.token - first;
+    if (index >= 0 && index < std::ssize(logits)) logits[index] = edit.apply(logits[index]);
+  }
+  if (row.first_mask_word >= 0 && !logits.empty()) apply_mask(row, masks + first / 32, logits);
+}
+
+// Gumbel-max, as a race: each token's time is an exponential draw over its weight.
+RaceWinner run_race(const SampleRow& row, Token first, std::span<const float> weights, float least,
+                    RaceWinner winner) {
+  const uint64_t stream = random_bits(row.sampling.seed, row.position);
+  for (Token index = 0; index < std::ssize(weights); ++index) {
+    if (weights[index] < least) continue;
+    const double unit = random_unit(stream, first + index);
+    if (1 - unit >= winner.time * weights[index]) continue;  // the logarithm is larger still
+    const double time = -std::log(unit) / weights[index];
+    if (time < winner.time) winner = {first + index, time};
+  }
+  return winner;
+}
 
 void PlainDevice::sample(const SampleArgs& args) {
   threads_.for_each(args.logits.count, [&](int64_t index, Scratch& scratch) {

@@ -35,6 +35,15 @@ void for_each_page(const Context& context, const SelectorArgs& args, Visit visit
                              });
 }
 
+template <typename ValueAt>
+float log_sum(int64_t count, ValueAt value_at) {
+  float highest = value_at(0);
+  for (int64_t i = 1; i < count; ++i) highest = std::max(highest, value_at(i));
+  float sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += std::exp(value_at(i) - highest);
+  return highest + std::log(sum);
+}
+
 }  // namespace
 
 void CpuDevice::sum_logits(const SumLogitsArgs& call) {
@@ -126,6 +135,44 @@ void CpuDevice::write_scores(const SelectorArgs& args, DeviceSpan<const Selector
       }
     }
   });
+}
+
+void CpuDevice::sum_heads(const SumHeadsArgs& call) {
+  SelectorArgs args = call.selector;
+  args.options.exclusivity = 0;
+  write_scores(args, call.all_sums);
+  const float coldness = 1 / args.options.exclusivity_temperature;
+  for_each_page(context_, args, [&](int64_t, int64_t page, const CandidateRange& range) {
+    for (int64_t layer = 0; layer < args.num_layers; ++layer) {
+      const float* scores = evidence_lines(args, layer * args.num_kv_heads, page);
+      for (int token = range.begin; token < range.end; ++token) {
+        call.head_sums.address()[head_sum_index(args, layer, page, token)] = log_sum(
+            args.num_kv_heads,
+            [&](int64_t head) { return coldness * scores[head * args.head_stride() + token]; });
+      }
+    }
+  });
+}
+
+void CpuDevice::score_apart(const ScoreApartArgs& call) {
+  const SelectorArgs& args = call.selector;
+  const float coldness = 1 / args.options.exclusivity_temperature;
+  const auto least = static_cast<float>(std::log(kSelectorEpsilon));
+  for_each_page(context_, args, [&](int64_t, int64_t page, const CandidateRange& range) {
+    for (int64_t layer = 0; layer < args.num_layers; ++layer) {
+      float* scores = evidence_lines(args, layer * args.num_kv_heads, page);
+      for (int token = range.begin; token < range.end; ++token) {
+        const int64_t index = head_sum_index(args, layer, page, token);
+        const float total =
+            log_sum(call.num_blocks, [&](int64_t block) { return call.head_sum(block, index); });
+        for (int64_t head = 0; head < args.num_kv_heads; ++head) {
+          float& score = scores[head * args.head_stride() + token];
+          score += args.options.exclusivity * std::max(score * coldness - total, least);
+        }
+      }
+    }
+  });
+  find_best(args, {}, call.best);
 }
 
 }  // namespace sfi::cpu

@@ -66,8 +66,15 @@ void CpuDevice::score_candidates(const ScoreArgs& call) {
   const auto& [args, all_sums, best] = call;
   const bool by_evidence = args.options.ranks_by_evidence();
   if (!by_evidence) write_scores(args, all_sums);
+  find_best(args, by_evidence ? all_sums : all_sums.first(0), best);
+}
+
+void CpuDevice::find_best(const SelectorArgs& args, DeviceSpan<const SelectorSums> all_sums,
+                          DeviceSpan<RankedCandidate> best) {
+  const bool by_evidence = !all_sums.empty();
   context_.threads.for_each(args.num_lists(), [&](int64_t list, Scratch&) {
-    const auto weight = static_cast<float>(mixture_of(args, all_sums, list).evidence);
+    const auto weight =
+        static_cast<float>(by_evidence ? mixture_of(args, all_sums, list).evidence : 1);
     const float floor = by_evidence ? static_cast<float>(kLeastMixture) / weight : kMinusInfinity;
     std::optional<float> threshold = estimate_threshold(args, list);
     if (threshold <= floor) threshold.reset();

@@ -69,8 +69,8 @@ std::optional<int64_t> CudaDevice::spare_bytes(int64_t weight_bytes) const {
       gpu_spare_bytes(static_cast<int64_t>(free), static_cast<int64_t>(total), weight_bytes);
   if (spare <= 0) {
     refuse(
-        "the weights take {} and the GPU has {} free, which leaves no room for KV: the weights "
-        "must fit on one GPU, so use a smaller model, or free the GPU of other programs",
+        "the weights take {} and the GPU has {} free, which leaves no room for KV: free the GPU "
+        "of other programs, raise --tensor-parallel, or try --weight-dtype int8",
         format_bytes(weight_bytes), format_bytes(static_cast<int64_t>(free)));
   }
   return spare;
@@ -97,6 +97,7 @@ bool CudaDevice::try_synchronize() noexcept {
 void CudaDevice::release(std::byte* address) noexcept {
   if (!try_synchronize()) return;  // cudaFree would wait for ever
   graphs_.clear();                 // they may hold the address
+  ++num_recording_resets_;
   cudaFree(address);
 }
 

@@ -47,6 +47,8 @@ class CudaDevice : public Device {
   void end_range() override;
   int64_t batch_bucket(int64_t num_rows) const override;
   void run_recorded(int64_t key, const std::function<void()>& enqueue) override;
+  int64_t num_recording_resets() const override { return num_recording_resets_; }
+  void drop_recordings() override { graphs_.clear(); }
 
 #define SFI_OPERATION(name, Args) \
   void name(const Args& args) override { cuda::name(context(), args); }
@@ -84,6 +86,7 @@ class CudaDevice : public Device {
   size_t staging_used_ = 0;
   // A null graph marks a key that has run once unrecorded, to size the scratch memory it needs.
   std::map<int64_t, Graph> graphs_;
+  int64_t num_recording_resets_ = 0;
   DeviceArray<std::byte> scratch_{*this};
   Blas blas_;
   std::unique_ptr<LibraryAttention> library_;  // for the heads that were last prepared

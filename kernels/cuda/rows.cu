@@ -40,8 +40,12 @@ __global__ void embed_kernel(EmbedLaunch p) {
   const int64_t column = own_column();
   if (column >= p.size) return;
   const Token token = p.tokens[blockIdx.x];
-  row_of(p.output, blockIdx.x)[column] =
-      p.table[token * p.size + column] * (p.scales == nullptr ? 1 : p.scales[token]) * p.scale;
+  float& value = row_of(p.output, blockIdx.x)[column];
+  if (token < 0) {
+    value = 0;
+    return;
+  }
+  value = p.table[token * p.size + column] * (p.scales == nullptr ? 1 : p.scales[token]) * p.scale;
 }
 
 struct ConvertLaunch {

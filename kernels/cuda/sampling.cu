@@ -2,8 +2,8 @@
 //
 // Many blocks first edit and survey a part of a row each, which is all that greedy sampling needs.
 // One block for each row then applies the filters, and skips the tokens that the survey rules out.
-#include "common/random.h"
 #include "kernels/cuda/radix_select.cuh"
+#include "kernels/cuda/sampling.cuh"
 
 namespace sfi::cuda {
 namespace {
@@ -11,9 +11,8 @@ namespace {
 constexpr int kPartTokens = 1024;
 constexpr int kPartThreads = 256;
 constexpr int kMaxThreads = 1024;
-using Mass = unsigned long long;
-// Weights are at most 1 and are added as integers, so their sum does not depend on the order.
-constexpr float kMassOfOne = 0x1p40F;
+using Mass = Cutoff::Mass;
+constexpr float kMassOfOne = Cutoff::kMassOfOne;
 
 struct PartSurvey {
   RankedCandidate best;  // after the edits
@@ -34,31 +33,6 @@ struct SampleRoom {
 
 __device__ ReduceRoom& reduce_room() { return shared_memory<SampleRoom>().reduce; }
 
-// The likeliest of `count` tokens from `first` on that ranks below `limit`; among equals, the
-// first.
-__device__ RankedCandidate best_below(const float* logits, int first, int count,
-                                      RankedCandidate limit) {
-  RankedCandidate best = 0;
-  for_each_item(
-      count, [&](int i) { return logits[first + i]; },
-      [&](int i, float logit) {
-        const RankedCandidate ranked = rank_candidate(logit, first + i);
-        if (ranked < limit && ranked > best) best = ranked;
-      });
-  return block_reduce(best, Max(), reduce_room());
-}
-
-template <typename ValueAt>
-__device__ float log_sum_exp(int count, ValueAt value_at) {
-  float highest = kLowest;
-  for_each_item(count, value_at,
-                [&](int /*index*/, float value) { highest = fmaxf(highest, value); });
-  highest = block_reduce(highest, Max(), reduce_room());
-  float sum = 0;
-  for_each_item(count, value_at, [&](int /*index*/, float value) { sum += expf(value - highest); });
-  return highest + logf(block_reduce(sum, Add(), reduce_room()));
-}
-
 // The grid is [rows][parts].
 __global__ void survey_kernel(const __grid_constant__ SampleLaunch p) {
   take_turn();
@@ -69,24 +43,16 @@ __global__ void survey_kernel(const __grid_constant__ SampleLaunch p) {
   const int count = Min()(static_cast<int>(args.num_tokens) - first, kPartTokens);
   PartSurvey survey{};
   if (row.sampling.logprobs) {
-    survey.lse = log_sum_exp(Min()(static_cast<int>(args.num_logits) - first, kPartTokens),
-                             [&](int i) { return logits[first + i]; });
+    survey.lse = log_sum_exp(
+        Min()(static_cast<int>(args.num_logits) - first, kPartTokens),
+        [&](int i) { return logits[first + i]; }, reduce_room());
   }
   if (row.is_edited()) {
     float* edited = p.edited + blockIdx.x * args.num_tokens;
-    for (int i = thread_index(); i < count; i += block_size())
-      edited[first + i] =
-          row.allows(args.masks.address(), first + i) ? logits[first + i] : kMinusInfinity;
-    __syncthreads();
-    for (int i = thread_index(); i < row.num_edits; i += block_size()) {
-      const LogitEdit edit = args.edits.address()[row.first_edit + i];
-      if (edit.token >= first && edit.token < first + count)
-        edited[edit.token] = edit.apply(edited[edit.token]);
-    }
-    __syncthreads();
+    edit_logits(args, row, first, count, logits + first, edited + first);
     logits = edited;
   }
-  survey.best = best_below(logits, first, count, UINT64_MAX);
+  survey.best = best_below(logits, first, count, UINT64_MAX, reduce_room());
   if (thread_index() == 0) p.surveys[int64_t{blockIdx.x} * p.num_parts + blockIdx.y] = survey;
 }
 
@@ -104,25 +70,9 @@ class Draw {
     raise_least(sampling_.min_p);
   }
 
-  // Gumbel-max, as a race: each token's time is an exponential draw over its weight.
-  __device__ Token run(int32_t position, Token best) const {
-    const uint64_t stream = random_bits(sampling_.seed, position);
-    double shortest = 1e300;
-    Token winner = best;
-    for_each_item(
-        count_, [&](int token) { return weight_of(token); },
-        [&](Token token, float weight) {
-          if (weight == 0) return;
-          const double unit = random_unit(stream, token);
-          if (1 - unit >= shortest * weight) return;  // the logarithm is larger still
-          const double time = -log(unit) / weight;
-          if (time < shortest) {
-            shortest = time;
-            winner = token;
-          }
-        });
-    const bool won = -shortest == block_reduce(-shortest, Max(), reduce_room());
-    return block_reduce(won ? winner : 0, Max(), reduce_room());
+  __device__ Token run(const SampleRow& row, Token best) const {
+    const auto weight_at = [&](int token) { return weight_of(token); };
+    return run_race(row, 0, count_, weight_at, {best}, reduce_room()).token;
   }
 
  private:
@@ -199,7 +149,7 @@ __device__ Token choose(const SampleLaunch& p, const SampleRow& row, const PartS
   if (!(row.sampling.temperature > 0)) return best;
   const float* logits = row.is_edited() ? p.edited + blockIdx.x * p.args.num_tokens
                                         : row_of(p.args.logits, blockIdx.x);
-  return Draw(p, row, logits, best).run(row.position, best);
+  return Draw(p, row, logits, best).run(row, best);
 }
 
 __global__ void __launch_bounds__(kMaxThreads, 1)
@@ -212,14 +162,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   Sampled& result = args.results.address()[blockIdx.x];
   const Token token = row.given >= 0 ? row.given : choose(p, row, surveys);
   RankedCandidate ranked = UINT64_MAX;
-  const float lse = row.sampling.logprobs
-                        ? log_sum_exp(p.num_parts, [&](int part) { return surveys[part].lse; })
-                        : logits[token];
+  const float lse =
+      row.sampling.logprobs
+          ? log_sum_exp(
+                p.num_parts, [&](int part) { return surveys[part].lse; }, reduce_room())
+          : logits[token];
   int num_top = 0;
   for (; row.sampling.logprobs && num_top < row.sampling.num_top_logprobs &&
          num_top < args.num_tokens;
        ++num_top) {
-    ranked = best_below(logits, 0, static_cast<int>(args.num_tokens), ranked);
+    ranked = best_below(logits, 0, static_cast<int>(args.num_tokens), ranked, reduce_room());
     if (thread_index() == 0)
       result.top[num_top] = {position_of(ranked), logits[position_of(ranked)] - lse};
   }

@@ -188,7 +188,8 @@ __global__ void finish_sums_kernel(const __grid_constant__ WeighLaunch p) {
 struct ScoreLaunch {
   SelectorArgs args;
   DeviceSpan<const SelectorSums> all_sums;
-  Mixture* mixtures;  // [lists]
+  Mixture* mixtures;           // [lists]
+  float* head_sums = nullptr;  // if set, it is written and exclusivity is left for later
 };
 
 __global__ void mixture_kernel(const __grid_constant__ ScoreLaunch p) {
@@ -200,8 +201,8 @@ struct ScoreRoom {
   float scores[kPageTokens];
 };
 
-// `scores` is the first head's score of this thread's candidate.
-__device__ void push_apart(const SelectorArgs& args, float* scores) {
+// In these two, `scores` is the first head's score of this thread's candidate.
+__device__ float sum_over_heads(const SelectorArgs& args, const float* scores) {
   const float coldness = 1 / args.options.exclusivity_temperature;
   float highest = kLowest;
   for (int head = 0; head < args.num_kv_heads; ++head)
@@ -209,10 +210,14 @@ __device__ void push_apart(const SelectorArgs& args, float* scores) {
   float sum = 0;
   for (int head = 0; head < args.num_kv_heads; ++head)
     sum += expf((scores[head * args.head_stride()] - highest) * coldness);
+  return highest * coldness + logf(sum);
+}
+
+__device__ void push_apart(const SelectorArgs& args, float* scores, float head_sum) {
+  const float coldness = 1 / args.options.exclusivity_temperature;
   for (int head = 0; head < args.num_kv_heads; ++head) {
     float& score = scores[head * args.head_stride()];
-    score +=
-        args.options.exclusivity * fmaxf((score - highest) * coldness - logf(sum), logf(kEpsilon));
+    score += args.options.exclusivity * fmaxf(score * coldness - head_sum, logf(kEpsilon));
   }
 }
 
@@ -258,8 +263,45 @@ __global__ void score_kernel(const __grid_constant__ ScoreLaunch p) {
     }
     __syncthreads();
   }
-  if (range.holds(token) && args.num_kv_heads >= kExclusivityMinHeads) {
-    push_apart(args, evidence_lines(args, first_list, blockIdx.x) + token);
+  if (!range.holds(token)) return;
+  float* scores = evidence_lines(args, first_list, blockIdx.x) + token;
+  if (p.head_sums != nullptr) {
+    p.head_sums[head_sum_index(args, blockIdx.y, blockIdx.x, token)] = sum_over_heads(args, scores);
+  } else if (args.num_kv_heads >= kExclusivityMinHeads) {
+    push_apart(args, scores, sum_over_heads(args, scores));
+  }
+}
+
+struct ApartLaunch {
+  SelectorArgs args;
+  const float* head_sums;
+  int64_t num_blocks, block_size;
+};
+
+// The grid is [pages][layers].
+__global__ void apart_kernel(const __grid_constant__ ApartLaunch p) {
+  const int token = thread_index();
+  if (!CandidateRange(p.args, p.args.pages.address()[blockIdx.x]).holds(token)) return;
+  const float* sums = p.head_sums + head_sum_index(p.args, blockIdx.y, blockIdx.x, token);
+  float total = sums[0];
+  for (int block = 1; block < p.num_blocks; ++block)
+    total = log_add(total, sums[block * p.block_size]);
+  const int64_t first_list = int64_t{blockIdx.y} * p.args.num_kv_heads;
+  push_apart(p.args, evidence_lines(p.args, first_list, blockIdx.x) + token, total);
+}
+
+void write_scores(const Context& context, const SelectorArgs& args,
+                  DeviceSpan<const SelectorSums> all_sums, DeviceSpan<float> head_sums) {
+  const ScoreLaunch p{args, all_sums, context.scratch_for<Mixture>(args.num_lists()),
+                      head_sums.address()};
+  launch(context, mixture_kernel, {ceil_div(args.num_lists(), kFinishThreads)}, kFinishThreads, 0,
+         p);
+  if (args.options.ranks_by_evidence()) {
+    launch(context, score_by_evidence_kernel, {args.num_lists(), num_parts(args)}, kPartThreads, 0,
+           p);
+  } else {
+    launch(context, score_kernel, {args.pages.size(), args.num_layers}, kPageTokens,
+           sizeof(ScoreRoom), p);
   }
 }
 
@@ -286,18 +328,20 @@ void weigh_candidates(const Context& context, const WeighArgs& call) {
 }
 
 void score_candidates(const Context& context, const ScoreArgs& call) {
-  const auto& [args, all_sums, best] = call;
-  const ScoreLaunch p{args, all_sums, context.scratch_for<Mixture>(args.num_lists())};
-  launch(context, mixture_kernel, {ceil_div(args.num_lists(), kFinishThreads)}, kFinishThreads, 0,
-         p);
-  if (args.options.ranks_by_evidence()) {
-    launch(context, score_by_evidence_kernel, {args.num_lists(), num_parts(args)}, kPartThreads, 0,
-           p);
-  } else {
-    launch(context, score_kernel, {args.pages.size(), args.num_layers}, kPageTokens,
-           sizeof(ScoreRoom), p);
-  }
-  find_best_candidates(context, args, best);
+  write_scores(context, call.selector, call.all_sums, {});
+  find_best_candidates(context, call.selector, call.best);
+}
+
+void sum_heads(const Context& context, const SumHeadsArgs& call) {
+  write_scores(context, call.selector, call.all_sums, call.head_sums);
+}
+
+void score_apart(const Context& context, const ScoreApartArgs& call) {
+  const SelectorArgs& args = call.selector;
+  launch(context, apart_kernel, {args.pages.size(), args.num_layers}, kPageTokens, 0,
+         {args, call.all_head_sums.address(), call.num_blocks,
+          call.all_head_sums.size() / call.num_blocks});
+  find_best_candidates(context, args, call.best);
 }
 
 }  // namespace sfi::cuda

@@ -24,7 +24,7 @@ class Bench {
         model_(model),
         checkpoint_(checkpoint),
         settings_(settings),
-        token_bytes_(PageLayout(model.config).token_bytes()) {}
+        token_bytes_(PageLayout(model.whole).token_bytes()) {}
 
   void run(const std::vector<BenchRow*>& rows, const Range& repeats) {
     const SchedulerSettings& pools = engine_.settings().scheduler;
@@ -34,7 +34,7 @@ class Bench {
     for (BenchRow* row : rows) {
       if (row->batch == 0) fill_device(*row);
       check_fit(*row);
-      trial_bytes = std::clamp(row->kv_bytes / pools.num_ranks, trial_bytes, kMaxTrialBytes);
+      trial_bytes = std::clamp(row->kv_bytes / engine_.mesh().size(), trial_bytes, kMaxTrialBytes);
       with_disk |= row->batch * pools.pools().pages_needed(settings_for(*row, settings_).options,
                                                            row->context) >
                    pools.memory_pages;
@@ -139,7 +139,7 @@ class Bench {
 
   void count_prefill(BenchRow& row, double seconds) const {
     row.tokens = row.context;
-    row.flops = prefill_flops(model_.config, row.context);
+    row.flops = prefill_flops(model_.whole, row.context);
     row.seconds.push_back(seconds);
   }
 
@@ -182,10 +182,10 @@ class Bench {
         static_cast<double>(row.tokens) / static_cast<double>(std::max<int64_t>(slow_steps, 1));
     const int64_t tokens_read = slow_steps * row.context + fast_steps * support;
     const int64_t decoding_ranks =
-        std::min<int64_t>(row.batch, engine_.settings().scheduler.num_ranks);
+        std::min<int64_t>(row.batch, engine_.mesh().num_groups()) * model_.split.group_size;
     const int64_t weight_passes = (slow_steps + fast_steps) / row.batch * decoding_ranks;
-    const int64_t of_sketch = recalled_bytes(options, model_.config.heads, row.context) *
-                              PageLayout(model_.config).num_lists();
+    const int64_t of_sketch = recalled_bytes(options, model_.whole.heads, row.context) *
+                              PageLayout(model_.whole).num_lists();
     row.bytes = static_cast<double>(weight_passes * model_.weights.bytes_per_step() +
                                     tokens_read * token_bytes_ + fast_steps * of_sketch);
     row.seconds.push_back(seconds_between(start, end));

@@ -67,7 +67,8 @@ struct BenchRow {
 };
 
 // In bench_rows.cpp.
-std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig config, int num_ranks);
+std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig config,
+                                const Mesh& mesh);
 SequenceSettings settings_for(const BenchRow& row, const BenchSettings& settings);
 
 // Measures `rows`. A row whose batch does not fit in the pools is refused before any row with the

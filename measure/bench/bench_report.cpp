@@ -214,7 +214,8 @@ Json kernels_json(const std::vector<KernelTime>& kernels, const DeviceLimits& li
 }  // namespace
 
 std::string BenchReport::as_table() const {
-  std::string text = fmt::format("{} on {} rank(s): {}\n", model, num_ranks, device);
+  std::string text =
+      fmt::format("{} on {}: {}\n", model, describe_layout(num_ranks, group_size), device);
   if (!rows.empty()) text += describe_rows(rows);
   if (!kernels.empty()) text += "\n" + describe_kernels(kernels, median_limits(rows));
   if (mix)
@@ -267,6 +268,7 @@ std::string BenchReport::as_json() const {
   return dump_json({{"model", model},
                     {"device", device},
                     {"ranks", num_ranks},
+                    {"tensor_parallel", group_size},
                     {"limits",
                      {{"bytes_per_second", limits.bytes_per_second},
                       {"flops", limits.flops},

@@ -10,7 +10,7 @@ namespace sfi {
 struct BenchReport {
   std::string model;
   std::string device;
-  int num_ranks = 1;
+  int num_ranks = 1, group_size = 1;
   int64_t checkpoint_context = 0;
   BenchSettings settings;
   std::vector<BenchRow> rows;

@@ -56,7 +56,8 @@ SequenceSettings settings_for(const BenchRow& row, const BenchSettings& settings
   return own;
 }
 
-std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig config, int num_ranks) {
+std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig config,
+                                const Mesh& mesh) {
   std::vector<BenchRow> rows;
   for (const WeightType weights : settings.weight_types) {
     for (const KvType kv : settings.kv_types) {
@@ -68,7 +69,8 @@ std::vector<BenchRow> list_rows(const BenchSettings& settings, ModelConfig confi
           row.storage = {weights, kv,
                          tier == "device"
                              ? settings.sizes
-                             : sizes_for(row, settings_for(row, settings), config, num_ranks)};
+                             : sizes_for(row, settings_for(row, settings),
+                                         mesh.share_of(0).cut(config), mesh.ring_size())};
           row.kv_bytes = row.batch * row.context * layout.token_bytes();
           rows.push_back(std::move(row));
         }

@@ -28,7 +28,7 @@ class StepTimer {
       : device_(device),
         model_(model),
         options_(options),
-        forward_(device, model.config, model.weights, model.config.vocab_size),
+        forward_(device, alone_, model.config, model.weights, model.config.vocab_size),
         pool_(device, PageLayout(model.config), num_pages) {
     device.prepare_attention(heads_);
     SyntheticPages synthetic(device, heads_);
@@ -232,6 +232,7 @@ class StepTimer {
   const HeadShape heads_ = model_.config.heads;
   const int num_layers_ = model_.config.num_layers();
   SfiOptions options_;
+  Group alone_{device_};
   Forward forward_;
   PagePool pool_;
   DeviceAttentionTables tables_{device_};

@@ -6,6 +6,7 @@
 #include "measure/bench/stopwatch.h"
 #include "measure/instruments.h"
 #include "measure/random_model.h"
+#include "model/own_weights.h"
 
 namespace sfi {
 namespace {
@@ -36,14 +37,13 @@ SequenceRequest request_for(int index, int num_ranks, const CheckSize& size, int
 }
 
 // Runs the model on all ranks. Rank 0 returns every sequence's tokens, and the others nothing.
-std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
-                                    Communicator& communicator, const RandomModel& model,
-                                    const CheckSize& size) {
-  const ModelConfig& config = model.config();
-  std::optional<Int8Weights> int8;
-  if (size.weights == WeightType::int8) int8.emplace(model.weights(), 1);
-  const HostWeights& weights = int8 ? int8->weights() : model.weights();
-  const int num_ranks = control.size();
+std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control, Links& links,
+                                    const RandomModel& model, const CheckSize& size) {
+  const Share& share = links.group.share();
+  const ModelConfig config = share.cut(model.config());
+  const OwnWeights own(model.weights(), {share, size.weights});
+  const HostWeights& weights = own.weights();
+  const int num_ranks = links.ring.size();
   const int64_t own_pages = ceil_div(size.prompt_tokens + kAnswerTokens, kPageTokens);
   // The huge latency target makes chunk sizes independent of timing, so both runs use the same.
   EngineSettings settings{.scheduler = {.max_running = num_ranks, .latency_target = 1e6},
@@ -52,13 +52,13 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control,
   const int64_t sketch_pages = SketchPlaces::of(config.heads, PageLayout(config).num_lists())
                                    .num_pool_pages(num_ranks + own_pages);
   const ByTier pages{.device = num_ranks + 2 * own_pages + 2 + sketch_pages};
-  settings.fit_to(config, weights, num_ranks, pages);
-  const Vocabulary vocabulary{std::vector<bool>(config.vocab_size - 1), {}};
+  settings.fit_to(config, weights, control.size(), pages, share.split);
+  const Vocabulary vocabulary{std::vector<bool>(model.config().vocab_size - 1), {}};
   Instruments instruments(device, config);
   std::unique_ptr<Worker> worker;
   control.agree([&] {
-    worker = std::make_unique<Worker>(WorkerParts{
-        device, control, communicator, config, weights, vocabulary, {pages}, &instruments});
+    worker = std::make_unique<Worker>(
+        WorkerParts{device, control, links, config, weights, vocabulary, {pages}, &instruments});
   });
   std::vector<TokenLogprob> all;
   run_rank(*worker, control, settings, [&](Engine& engine) {
@@ -92,13 +92,15 @@ void try_ring_kernels(Device& device, const HeadShape& heads) {
 
 }  // namespace
 
-std::map<std::string, Agreement> check_kernels(Device& device, ControlChannel& control,
-                                               Communicator& communicator, const CheckSize& size) {
-  const RandomModel model(size.heads, size.num_layers, size.has_experts);
-  CheckedDevice checked(device);
+std::map<std::string, Agreement> check_kernels(const CheckedRanks& ranks, const CheckSize& size) {
+  const RandomModel model(size.heads, size.num_layers, size.has_experts, ranks.group_size);
+  const std::unique_ptr<Links> links =
+      ranks.connect(Split::required(model.config(), ranks.control.size(), ranks.group_size));
+  CheckedDevice checked(ranks.device);
   try_ring_kernels(checked, size.heads);
-  const std::vector<TokenLogprob> expected = run_model(checked, control, communicator, model, size);
-  const std::vector<TokenLogprob> actual = run_model(device, control, communicator, model, size);
+  const std::vector<TokenLogprob> expected = run_model(checked, ranks.control, *links, model, size);
+  const std::vector<TokenLogprob> actual =
+      run_model(ranks.device, ranks.control, *links, model, size);
   std::map<std::string, Agreement> agreements = checked.agreements();
   for (size_t i = 0; i < expected.size(); ++i) {
     Agreement& whole = agreements["small model, end to end"];

@@ -1,7 +1,7 @@
 // Tests the devices and links at hand against the CPU's results.
 #pragma once
 
-#include "comm/communicator.h"
+#include "comm/links.h"
 #include "measure/check/checked_device.h"
 #include "model/int8_weights.h"
 
@@ -15,11 +15,18 @@ struct CheckSize {
   WeightType weights = WeightType::stored;
 };
 
+// What a check runs on.
+struct CheckedRanks {
+  Device& device;
+  ControlChannel& control;
+  int group_size = 1;
+  std::function<std::unique_ptr<Links>(const Split&)> connect;
+};
+
 // Runs a small random model across the ranks twice: first comparing each operation with the CPU's
 // plain loops, then at full speed, where it must give the same tokens. Every rank calls it, and
 // gets its own results by kernel name.
-std::map<std::string, Agreement> check_kernels(Device& device, ControlChannel& control,
-                                               Communicator& communicator, const CheckSize& size);
+std::map<std::string, Agreement> check_kernels(const CheckedRanks& ranks, const CheckSize& size);
 
 // Throws InputError naming the kernels that disagree.
 void require_agreement(const Device& device, const std::map<std::string, Agreement>& agreements);

@@ -249,6 +249,30 @@ void CheckedDevice::sample(const SampleArgs& args) {
   }
 }
 
+void CheckedDevice::sample_share(const SampleShareArgs& args) {
+  const std::string kernel = "sampling in a group";
+  Mirror mirror(*this);
+  const SampleShareArgs plain = mirror.run(&Device::sample_share, args);
+  compare(kernel, args.weights, plain.weights, kInF32);
+  count(kernel, has_bytes_of(inner(), args.bins, plain.bins) &&
+                    has_bytes_of(inner(), args.cutoffs, plain.cutoffs));
+  const std::vector<ShareSample> all = sfi::download(inner(), args.samples);
+  for (int64_t row = 0; row < args.logits.count; ++row) {
+    const ShareSample& actual = all[args.member * args.logits.count + row];
+    const ShareSample& expected = plain.sample_of(args.member, row);
+    const auto values_of = [&](const ShareSample& sample) {
+      std::vector values{static_cast<float>(std::max(sample.merit, -1e30)), sample.logit};
+      if (!on_host(plain.rows)[row].sampling.logprobs) return values;
+      values.insert(values.end(), {sample.lse, static_cast<float>(sample.num_top)});
+      for (const TokenLogprob& top : std::span(sample.top, expected.num_top))
+        values.push_back(top.logprob);
+      return values;
+    };
+    count(kernel, actual.token == expected.token);
+    compare(kernel, values_of(actual), values_of(expected), kInF32);
+  }
+}
+
 void CheckedDevice::attend(const AttentionArgs& args) {
   Mirror mirror(*this);
   const AttentionArgs plain = mirror.copy(args);
@@ -307,6 +331,19 @@ void CheckedDevice::weigh_candidates(const WeighArgs& args) {
 void CheckedDevice::score_candidates(const ScoreArgs& args) {
   Mirror mirror(*this);
   const ScoreArgs plain = mirror.run(&Device::score_candidates, args);
+  compare("Selector", sorted_scores(sfi::download(inner(), args.best), args.selector.budget),
+          sorted_scores(on_host(plain.best), args.selector.budget), kInF32);
+}
+
+void CheckedDevice::sum_heads(const SumHeadsArgs& args) {
+  Mirror mirror(*this);
+  const SumHeadsArgs plain = mirror.run(&Device::sum_heads, args);
+  compare("Selector", args.head_sums, plain.head_sums, kInF32);
+}
+
+void CheckedDevice::score_apart(const ScoreApartArgs& args) {
+  Mirror mirror(*this);
+  const ScoreApartArgs plain = mirror.run(&Device::score_apart, args);
   compare("Selector", sorted_scores(sfi::download(inner(), args.best), args.selector.budget),
           sorted_scores(on_host(plain.best), args.selector.budget), kInF32);
 }

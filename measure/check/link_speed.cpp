@@ -30,4 +30,24 @@ std::vector<LinkSpeed> time_links(Device& device, Communicator& communicator) {
   return speeds;
 }
 
+// Several go between two waits, as in a step.
+std::vector<ReductionSpeed> time_reductions(Device& device, Group& group) {
+  constexpr int64_t kRowFloats = 4096;
+  constexpr int kRepeats = 5, kAtOnce = 8;
+  std::vector<ReductionSpeed> speeds;
+  DeviceArray<float> buffer(device);
+  for (const int64_t num_rows : {1, 16, 256}) {
+    buffer.assign(std::vector<float>(num_rows * kRowFloats));
+    std::vector<double> times(kRepeats);
+    for (double& time : times) {
+      const Clock::time_point start = Clock::now();
+      for (int i = 0; i < kAtOnce; ++i) group.average(buffer.span());
+      device.synchronize();
+      time = seconds_since(start) / kAtOnce;
+    }
+    speeds.push_back({buffer.span().size_bytes(), median(times)});
+  }
+  return speeds;
+}
+
 }  // namespace sfi

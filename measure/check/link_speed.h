@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "comm/communicator.h"
+#include "comm/links.h"
 
 namespace sfi {
 
@@ -14,5 +14,13 @@ struct LinkSpeed {
 
 // Every rank calls it. The times are this rank's medians.
 std::vector<LinkSpeed> time_links(Device& device, Communicator& communicator);
+
+// Of one of the two reductions in each layer.
+struct ReductionSpeed {
+  int64_t bytes;
+  double seconds;
+};
+
+std::vector<ReductionSpeed> time_reductions(Device& device, Group& group);
 
 }  // namespace sfi

@@ -17,11 +17,9 @@ void SupportProbe::start(const SpanLayout& span) {
   args_ = tables_.upload(tables);
   args_.heads = heads;
   args_.partials = kept_.resize(span.span->num_drafts * partial_size(heads));
-  sums_.assign(span.span->num_drafts, 0);
 }
 
-void SupportProbe::on_layer(const SpanLayout& span, const AttendedLayer& layer) {
-  if (span.span->num_drafts == 0) return;
+void SupportProbe::add_layer(const SpanLayout& span, const AttendedLayer& layer) {
   if (layer.layer == 0) start(span);
   const HeadShape& heads = config_.heads;
   const int64_t size = partial_size(heads);
@@ -39,10 +37,21 @@ void SupportProbe::on_layer(const SpanLayout& span, const AttendedLayer& layer) 
       sums_[row] += std::min(std::exp(kept[lse] - whole[lse]), 1.0F);
     }
   }
+}
+
+void SupportProbe::on_layer(const SpanLayout& span, const AttendedLayer& layer) {
+  if (span.span->num_drafts == 0) return;
+  if (layer.layer == 0) sums_.assign(span.span->num_drafts, 0);
+  if (span.sequence->is_decoded_here()) add_layer(span, layer);
   if (layer.layer + 1 < config_.num_layers()) return;
-  Observation means{span.span->sequence, span.span->first_position};
-  for (const double sum : sums_)
-    means.values.push_back(static_cast<float>(sum / (config_.num_layers() * heads.num_heads)));
+  const int num_summed =
+      config_.num_layers() * config_.heads.num_heads * group_.share().split.head_parts;
+  Observation means{span.span->sequence, span.span->first_position,
+                    std::vector<float>(sums_.size())};
+  for (const std::vector<double>& sums : group_.tell_all(sums_)) {
+    for (size_t i = 0; i < sums.size(); ++i)
+      means.values[i] += static_cast<float>(sums[i] / num_summed);
+  }
   send_(std::vector{std::move(means)});
 }
 

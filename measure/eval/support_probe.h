@@ -9,15 +9,17 @@ namespace sfi {
 // refresh. It waits for the device in every layer.
 class SupportProbe : public Observer {
  public:
-  SupportProbe(Device& device, const ModelConfig& config, SendToCoordinator send)
-      : device_(device), config_(config), send_(std::move(send)) {}
+  SupportProbe(Device& device, Group& group, const ModelConfig& config, SendToCoordinator send)
+      : device_(device), group_(group), config_(config), send_(std::move(send)) {}
 
   void on_layer(const SpanLayout& span, const AttendedLayer& layer) override;
 
  private:
   void start(const SpanLayout& span);
+  void add_layer(const SpanLayout& span, const AttendedLayer& layer);
 
   Device& device_;
+  Group& group_;
   const ModelConfig& config_;
   SendToCoordinator send_;
   DeviceAttentionTables tables_{device_};

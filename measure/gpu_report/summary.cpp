@@ -101,8 +101,9 @@ int summarise(const fs::path& folder, const fs::path& report) {
   const auto find = [&](const char* pointer) {
     return parts.value(Json::json_pointer(pointer), Json());
   };
-  for (const char* pointer : {"/version/output", "/check/output", "/ring-bench/result/table",
-                              "/bench/result/table", "/recall-bench/result/table"}) {
+  for (const char* pointer :
+       {"/version/output", "/check/output", "/ring-bench/result/table", "/group-bench/result/table",
+        "/bench/result/table", "/recall-bench/result/table"}) {
     if (const Json found = find(pointer); found.is_string())
       text += "\n" + found.get<std::string>();
   }

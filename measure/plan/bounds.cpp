@@ -55,28 +55,62 @@ class Bounds::Costs {
 };
 
 Bounds::Bounds(const ModelOutline& model, const Hardware& hardware, const Workload& work,
-               int num_ranks)
+               int num_ranks, const Split& split)
+    : Bounds(model, Share{split}.cut(model.config), hardware, work, num_ranks, split) {}
+
+Bounds::Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware& hardware,
+               const Workload& work, int num_ranks, const Split& split)
     : hardware_(hardware),
       work_(work),
-      heads_(model.config.heads),
-      parameters_(model.parameters()),
-      num_ranks_(num_ranks),
-      num_hosts_(hardware.num_hosts(num_ranks)),
-      num_layers_(model.config.num_layers()),
+      split_(split),
+      all_ranks_(num_ranks),
+      all_hosts_(hardware.num_hosts(num_ranks)),
+      num_groups_(num_ranks / split.group_size),
+      num_layers_(own.num_layers()),
+      whole_heads_(model.config.heads),
+      whole_parameters_(model.parameters()),
       context_(as_real(work.context)),
       batch_(as_real(work.batch)),
-      hidden_size_(as_real(model.config.hidden_size)),
+      hidden_size_(as_real(own.hidden_size)),
       parameter_bytes_(as_real(size_of(model.weight_type))),
-      token_bytes_(as_real(PageLayout(model.config).token_bytes())),
-      pair_flops_(attention_flops(model.config)),
-      prefill_flops_(prefill_flops(model.config, work.context)) {}
+      prefill_flops_(prefill_flops(model.config, work.context)),
+      num_ranks_(num_ranks / split.head_parts),
+      num_hosts_(std::min(all_hosts_, num_ranks_)),
+      heads_(own.heads),
+      parameters_(ParameterCounts::of(own)),
+      token_bytes_(as_real(PageLayout(own).token_bytes())),
+      pair_flops_(attention_flops(own)) {}
 
-// The matrix products of rows that sample, on a rank with one of `parts` of each matrix. The rows
-// may all choose the same experts.
-Bound Bounds::weights(double num_rows, int parts) const {
-  const double count = as_real(parameters_.per_step()) / parts;
-  return longest_of({{count * parameter_bytes_ / hardware_.memory_bandwidth, "weights"},
-                     {2 * count * num_rows / hardware_.peak, "arithmetic"}});
+// The matrix products of rows that sample, on one of `parts` ranks that reads `num_read` weights.
+// The rows may all choose the same experts.
+Bound Bounds::weights(double num_rows, double num_read, int parts) const {
+  const double flops = 2 * as_real(whole_parameters_.per_step()) / parts * num_rows;
+  return longest_of({{num_read * parameter_bytes_ / hardware_.memory_bandwidth, "weights"},
+                     {flops / hardware_.peak, "arithmetic"}});
+}
+
+// For a group's rows.
+Bound Bounds::own_weights(double num_rows) const {
+  return weights(num_rows, as_real(parameters_.per_step()), split_.group_size);
+}
+
+// No algorithm does better than one hop, in which each rank, and each host over all its ranks'
+// network ports, sends the sums that others finish.
+double Bounds::all_reduce_seconds(double bytes, int parts) const {
+  if (parts == 1) return 0;
+  const int num_local = hardware_.num_local_ranks(parts);
+  const int hosts = hardware_.num_hosts(parts);
+  const double within =
+      hardware_.link_latency + bytes * (num_local - 1) / num_local / hardware_.link_bandwidth;
+  const double between = hardware_.network_latency +
+                         bytes * (hosts - 1) / hosts / num_local / hardware_.network_bandwidth;
+  return std::max(num_local > 1 ? within : 0, hosts > 1 ? between : 0);
+}
+
+// A group reduces its rows in f32, after the embedding and twice in each layer.
+Bound Bounds::reductions(double num_rows, int num_layers) const {
+  const double bytes = num_rows * hidden_size_ * kFloatBytes;
+  return {(1 + 2 * num_layers) * all_reduce_seconds(bytes, split_.group_size), "links"};
 }
 
 // Each token is attended to by `num_rows` rows.
@@ -90,7 +124,8 @@ Bound Bounds::attention(double num_tokens, int32_t num_rows) const {
 Bound Bounds::streaming(double cold_tokens, double disk_tokens) const {
   return longest_of(
       {{cold_tokens * token_bytes_ / num_ranks_ / hardware_.host_bandwidth, "host memory"},
-       {disk_tokens * token_bytes_ / num_hosts_ / hardware_.disk_bandwidth, "disk"}});
+       {disk_tokens * token_bytes_ * split_.head_parts / all_hosts_ / hardware_.disk_bandwidth,
+        "disk"}});
 }
 
 int64_t Bounds::query_bytes() const { return heads_.query_size() * kFloatBytes; }
@@ -117,7 +152,7 @@ int64_t Bounds::ring_bytes(Mode mode) const {
         heads_.num_heads * kFloatBytes + heads_.num_kv_heads * int64_t{sizeof(SelectorSums)};
     bytes += num_ranks_ * sums + candidate_bytes();
   }
-  return bytes * num_layers_ * (num_ranks_ - 1);
+  return bytes * num_layers_ * (num_ranks_ - 1) * split_.head_parts;
 }
 
 double Bounds::slowest_bandwidth() const {
@@ -155,7 +190,8 @@ double Bounds::collect_seconds() const {
   const double last_link = num_hosts_ == 1
                                ? hardware_.link_bandwidth
                                : std::max(hardware_.link_bandwidth, hardware_.network_bandwidth);
-  const int num_remote = num_ranks_ - hardware_.num_local_ranks(num_ranks_);
+  const int num_remote =
+      num_ranks_ - std::max(hardware_.num_local_ranks(all_ranks_) / split_.head_parts, 1);
   return bytes * std::max((num_ranks_ - 1) / last_link, num_remote / hardware_.network_bandwidth);
 }
 
@@ -182,7 +218,9 @@ Bound Bounds::prefill(const ByTier& pages) const {
   // GPUs relay queries and outputs in bf16, which saves as many bytes as a query has in f32.
   const int64_t row_bytes = partial_bytes() + (hardware_.is_gpu ? 0 : query_bytes());
   const double link_bytes = whole_layers * rows_on_a_link * as_real(row_bytes);
-  return longest_of({{prefill_flops_ / num_ranks_ / hardware_.peak, "arithmetic"},
+  const Costs computing{{prefill_flops_ / all_ranks_ / hardware_.peak, "arithmetic"},
+                        reductions(context_ / num_groups_, num_layers_ - 1)};
+  return longest_of({computing.total(),
                      {weight_bytes / hardware_.memory_bandwidth, "weights"},
                      {link_bytes / slowest_bandwidth(), "links"},
                      {num_chunks * whole_layers * lap_seconds(0), "links"},
@@ -195,7 +233,9 @@ Bound Bounds::prefill(const ByTier& pages) const {
 Bounds::Costs Bounds::slow_step(Mode mode, const ByTier& pages, int32_t num_rows) const {
   const int64_t full_pages = work_.context / kPageTokens / num_ranks_;
   const double own_tokens = num_ranks_ == 1 ? context_ : as_real(full_pages * kPageTokens);
-  const Costs chain{weights(num_rows * std::max(std::floor(batch_ / num_ranks_), 1.0)),
+  const double group_rows = num_rows * std::max(std::floor(batch_ / num_groups_), 1.0);
+  const Costs chain{own_weights(group_rows),
+                    reductions(group_rows, num_layers_),
                     attention(batch_ * own_tokens, num_rows),
                     {ring_seconds() + (selects(mode) ? collect_seconds() : 0), "links"}};
 
@@ -221,7 +261,8 @@ Bounds::Costs Bounds::fast_step(Mode mode) const {
       as_real(recalled_bytes(options, heads_, work_.context)) * num_layers_ * heads_.num_kv_heads;
   Bound reading = attention(num_rows * support);
   reading.seconds += num_rows * sketch / hardware_.memory_bandwidth;
-  return {weights(num_rows), reading};
+  const double group_rows = std::ceil(batch_ / num_groups_);
+  return {own_weights(group_rows), reductions(group_rows, num_layers_), reading};
 }
 
 // With the count of fast steps' drafts that is quickest, which may be none.
@@ -247,32 +288,22 @@ Speed Bounds::engine(Mode mode, const ByTier& pages) const {
   return {prefill(pages), token.total()};
 }
 
-// No algorithm does better than one hop, in which each rank, and each host over all its ranks'
-// network ports, sends the sums that others finish. Activations are bf16.
-double Bounds::all_reduce_seconds(double num_rows) const {
-  const int parts = weight_parts();
-  if (parts == 1) return 0;
-  const double bytes = num_rows * hidden_size_ * sizeof(Bf16);
-  const int num_local = hardware_.num_local_ranks(parts);
-  const int hosts = hardware_.num_hosts(parts);
-  const double within =
-      hardware_.link_latency + bytes * (num_local - 1) / num_local / hardware_.link_bandwidth;
-  const double between = hardware_.network_latency +
-                         bytes * (hosts - 1) / hosts / num_local / hardware_.network_bandwidth;
-  return std::max(num_local > 1 ? within : 0, hosts > 1 ? between : 0);
-}
-
-// Each layer ends its attention and its MLP with an all-reduce, which only prefill can overlap.
+// Each layer ends its attention and its MLP with an all-reduce in bf16, which only prefill can
+// overlap.
 Speed Bounds::tensor_parallel() const {
   const int parts = weight_parts();
-  const double kv_seconds =
-      batch_ * context_ * token_bytes_ / kv_parts() / hardware_.memory_bandwidth;
-  const Costs token{weights(batch_, parts),
-                    longest_of({attention(batch_ * context_ / parts), {kv_seconds, "KV"}}),
-                    {2 * num_layers_ * all_reduce_seconds(batch_), "links"}};
+  const double num_read = as_real(whole_parameters_.per_step()) / parts;
+  const double num_tokens = batch_ * context_ * split_.head_parts;  // of a member's size
+  const double kv_seconds = num_tokens * token_bytes_ / kv_parts() / hardware_.memory_bandwidth;
+  const auto reduce = [&](double num_rows) {
+    return all_reduce_seconds(num_rows * hidden_size_ * sizeof(Bf16), parts);
+  };
+  const Costs token{weights(batch_, num_read, parts),
+                    longest_of({attention(num_tokens / parts), {kv_seconds, "KV"}}),
+                    {2 * num_layers_ * reduce(batch_), "links"}};
   return {longest_of({{prefill_flops_ / parts / hardware_.peak, "arithmetic"},
-                      weights(1, parts),
-                      {2 * (num_layers_ - 1) * all_reduce_seconds(context_), "links"}}),
+                      weights(1, num_read, parts),
+                      {2 * (num_layers_ - 1) * reduce(context_), "links"}}),
           token.total()};
 }
 

@@ -8,6 +8,7 @@
 #include "kvstore/tier_sizes.h"
 #include "measure/plan/hardware.h"
 #include "model/outline.h"
+#include "model/split.h"
 #include "worker/options.h"
 
 namespace sfi {
@@ -35,23 +36,28 @@ struct Speed {
 // The arguments must outlive it.
 class Bounds {
  public:
-  Bounds(const ModelOutline& model, const Hardware& hardware, const Workload& work, int num_ranks);
+  Bounds(const ModelOutline& model, const Hardware& hardware, const Workload& work, int num_ranks,
+         const Split& split = {});
 
   // Of this engine, whose ranks have tiers of `pages` that hold the workload.
   Speed engine(Mode mode, const ByTier& pages) const;
-  // What all ranks send round the ring in one sequence's slow step.
+  // What all ranks send round their rings in one sequence's slow step.
   int64_t ring_bytes(Mode mode) const;
 
   // Of an ideal dense engine that splits each layer's heads and matrices between the ranks.
   Speed tensor_parallel() const;
   // Into how many parts it cuts the weights, and the KV. A head cannot be cut.
-  int weight_parts() const { return std::min(num_ranks_, heads_.num_heads); }
-  int kv_parts() const { return std::min(num_ranks_, heads_.num_kv_heads); }
+  int weight_parts() const { return std::min(all_ranks_, whole_heads_.num_heads); }
+  int kv_parts() const { return std::min(all_ranks_, whole_heads_.num_kv_heads); }
 
  private:
   class Costs;
 
-  Bound weights(double num_rows, int parts = 1) const;
+  Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware& hardware,
+         const Workload& work, int num_ranks, const Split& split);
+
+  Bound weights(double num_rows, double num_read, int parts) const;
+  Bound own_weights(double num_rows) const;
   Bound attention(double num_tokens, int32_t num_rows = 1) const;
   Bound streaming(double cold_tokens, double disk_tokens) const;
 
@@ -63,7 +69,8 @@ class Bounds {
   double lap_seconds(double bytes) const;
   double ring_seconds() const;
   double collect_seconds() const;
-  double all_reduce_seconds(double num_rows) const;
+  double all_reduce_seconds(double bytes, int parts) const;
+  Bound reductions(double num_rows, int num_layers) const;
 
   Bound prefill(const ByTier& pages) const;
   Costs slow_step(Mode mode, const ByTier& pages, int32_t num_rows = 1) const;
@@ -72,12 +79,17 @@ class Bounds {
 
   const Hardware& hardware_;
   const Workload& work_;
-  const HeadShape& heads_;
-  const ParameterCounts parameters_;
-  const int num_ranks_, num_hosts_, num_layers_;
+  const Split split_;
+  const int all_ranks_, all_hosts_, num_groups_, num_layers_;
+  const HeadShape whole_heads_;
+  const ParameterCounts whole_parameters_;
   const double context_, batch_;
-  const double hidden_size_, parameter_bytes_, token_bytes_;
-  const double pair_flops_, prefill_flops_;
+  const double hidden_size_, parameter_bytes_, prefill_flops_;
+  // These are of one ring, and of one member's share of the model.
+  const int num_ranks_, num_hosts_;
+  const HeadShape heads_;
+  const ParameterCounts parameters_;
+  const double token_bytes_, pair_flops_;
 };
 
 }  // namespace sfi

@@ -35,6 +35,11 @@ struct Hardware {
   int num_hosts(int num_ranks) const {
     return static_cast<int>(ceil_div(num_ranks, ranks_per_host));
   }
+  // The bounds leave out most of what a reduction between hosts costs, so a group that fails this
+  // is recommended only if no smaller one fits.
+  bool keeps_within_hosts(int num_ranks, int group_size) const {
+    return num_ranks <= ranks_per_host || ranks_per_host % group_size == 0;
+  }
   int num_local_ranks(int num_ranks) const { return std::min(num_ranks, ranks_per_host); }
 };
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "common/error.h"
+#include "coordinator/engine/default_split.h"
 #include "coordinator/engine/pool_size.h"
 #include "kernels/gpu_room.h"
 
@@ -35,42 +36,50 @@ void check_question(const SizingQuestion& question) {
   }
 }
 
-// Ranks share a checkpoint's mapping, but each quantises a copy of its own.
-int64_t own_copy_bytes(const SizingQuestion& question) {
-  return question.model.weight_type == DType::int8 ? question.model.weight_bytes() : 0;
+// Ranks share a checkpoint's mapping, but each has its own copy of what it cuts or quantises.
+int64_t own_copy_bytes(const ModelOutline& model, const Split& split) {
+  const bool is_copied = model.weight_type == DType::int8 || !split.is_whole();
+  return is_copied ? member_weight_bytes(model, split) : 0;
+}
+
+RankRoom room_on(const Hardware& hardware, int num_ranks) {
+  if (hardware.is_gpu) return {gpu_spare_bytes(hardware.gpu_memory, hardware.gpu_memory, 0)};
+  const int num_local = hardware.num_local_ranks(num_ranks);
+  return {hardware.host_memory / num_local, num_local};
 }
 
 // All of the hardware counts as free.
 ByTier tier_pages_for(const SizingQuestion& question, const KvSizes& sizes, int num_ranks,
-                      int64_t weight_bytes) {
+                      const Split& split, int64_t weight_bytes) {
   const Hardware& hardware = question.hardware;
   FreeSpace free{.host_bytes = hardware.host_memory,
                  .disk_bytes = hardware.disk_space,
                  .num_local_ranks = hardware.num_local_ranks(num_ranks)};
-  free.host_bytes =
-      std::max<int64_t>(free.host_bytes - free.num_local_ranks * own_copy_bytes(question), 0);
+  free.host_bytes = std::max<int64_t>(
+      free.host_bytes - free.num_local_ranks * own_copy_bytes(question.model, split), 0);
   if (hardware.is_gpu)
     free.gpu_spare_bytes = gpu_spare_bytes(hardware.gpu_memory, hardware.gpu_memory, weight_bytes);
-  return choose_tier_pages(PageLayout(question.model.config), sizes, free, weight_bytes);
+  return choose_tier_pages(PageLayout(Share{split}.cut(question.model.config)), sizes, free,
+                           weight_bytes);
 }
 
 // Empty if the hardware holds the weights and the tiers.
 std::string hardware_obstacle(const SizingQuestion& question, const Estimate& estimate) {
   const Hardware& hardware = question.hardware;
   const KvBudget& budget = estimate.budget;
-  const int64_t weights = question.model.weight_bytes();
+  const int64_t weights = estimate.weight_bytes;
+  const int64_t copied = own_copy_bytes(question.model, estimate.split);
   const int64_t memory = hardware.is_gpu ? hardware.gpu_memory : hardware.host_memory;
   if (weights >= memory || (budget.pages.device == 0 && !question.kv.device)) {
-    return fmt::format(
-        "every rank holds all {} of weights, which leaves no room for KV in {}: take a smaller "
-        "model, or more memory",
-        format_bytes(weights), format_bytes(memory));
+    const RankRoom room = room_on(hardware, estimate.num_ranks);
+    return fmt::format("each rank holds {} of weights, which leaves no room for KV in {}: {}",
+                       format_bytes(weights), format_bytes(memory),
+                       describe_what_fits(question.model, estimate.num_ranks, {&room, 1}));
   }
   const int64_t local = hardware.num_local_ranks(estimate.num_ranks);
   const int64_t device = budget.bytes.device + budget.stream_bytes.device;
-  const int64_t host =
-      local * (budget.bytes.host + budget.stream_bytes.host + own_copy_bytes(question));
-  const int64_t mapped = weights - own_copy_bytes(question);
+  const int64_t host = local * (budget.bytes.host + budget.stream_bytes.host + copied);
+  const int64_t mapped = weights - copied;
   const auto excess = [](const char* place, int64_t needed, int64_t held, const char* flags) {
     return needed <= held ? ""
                           : fmt::format("{} would hold {}, and has {}: lower {}", place,
@@ -87,6 +96,8 @@ std::string hardware_obstacle(const SizingQuestion& question, const Estimate& es
   return {};
 }
 
+// From here to `recall_for`, a question's model is one member's share.
+//
 // Pages on the fullest rank, when the sequences are spread evenly.
 struct PagesWanted {
   int64_t all, in_device;
@@ -137,8 +148,21 @@ int32_t recall_for(SizingQuestion question, const PoolSize& pool) {
 // It keeps all of its KV in device memory, beside its share of the weights.
 bool tensor_parallel_fits(const SizingQuestion& question, const Bounds& bounds, int num_ranks) {
   const int64_t weights = question.model.weight_bytes() / bounds.weight_parts();
-  const int64_t pages = tier_pages_for(question, {.host = 0, .disk = 0}, num_ranks, weights).device;
+  const int64_t pages =
+      tier_pages_for(question, {.host = 0, .disk = 0}, num_ranks, {}, weights).device;
   return question.work.batch * question.work.context <= pages * kPageTokens * bounds.kv_parts();
+}
+
+Estimate fastest_layout(const SizingQuestion& question, int num_ranks) {
+  Estimate best = estimate(question, num_ranks, {});
+  for (const Split& split : Split::all_of(question.model.config, num_ranks)) {
+    if (split.is_whole() || split.group_size > question.group_size.value_or(num_ranks)) continue;
+    if (best.sfi && !question.hardware.keeps_within_hosts(num_ranks, split.group_size)) continue;
+    Estimate other = estimate(question, num_ranks, split);
+    if (other.sfi && (!best.sfi || other.sfi->token.seconds < best.sfi->token.seconds))
+      best = std::move(other);
+  }
+  return best;
 }
 
 std::optional<int> fewest_useful_ranks(const std::vector<Estimate>& all, Bound Speed::* bound) {
@@ -156,23 +180,28 @@ std::optional<int> fewest_useful_ranks(const std::vector<Estimate>& all, Bound S
 
 }  // namespace
 
-Estimate estimate(const SizingQuestion& asked, int num_ranks) {
-  const ByTier pages = tier_pages_for(asked, asked.kv, num_ranks, asked.model.weight_bytes());
-  const PoolSize pool = PoolSize::of(num_ranks, pages);
+Estimate estimate(const SizingQuestion& asked, int num_ranks, const Split& split) {
+  const int64_t weight_bytes = member_weight_bytes(asked.model, split);
+  const ByTier pages = tier_pages_for(asked, asked.kv, num_ranks, split, weight_bytes);
+  const PoolSize pool = PoolSize::of(num_ranks / split.head_parts, pages);
   SizingQuestion question = asked;
-  question.work.options.recall = recall_for(asked, pool);
-  const Bounds bounds(question.model, question.hardware, question.work, num_ranks);
+  question.model.config = Share{split}.cut(asked.model.config);
+  question.work.options.recall = recall_for(question, pool);
+  const Bounds bounds(asked.model, question.hardware, question.work, num_ranks, split);
   const PagesWanted wanted(question, Mode::sfi, pool);
   Estimate result{.num_ranks = num_ranks,
-                  .budget = {question.model.config, num_ranks, pages, question.work.options},
+                  .split = split,
+                  .weight_bytes = weight_bytes,
+                  .budget = {question.model.config, pool.num_ranks, pages, question.work.options},
                   .spills = wanted.all > pages.device,
+                  .exact_spills = PagesWanted(question, Mode::exact, pool).all > pages.device,
                   .recall = question.work.options.recall,
                   .sketch_bytes = wanted.sketch * PageLayout(question.model.config).page_bytes(),
                   .sfi_ring_bytes = bounds.ring_bytes(Mode::sfi),
                   .dense_ring_bytes = bounds.ring_bytes(Mode::dense)};
-  if (tensor_parallel_fits(question, bounds, num_ranks))
+  if (tensor_parallel_fits(asked, bounds, num_ranks))
     result.tensor_parallel = bounds.tensor_parallel();
-  result.obstacle = hardware_obstacle(question, result);
+  result.obstacle = hardware_obstacle(asked, result);
   if (!result.obstacle.empty()) return result;
   if (workload_obstacle(question, Mode::dense, pool).empty())
     result.dense = bounds.engine(Mode::dense, pages);
@@ -185,10 +214,17 @@ Estimate estimate(const SizingQuestion& asked, int num_ranks) {
 
 Sizing Sizing::of(const SizingQuestion& question) {
   check_question(question);
-  Sizing sizing{question, estimate(question, question.num_ranks)};
+  const RankRoom room = room_on(question.hardware, question.num_ranks);
+  const SplitChoice choice =
+      question.group_size
+          ? SplitChoice{Split::required(question.model.config, question.num_ranks,
+                                        *question.group_size)}
+          : choose_split(question.model, question.num_ranks, {&room, 1}, question.kv.device);
+  Sizing sizing{question, estimate(question, question.num_ranks, choice.split),
+                choice.fits ? choice.reason : ""};
   std::set<int> counts{question.num_ranks};
   for (int count = 1; count <= kMostRanks; count *= 2) counts.insert(count);
-  for (const int count : counts) sizing.by_ranks.push_back(estimate(question, count));
+  for (const int count : counts) sizing.by_ranks.push_back(fastest_layout(question, count));
   sizing.prefill_ranks = fewest_useful_ranks(sizing.by_ranks, &Speed::prefill);
   sizing.decode_ranks = fewest_useful_ranks(sizing.by_ranks, &Speed::token);
   const int last = std::max({question.num_ranks, 2 * sizing.prefill_ranks.value_or(0),

@@ -5,6 +5,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "measure/plan/layouts.h"
+
 namespace sfi {
 namespace {
 
@@ -18,7 +20,7 @@ constexpr std::array<Contender, 4> kContenders{
     {{"exact", "exact", &Estimate::exact},
      {"sfi", "sfi", &Estimate::sfi},
      {"dense", "dense", &Estimate::dense},
-     {"dense, tensor parallel", "tensor_parallel", &Estimate::tensor_parallel}}};
+     {"plain tensor parallel", "tensor_parallel", &Estimate::tensor_parallel}}};
 
 std::string time_text(double seconds) {
   if (seconds < 1) return fmt::format("{:.4g} ms", seconds * 1e3);
@@ -61,6 +63,14 @@ std::string describe_fit(const Sizing& sizing) {
   const Workload& work = sizing.question.work;
   const Estimate& asked = sizing.asked;
   std::string text;
+  if (asked.num_ranks > 1 && !sizing.reason.empty()) {
+    text += fmt::format("The server would choose --tensor-parallel {}, since {}.\n",
+                        asked.split.group_size, sizing.reason);
+  }
+  if (!asked.split.is_whole()) {
+    text += fmt::format("weights on each rank, in groups of {}: {}\n", asked.split.group_size,
+                        format_bytes(asked.weight_bytes));
+  }
   for (const std::string& line : asked.budget.lines()) text += line + "\n";
   text += fmt::format("\nA batch of {} at {} tokens ", work.batch, work.context);
   if (asked.sfi) {
@@ -109,19 +119,46 @@ std::string describe_bounds(const Sizing& sizing) {
   text +=
       fmt::format("By these bounds, sfi decodes at {:.2f}x the speed of dense", gain(*asked.dense));
   if (asked.tensor_parallel)
-    text += fmt::format(", and {:.2f}x that of tensor parallelism", gain(*asked.tensor_parallel));
+    text +=
+        fmt::format(", and {:.2f}x that of plain tensor parallelism", gain(*asked.tensor_parallel));
   return text + ".\n";
+}
+
+std::string load_text(const std::optional<FullLoad>& load) {
+  return load ? fmt::format("{:.0f} at {}", load->tokens_per_second(), load->batch) : "-";
+}
+
+std::string describe_layouts(const Layouts& layouts) {
+  if (layouts.all.size() < 2 || !layouts.for_latency || !layouts.for_throughput) return "";
+  constexpr std::string_view kLine = "{:<19}{:>10}{:>12}{:>12}{:>16}{:>16}\n";
+  std::string text =
+      fmt::format("{:<29}{:>24}{:>32}\n", "Bounds by layout", "a token, alone",
+                  "tokens/s at the largest batch") +
+      fmt::format(kLine, "--tensor-parallel", "prefill", "exact", "sfi", "exact", "sfi");
+  for (const auto& [alone, exact, sfi] : layouts.all) {
+    text += fmt::format(kLine, alone.split.group_size, time_text(alone.exact, &Speed::prefill),
+                        time_text(alone.exact, &Speed::token), time_text(alone.sfi, &Speed::token),
+                        load_text(exact), load_text(sfi));
+  }
+  const std::optional<Speed>& plain = layouts.all.front().alone.tensor_parallel;
+  text +=
+      fmt::format("{:<19}{:>10}{:>12}{:>28}\n", "plain, dense", time_text(plain, &Speed::prefill),
+                  time_text(plain, &Speed::token), load_text(layouts.plain));
+  return text + fmt::format(
+                    "In exact mode, use --tensor-parallel {} for latency, and --tensor-parallel {} "
+                    "for throughput.\n\n",
+                    *layouts.for_latency, *layouts.for_throughput);
 }
 
 std::string describe_scaling(const Sizing& sizing) {
   if (!sizing.prefill_ranks || !sizing.decode_ranks)
     return fmt::format("It fits on no number of ranks up to {}.\n", Sizing::kMostRanks);
-  constexpr std::string_view kLine = "{:>5}{:>14}{:>12}{:>12}{:>12}{:>17}\n";
-  std::string text =
-      fmt::format("{:<19}{:>12}{:>12}\n", "Lower bounds", "prefill", "a token") +
-      fmt::format(kLine, "ranks", "longest", "sfi", "sfi", "dense", "tensor parallel");
+  constexpr std::string_view kLine = "{:>5}{:>7}{:>14}{:>12}{:>12}{:>12}{:>23}\n";
+  std::string text = fmt::format("{:<26}{:>12}{:>12}\n", "Lower bounds", "prefill", "a token") +
+                     fmt::format(kLine, "ranks", "group", "longest", "sfi", "sfi", "dense",
+                                 "plain tensor parallel");
   for (const Estimate& each : sizing.by_ranks) {
-    text += fmt::format(kLine, each.num_ranks, each.budget.longest,
+    text += fmt::format(kLine, each.num_ranks, each.split.group_size, each.budget.longest,
                         time_text(each.sfi, &Speed::prefill), time_text(each.sfi, &Speed::token),
                         time_text(each.dense, &Speed::token),
                         time_text(each.tensor_parallel, &Speed::token));
@@ -163,6 +200,8 @@ Json estimate_json(const Workload& work, const Estimate& estimate) {
   }
   const KvBudget& budget = estimate.budget;
   return {{"ranks", estimate.num_ranks},
+          {"tensor_parallel", estimate.split.group_size},
+          {"weight_bytes_per_rank", estimate.weight_bytes},
           {"fits", estimate.sfi.has_value()},
           {"obstacle", estimate.sfi ? Json() : Json(estimate.obstacle)},
           {"spills", estimate.spills},
@@ -178,11 +217,29 @@ Json estimate_json(const Workload& work, const Estimate& estimate) {
           {"bounds", bounds}};
 }
 
+Json load_json(const std::optional<FullLoad>& load) {
+  if (!load) return {};
+  return {{"batch", load->batch}, {"max_tokens_per_second", load->tokens_per_second()}};
+}
+
+Json layouts_json(Workload work, const Layouts& layouts) {
+  work.batch = 1;
+  Json all = Json::array();
+  for (const auto& [alone, exact, sfi] : layouts.all) {
+    all.push_back(estimate_json(work, alone));
+    all.back()["largest_batch"] = {{"exact", load_json(exact)},
+                                   {"sfi", load_json(sfi)},
+                                   {"tensor_parallel", load_json(layouts.plain)}};
+  }
+  return all;
+}
+
 }  // namespace
 
 std::string sizing_table(const std::string& model_name, const Sizing& sizing) {
   return describe_setup(model_name, sizing.question) + "\n" + describe_fit(sizing) + "\n" +
-         describe_bounds(sizing) + "\n" + describe_scaling(sizing);
+         describe_bounds(sizing) + "\n" + describe_layouts(Layouts::of(sizing.question)) +
+         describe_scaling(sizing);
 }
 
 std::string sizing_json(const std::string& model_name, const Sizing& sizing) {
@@ -191,6 +248,7 @@ std::string sizing_json(const std::string& model_name, const Sizing& sizing) {
   Json by_ranks = Json::array();
   for (const Estimate& each : sizing.by_ranks) by_ranks.push_back(estimate_json(work, each));
   const auto count = [](std::optional<int> ranks) { return ranks ? Json(*ranks) : Json(); };
+  const Layouts layouts = Layouts::of(sizing.question);
   Json json = estimate_json(work, sizing.asked);
   json.update(
       {{"model", model_name},
@@ -203,6 +261,9 @@ std::string sizing_json(const std::string& model_name, const Sizing& sizing) {
        {"batch", work.batch},
        {"gap", work.gap},
        {"acceptance", work.acceptance},
+       {"layouts", layouts_json(work, layouts)},
+       {"recommended_tensor_parallel",
+        {{"latency", count(layouts.for_latency)}, {"throughput", count(layouts.for_throughput)}}},
        {"by_ranks", by_ranks},
        {"most_useful_ranks",
         {{"prefill", count(sizing.prefill_ranks)}, {"decode", count(sizing.decode_ranks)}}}});

@@ -226,7 +226,7 @@ TextRun run_text_bench(Engine& engine, const HeldModel& held, const ServedModel&
   run.cached_tokens = prefill.cached_tokens;
   run.prefill_seconds = prefill.prefill_seconds;
   run.prefill_flops =
-      prefill_flops(held.config, run.context) - prefill_flops(held.config, run.cached_tokens);
+      prefill_flops(held.whole, run.context) - prefill_flops(held.whole, run.cached_tokens);
   const int64_t num_copies = settings.separate_documents ? std::ranges::max(settings.batches) : 1;
   for (int64_t member = 1; member < num_copies; ++member) bench.prefill(member);
 

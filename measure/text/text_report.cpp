@@ -106,8 +106,8 @@ Json text_row_json(const TextRun& run, const TextRow& row) {
 }  // namespace
 
 std::string TextReport::as_table() const {
-  std::string text = fmt::format("{} on {} rank(s): {}\nMeasured peak: {:.0f} GFLOP/s\n", model,
-                                 num_ranks, device, peak_flops / 1e9);
+  std::string text = fmt::format("{} on {}: {}\nMeasured peak: {:.0f} GFLOP/s\n", model,
+                                 describe_layout(num_ranks, group_size), device, peak_flops / 1e9);
   for (const TextRun& run : runs) text += text_run_table(run, peak_flops);
   return text + fmt::format(
                     "\nMedians of {} repeat(s) of greedy answers of up to {} tokens. A batch {}.\n"
@@ -135,6 +135,7 @@ std::string TextReport::as_json() const {
   return dump_json({{"model", model},
                     {"device", device},
                     {"ranks", num_ranks},
+                    {"tensor_parallel", group_size},
                     {"peak_flops", peak_flops},
                     {"max_tokens", settings.max_tokens},
                     {"separate_documents", settings.separate_documents},

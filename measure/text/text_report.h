@@ -10,7 +10,7 @@ namespace sfi {
 struct TextReport {
   std::string model;
   std::string device;
-  int num_ranks = 1;
+  int num_ranks = 1, group_size = 1;
   double peak_flops = 0;  // of all ranks together
   TextBenchSettings settings;
   std::vector<TextRun> runs;

@@ -111,7 +111,8 @@ TEST(ControlChannel, AnyRankCanAskAllToStop) {
 // Delivers nothing, as a transport that drops its data would.
 class DeafTransport : public TensorTransport {
  public:
-  void pass(ConstDeviceBytes /*to_next*/, DeviceBytes /*from_previous*/) override {}
+  void pass(Neighbours /*ranks*/, ConstDeviceBytes /*to_next*/,
+            DeviceBytes /*from_previous*/) override {}
   void exchange(std::span<const Transfer> /*sends*/,
                 std::span<const Transfer> /*receives*/) override {}
 };

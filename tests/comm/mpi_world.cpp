@@ -10,10 +10,15 @@ namespace sfi::test {
 namespace {
 
 const Rank* this_rank = nullptr;
+Group* this_group = nullptr;  // NOLINT(*-avoid-non-const-global-variables)
 
 }  // namespace
 
 void on_every_rank(const std::function<void(const Rank&)>& body) { body(*this_rank); }
+
+void on_every_member(const std::function<void(Device&, Group&)>& body) {
+  body(this_rank->device, *this_group);
+}
 
 TEST(Mpi, AMessagePastIntMaxArrivesWhole) {
   const auto& [device, control, communicator] = *this_rank;
@@ -51,10 +56,13 @@ int main(int argc, char** argv) {
   const std::unique_ptr<Device> device =
       cuda ? cuda->open_device(job->rank() % static_cast<int>(cuda->list_gpus().size()))
            : test::device_kinds().front().make(1);
-  Communicator communicator(
-      *device, control,
-      cuda ? open_nccl(*cuda, *job, *device, control) : job->open_tensors(*device, control));
-  const test::Rank rank{*device, control, communicator};
+  // All members share every head, so the ring has all ranks too.
+  Links links(
+      *device, *job, control,
+      cuda ? open_nccl(*cuda, *device, control, job->size()) : job->open_tensors(*device, control),
+      {job->size()});
+  const test::Rank rank{*device, control, links.ring};
+  test::this_group = &links.group;
   test::this_rank = &rank;
   const int status = RUN_ALL_TESTS();
   // Closing NCCL drops what a peer has not yet received.

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "comm/communicator.h"
+#include "comm/links.h"
 
 namespace sfi::test {
 
@@ -15,5 +15,7 @@ struct Rank {
 
 // Runs `body` on every rank, for each size of job that the program can make.
 void on_every_rank(const std::function<void(const Rank&)>& body);
+// The same, with all the ranks in one group.
+void on_every_member(const std::function<void(Device&, Group&)>& body);
 
 }  // namespace sfi::test

@@ -21,11 +21,13 @@ class Graph : public testing::Test {
     return count(model_, requests);
   }
 
-  emulator::Counters count(const Checkpoint& model,
-                           const std::vector<SequenceRequest>& requests) const {
+  emulator::Counters count(const Checkpoint& model, const std::vector<SequenceRequest>& requests,
+                           int group_size = 1) const {
     emulator::Counters counters{};
-    ClusterSettings settings{.device = *kind_};
+    std::mutex mutex;
+    ClusterSettings settings{.num_ranks = group_size, .group_size = group_size, .device = *kind_};
     settings.at_exit = [&] {
+      const std::lock_guard lock(mutex);
       kind_->cuda->find<decltype(sfi_emulator_counters)>("sfi_emulator_counters")(&counters);
     };
     with_engine(model, settings, [&](Engine& engine) { generate_all(engine, requests); });
@@ -49,6 +51,24 @@ TEST_F(Graph, EachLaterFastStepIsOneReplayAndOneWait) {
   EXPECT_EQ(many.waits - few.waits, 10);
   EXPECT_EQ(many.kernels_launched, few.kernels_launched);
   EXPECT_EQ(many.allocations, few.allocations);
+}
+
+TEST_F(Graph, AGroupsReductionsAndSamplingAreInsideTheGraph) {
+  for (const Sampling& sampling : {Sampling{}, {.temperature = 1, .top_p = 0.9F, .top_k = 50}}) {
+    const auto count_steps = [&](int32_t num_steps) {
+      SequenceRequest request = fast_steps(num_steps);
+      request.settings.sampling = sampling;
+      return count(model_, {request}, 3);
+    };
+    const emulator::Counters few = count_steps(3), many = count_steps(7);
+    EXPECT_EQ(many.graphs_launched - few.graphs_launched, 4);
+    EXPECT_EQ(many.waits - few.waits, 4);
+    EXPECT_EQ(many.kernels_launched, few.kernels_launched);
+    EXPECT_EQ(many.nccl_collectives, few.nccl_collectives);
+    // One after the embedding, two in each layer, and those of sampling.
+    EXPECT_EQ(count_steps(1).nccl_collectives - count_steps(0).nccl_collectives,
+              1 + 2 * 2 + (sampling.temperature > 0 ? 10 : 1));
+  }
 }
 
 TEST_F(Graph, ExpertsLeaveAStepOneReplayAndOneWait) {

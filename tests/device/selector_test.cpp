@@ -75,6 +75,45 @@ Selected select(const DeviceKind& kind, const Trial& c) {
   return selected;
 }
 
+// The same on one rank, with the KV heads divided among the members of a group.
+std::vector<RankedCandidate> score_by_members(const DeviceKind& kind, const Trial& c,
+                                              int num_members) {
+  Bench bench(kind);
+  const SelectorArgs whole = shard(bench, c, 0);
+  const std::vector<float> evidence = bench.get(whole.evidence);
+  std::vector<SelectorArgs> members(num_members, whole);
+  const int64_t size = kLayers * whole.pages.size() * kPageTokens + 8;
+  const auto head_sums = bench.room<float>(num_members * size);
+  for (int member = 0; SelectorArgs & args : members) {
+    args.num_kv_heads /= num_members;
+    args.layer_stride = whole.pages.size() * args.page_stride();
+    std::vector<float> own;
+    for (int64_t i = 0; i < kLayers * whole.pages.size(); ++i) {
+      const float* first =
+          &evidence[i / whole.pages.size() * whole.layer_stride +
+                    i % whole.pages.size() * whole.page_stride() + member * args.page_stride()];
+      own.insert(own.end(), first, first + args.page_stride());
+    }
+    args.evidence = bench.put(own);
+    const auto lse = bench.room<float>(args.num_lists() * c.num_rows);
+    const auto sums = bench.room<SelectorSums>(args.num_lists());
+    bench->sum_logits({args, lse});
+    bench->weigh_candidates({args, lse, sums});
+    bench->sum_heads({args, sums, head_sums.subspan(member++ * size, size)});
+  }
+  std::vector<RankedCandidate> all(whole.num_lists() * c.budget);
+  const int64_t each = int64_t{c.num_kv_heads} / num_members * c.budget;
+  for (int member = 0; member < num_members; ++member) {
+    const auto best = bench.room<RankedCandidate>(kLayers * each);
+    bench->score_apart({members[member], head_sums, num_members, best});
+    for (int64_t layer = 0; layer < kLayers; ++layer) {
+      std::ranges::copy(bench.get(best.subspan(layer * each, each)),
+                        &all[(layer * num_members + member) * each]);
+    }
+  }
+  return all;
+}
+
 class Selector : public DeviceTest {
  protected:
   // By the plain twin's scores on one rank, nothing left out may beat what was kept.
@@ -171,6 +210,18 @@ TEST_P(Selector, NanLogitsStillGiveDistinctCandidates) {
   EXPECT_EQ(std::ranges::adjacent_find(list, std::greater_equal()), list.end());
   EXPECT_GE(list.front(), broken.first);
   EXPECT_LT(list.back(), broken.end);
+}
+
+TEST_P(Selector, HeadsOnSeveralMembersArePushedApartAsOnOne) {
+  const Trial trial{.num_kv_heads = 4, .end = 700, .budget = 696};
+  const auto scores_of = [](const std::vector<RankedCandidate>& best) {
+    std::vector<float> scores(best.size());
+    std::ranges::transform(best, scores.begin(), score_of);
+    return scores;
+  };
+  const std::vector<float> expected = scores_of(select(plain_device_kind(), trial).best);
+  EXPECT_TRUE(all_near(scores_of(score_by_members(GetParam(), trial, 2)), expected, 1e-3));
+  EXPECT_TRUE(all_near(scores_of(score_by_members(plain_device_kind(), trial, 4)), expected, 1e-3));
 }
 
 SFI_FOR_EVERY_DEVICE(Selector);

@@ -59,6 +59,7 @@ def test_the_gpu_report_in_a_bare_root(tmp_path):
     steps = {row["step"] for row in found["parts"]["bench"]["result"]["kernels"]}
     assert steps == {"prefill", "fast", "slow", "checking"}
     assert found["parts"]["ring-bench"]["result"]["ranks"] == 2
+    assert found["parts"]["group-bench"]["result"]["tensor_parallel"] == 2
 
     status, found = report()
     assert (status, found["passed"]) == (1, False)

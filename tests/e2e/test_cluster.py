@@ -1,12 +1,15 @@
 """Four nodes over TCP, each with its own state folder and a link of 1 Gbit/s."""
 
+import time
+
 import pytest
 
 from support.cluster import Cluster, Launched
+from support.counts import metrics
 from support.faults import FLAGS, survive
-from support.jobs import ended, probe_body, submit, text_of
+from support.jobs import ENDLESS, ended, probe_body, submit, text_of
 from support.probe import make_case
-from support.processes import ROOT
+from support.processes import ROOT, wait_until
 
 pytestmark = pytest.mark.heavy
 
@@ -48,6 +51,50 @@ def test_jobs_come_back_whole_and_traffic_follows_the_slow_steps(cluster, probe_
         (pages,) = (cluster.folder / node).rglob("*.sfi-kv")
         assert pages.parent.name == f"rank-{rank}"
         assert pages.stat().st_size > 2**20
+
+
+def test_fast_steps_send_nothing_between_groups(cluster, probe_model):
+    flags = ["--tensor-parallel", 2, "--latency-target", 30, "--drain-timeout", 0]
+    server = Launched(cluster, probe_model, *flags).wait_for("ready on")
+    assert "2 group(s) span hosts" in server.log()
+    num_steps, case = 4000, make_case(3000, seed=0)
+    options = {"mode": "sfi", "min_gap": num_steps + 1, "max_gap": num_steps + 1}
+    body = ENDLESS | {"prompt": case["prompt"], "sfi": options}
+
+    def between_groups():
+        counts = metrics(server)
+        return sum(counts["sfi_link_bytes_total", link] for link in ("ring", "gather"))
+
+    def fast_steps():
+        return metrics(server)["sfi_steps_total", "fast"]
+
+    def after(count):
+        """The steps so far, the time, and the bytes on the second and the first group's wires."""
+        wait_until(lambda: fast_steps() >= count)
+        wires = [
+            cluster.count_bytes(each, "tx", "rx") for each in (cluster.nodes[2:], cluster.nodes[:2])
+        ]
+        return fast_steps(), time.monotonic(), *wires
+
+    submit(server, body | {"max_tokens": num_steps + 1})
+    first, last = after(100), after(num_steps)
+    steps, seconds, between, within = (b - a for a, b in zip(first, last, strict=True))
+    print(
+        f"{steps:.0f} fast steps in {seconds:.1f} s: {within} bytes in the group, {between} beyond"
+    )
+    assert steps > 1000
+    assert within > 1000 * steps
+    # Heartbeats go on, and a report ends the round. One packet in each step would be 66 bytes.
+    assert between < 2000 * seconds + 4 * steps
+
+    def counted(num_tokens):
+        before = between_groups()
+        server.post("/v1/completions", **body | {"max_tokens": num_tokens})
+        return between_groups() - before
+
+    assert counted(2) == counted(200) > 0
+    assert server.complete(case["prompt"], max_tokens=100)["choices"][0]["text"] == case["answer"]
+    server.drain()
 
 
 def test_ranks_of_one_host_are_neighbours_on_the_ring(cluster, probe_model):

@@ -151,7 +151,7 @@ def test_the_kernels_of_a_step_at_128k_would_fill_an_h100(tmp_path):
         ({"CUDA_VISIBLE_DEVICES": ""}, "finds no GPU"),
         ({"SFI_EMULATOR_FAULT": "old-driver"}, "supports CUDA 11.4"),
         ({"SFI_EMULATOR_FAULT": "old-gpu"}, "compute capability 7.0"),
-        ({"SFI_EMULATOR_FAULT": "full"}, "must fit on one GPU"),
+        ({"SFI_EMULATOR_FAULT": "full"}, "free the GPU of other programs"),
         ({"SFI_CUDA_LIBRARY": "/no/such.so"}, "LD_LIBRARY_PATH"),
     ],
 )

@@ -121,21 +121,32 @@ def test_a_string_may_go_on_past_an_open_end_and_hold_escapes(server):
     assert text.endswith(r"\n\n\n")
 
 
+def endless_body(grammar):
+    return body_for(0, guided_grammar=grammar, logit_bias=bias(100, "a"), max_tokens=2000)
+
+
+def test_an_endless_grammar_runs_to_the_limit(server):
+    reply = server.post("/v1/completions", **endless_body('root ::= "a" root'))
+    assert reply["choices"][0]["finish_reason"] == "length"
+    assert reply["usage"]["completion_tokens"] == 2000
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
-    "grammar",
+    ("grammar", "group_size"),
     [
-        'root ::= "a" root',
-        'root ::= [xy] (((("a"{0,200}){0,200}){0,200}){0,200}){0,200} [b]{9999}',
-        pytest.param('root ::= x "!"{9999}\nx ::= x x x | x x | [a-z]', marks=pytest.mark.long),
+        ('root ::= x "!"{9999}\nx ::= x x x | x x | [a-z]', 1),
+        ('root ::= [xy] (((("a"{0,200}){0,200}){0,200}){0,200}){0,200} [b]{9999}', 2),
     ],
 )
-def test_an_endless_grammar_runs_to_the_limit_and_a_very_ambiguous_one_is_cut(server, grammar):
-    body = body_for(0, guided_grammar=grammar, logit_bias=bias(100, "a"), max_tokens=2000)
-    response = server.client.post("/v1/completions", json=body)
-    if response.status_code != 400:
-        reply = response.json()
+def test_a_very_ambiguous_grammar_is_cut(grammar_model, grammar, group_size):
+    """In a group, one member's matcher runs out of time before the other's."""
+    flags = ["--tensor-parallel", group_size, "--max-grammar-seconds", 100]
+    with Server(grammar_model, *flags, ranks=2) as server:
+        reply = server.post("/v1/completions", **endless_body(grammar))
         assert reply["choices"][0]["finish_reason"] == "length"
-        assert (reply["usage"]["completion_tokens"] == 2000) == (grammar == 'root ::= "a" root')
+        assert reply["usage"]["completion_tokens"] < 2000
+        assert server.complete("x", max_tokens=2)["usage"]["completion_tokens"] > 0
 
 
 @needs_cuda

@@ -103,6 +103,17 @@ def test_a_colon_among_the_arguments_reaches_every_rank():
     assert printed == 2 * "".join(f"[{word}]" for word in words[1:])
 
 
+@pytest.mark.parametrize("flag", [["--tensor-parallel", "3"], ["--tensor-parallel=3"]])
+def test_both_launchers_know_of_groups(flag):
+    words = ["x", "--device", "cpu", *flag]
+    launch = [ROOT / "cluster/launch", "--cpu-ranks", "2", "--program", "/bin/echo", *words]
+    assert len(subprocess.check_output(launch, stdin=subprocess.DEVNULL).splitlines()) == 3
+    script = ["bash", ROOT / "cluster/sfi.sbatch", "serve", *flag]
+    env = os.environ | {"SLURM_NTASKS": "4"}
+    result = subprocess.run(script, env=env, capture_output=True, text=True)
+    assert (result.returncode, "--ntasks-per-node 3" in result.stderr) == (2, True)
+
+
 def write_scripts(folder, **texts):
     """Returns an environment in which they are found first."""
     for name, text in texts.items():

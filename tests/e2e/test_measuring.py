@@ -120,6 +120,28 @@ def test_the_scaling_sweep_agrees_with_the_plan(random_model, tmp_path):
     assert "weak scaling" in (tmp_path / "scaling.svg").read_text()
 
 
+@pytest.mark.heavy
+def test_the_scaling_sweep_tries_each_size_of_group_that_divides_the_ranks(random_model, tmp_path):
+    flags = ["--model", random_model, "--sfi", BUILD / "sfi", "--out", tmp_path, "--budget", 64]
+    flags += [
+        "--ranks",
+        "3,4",
+        "--tensor-parallel",
+        "2,3",
+        "--context",
+        2048,
+        "--context-per-rank",
+        0,
+    ]
+    command = [sys.executable, ROOT / "cluster/scaling.py", *flags, "--", *SHORT[2:]]
+    subprocess.run([str(word) for word in command], check=True)
+    rows = json.loads((tmp_path / "scaling.json").read_text())["strong"]
+    assert [(row["ranks"], row["tensor_parallel"]) for row in rows[::2]] == [(3, 3), (4, 2)]
+    for row in rows:
+        assert row["ring_bytes_measured"] == row["ring_bytes_planned"]
+        assert (row["ring_bytes_planned"] == 0) == (row["ranks"] == 3)
+
+
 # A token takes 1 ms, and 1 µs more for each of the context. bf16 KV doubles the speed, and fails
 # without flash attention.
 MOCK_PEER = """#!{python}

@@ -23,6 +23,12 @@ EIGHT_BILLION = {
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
+SEVENTY_BILLION = EIGHT_BILLION | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 
 
 def plan(model, *flags, env=None):
@@ -81,7 +87,30 @@ def test_a_running_server_has_the_planned_context_and_traffic(random_model):
 
 def test_each_cpu_rank_has_its_own_int8_weights(large):
     flags = [*cpu(), "--context", 1024, "--weight-dtype", "int8", "--ranks"]
-    assert [plan(large, *flags, ranks)["fits"] for ranks in (1, 3)] == [True, False]
+    whole = [plan(large, *flags, ranks, "--tensor-parallel", 1)["fits"] for ranks in (1, 3)]
+    assert whole == [True, False]
+    assert plan(large, *flags, 2)["tensor_parallel"] == 2
+
+
+def test_a_running_group_has_the_planned_sizes(random_model):
+    sizes = ["--kv-device", "5M", "--kv-disk", 0, "--budget", 300, "--tensor-parallel", 3]
+    planned = plan(random_model, *cpu(), *sizes, "--ranks", 3)
+    with Server(random_model, *sizes, ranks=3) as server:
+        assert planned["longest_context"] > 4000
+        assert f"{planned['longest_context']} with all tiers" in server.log()
+
+
+def test_a_model_that_fits_no_one_gpu_is_told_what_would(tmp_path):
+    AutoConfig.for_model("llama", **SEVENTY_BILLION).save_pretrained(tmp_path)
+    assert "2 such ranks, or use --weight-dtype int8" in plan(tmp_path)["obstacle"]
+    assert (
+        "use --tensor-parallel 4"
+        in plan(tmp_path, "--ranks", 8, "--tensor-parallel", 1)["obstacle"]
+    )
+    planned = plan(tmp_path, "--ranks", 16)
+    assert planned["tensor_parallel"] == 4
+    assert [layout["tensor_parallel"] for layout in planned["layouts"]] == [1, 2, 4, 8, 16]
+    assert planned["recommended_tensor_parallel"]["latency"] == 8
 
 
 @pytest.mark.heavy
@@ -131,6 +160,7 @@ def test_exact_lies_between_dense_and_sfi_by_its_acceptance(large):
         ["--kv-dtype", "int8"],
         ["--max-chunk", 16],
         ["--batch", 2],
+        ["--tensor-parallel", 2],
         ["--gap", 3],
         ["--sink", 1000],
         ["--recent", 1000],
@@ -153,8 +183,9 @@ def test_every_flag_changes_the_answer(large, change):
         (["--context", 1 << 20], "slow steps stream part of it"),
         (["--context", 1 << 20], "past the checkpoint's limit of 131072"),
         (["--context", 1 << 20, "--kv-host", 0, "--kv-disk", 0], "does not fit: a rank needs 128."),
-        (["--gpu-memory", "15G"], "every rank holds all 15.0 GiB of weights"),
-        (["--gpu-memory", "15G"], "It fits on no number of ranks"),
+        (["--gpu-memory", "15G"], "each rank holds 15.0 GiB of weights"),
+        (["--gpu-memory", "15G", "--ranks", 2], "The server would choose --tensor-parallel 2"),
+        (["--gpu-memory", "1G"], "It fits on no number of ranks"),
         (["--kv-device", "70G"], "has 79.0 GiB: lower --kv-device"),
         (["--kv-host", "1T", "--ranks", 4], "has 2.0 TiB: lower --kv-host"),
         (["--kv-disk", "4T", "--ranks", 8], "lower --kv-disk"),
@@ -188,10 +219,30 @@ def test_the_manual_shows_what_it_prints(tmp_path):
     manual = (ROOT / "docs/million.md").read_text()
     flags, shown = re.search(r"\$ build/sfi plan (.*?)\n(.*?)```", manual, re.DOTALL).groups()
     # A folder of the Hub id's name stands in for the checkpoint.
-    config = AutoConfig.for_model("llama", **EIGHT_BILLION | {"max_position_embeddings": 1 << 20})
-    config.save_pretrained(tmp_path / "gradientai/Llama-3-8B-Instruct-Gradient-1048k")
+    config = AutoConfig.for_model("llama", **SEVENTY_BILLION | {"max_position_embeddings": 1 << 20})
+    config.save_pretrained(tmp_path / "gradientai/Llama-3-70B-Instruct-Gradient-1048k")
     result = run("plan", *flags.split(), cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
     assert result.stdout == shown
+
+
+def test_the_manuals_gains_over_plain_tensor_parallelism_are_the_plans(tmp_path):
+    AutoConfig.for_model("llama", **SEVENTY_BILLION).save_pretrained(tmp_path)
+    manual = (ROOT / "docs/million.md").read_text()
+    rows = re.findall(r"^\| (\d+) \| ([\d,]+) \| (\d+) \| (.*) \|$", manual, re.MULTILINE)
+    assert len(rows) > 8
+    for ranks, context, batch, shown in rows:
+        work = ["--ranks", ranks, "--context", context.replace(",", ""), "--batch", batch]
+        bounds = plan(tmp_path, *work, "--tensor-parallel", 8)["bounds"]
+        plain = bounds["tensor_parallel"]
+        speed = f"{bounds['exact']['max_tokens_per_second']:,.0f}"
+        parts = [("exact", "token"), ("sfi", "token"), ("exact", "prefill")]
+        gains = [
+            f"{plain[f'min_{part}_seconds'] / bounds[mode][f'min_{part}_seconds']:.2f}×"
+            if plain
+            else "n/a"
+            for mode, part in parts
+        ]
+        assert shown == " | ".join([speed, *gains])
 
 
 @pytest.mark.parametrize(
@@ -202,6 +253,7 @@ def test_the_manual_shows_what_it_prints(tmp_path):
         ([*cpu(), "--gpu-memory", "8G"], "use --host-memory"),
         (["--gap", 65], "raise --max-gap"),
         (["--ranks", 0], "--ranks"),
+        (["--ranks", 6, "--tensor-parallel", 4], "choose one of 1, 2, 3, 6"),
         (["--peak", 0], "--peak"),
         (["--link-latency", "nan"], "--link-latency"),
         (["--kv-disk", "99999T"], "--kv-disk must be at most"),

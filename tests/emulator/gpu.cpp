@@ -62,6 +62,8 @@ void Gpu::free(void* address) {
 
 size_t Gpu::free_bytes() const {
   size_t left = suffers("full") ? 64 * kMiB : total_bytes();
+  if (suffers("nearly-full"))
+    left = total_bytes() / 10 + 42 * kMiB;  // 10 MiB past the reserve and cuBLAS
   for (const auto& [address, allocation] : allocations_) left -= allocation.bytes;
   return left;
 }

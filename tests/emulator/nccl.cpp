@@ -2,6 +2,7 @@
 //
 // A message is a file in a folder that the unique id names, so ranks may be threads or processes.
 // As in NCCL, a send ends only once it has been received, and both ends must give the same size.
+// All ranks of a collective operation must have recorded it in a graph together, or none of them.
 #include <fmt/format.h>
 #include <nccl.h>
 #include <unistd.h>
@@ -12,6 +13,8 @@
 #include <fstream>
 #include <thread>
 
+#include "common/files.h"
+#include "common/sizes.h"
 #include "tests/emulator/gpu.h"
 #include "tests/emulator/threads.h"
 
@@ -24,6 +27,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   int rank, size;
   std::vector<int64_t> num_sent, num_received;  // by peer
   int64_t num_groups = 0;
+  int64_t num_recorded = 0, num_run = 0;  // of collective operations
   std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
 };
 
@@ -80,6 +84,62 @@ ncclResult_t post(const void* data, size_t count, ncclDataType_t type, int peer,
   group.messages.push_back(
       {communicator->folder / name, static_cast<char*>(const_cast<void*>(data)), count, sends});
   return ncclGroupEnd();
+}
+
+// Every rank writes its part for every other, and `finish` gets all parts once they have come. It
+// keeps no state between runs, since a graph runs copies of it.
+struct Collective {
+  ncclComm_t communicator;
+  std::string heading;  // the same on all ranks
+  const char* own;
+  size_t bytes;
+  std::function<void(const std::vector<std::string>& parts)> finish;
+  std::shared_ptr<bool> aborted = communicator->aborted;
+  std::optional<int64_t> number;
+
+  fs::path file(int from, int to) const {
+    return communicator->folder / fmt::format("all-{}-{}-{}", from, to, number.value());
+  }
+
+  bool operator()() {
+    if (*aborted) return true;
+    if (sfi::emulator::suffers("stalled-group") && communicator->num_run > 20) return false;
+    Gpu::current().open_memory();
+    if (!number) {
+      number = communicator->num_run++;
+      for (int to = 0; to < communicator->size; ++to) {
+        const fs::path draft = file(communicator->rank, to).string() + ".draft";
+        std::ofstream(draft, std::ios::binary) << heading << std::string_view(own, bytes);
+        fs::rename(draft, file(communicator->rank, to));
+      }
+    }
+    for (int from = 0; from < communicator->size; ++from) {
+      if (fs::exists(file(from, communicator->rank))) continue;
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+      return false;
+    }
+    std::vector<std::string> parts;
+    for (int from = 0; from < communicator->size; ++from) {
+      const std::string whole = sfi::read_file(file(from, communicator->rank), sfi::kGiB);
+      fs::remove(file(from, communicator->rank));
+      require(whole.starts_with(heading),
+              "ranks differ in a collective operation, its size, or the graph that recorded it");
+      parts.push_back(whole.substr(heading.size()));
+    }
+    finish(parts);
+    return true;
+  }
+};
+
+ncclResult_t post_collective(const char* name, Collective collective, cudaStream_t stream) {
+  require(group.depth == 0, "collective operations in a group are not emulated");
+  Gpu::current().check_range(collective.own, collective.bytes);
+  ++Gpu::current().counters.nccl_collectives;
+  collective.heading =
+      fmt::format("{} {} {}\n", name, collective.bytes,
+                  stream->queue->captured ? ++collective.communicator->num_recorded : 0);
+  Gpu::current().enqueue(stream, std::move(collective));
+  return ncclSuccess;
 }
 
 }  // namespace
@@ -178,6 +238,37 @@ ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int p
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t communicator, cudaStream_t stream) {
   return post(data, count, type, peer, communicator, stream, false);
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t communicator, cudaStream_t stream) {
+  require(type == ncclFloat32 && operation == ncclAvg && from == to,
+          "only the average of floats in place is emulated");
+  const auto average = [=](const std::vector<std::string>& parts) {
+    std::vector<float> values(count);
+    auto* means = static_cast<float*>(to);
+    std::fill_n(means, count, 0.0F);
+    for (const std::string& part : parts) {
+      std::memcpy(values.data(), part.data(), part.size());
+      for (size_t i = 0; i < count; ++i) means[i] += values[i] / static_cast<float>(parts.size());
+    }
+  };
+  return post_collective(
+      "average", {communicator, {}, static_cast<const char*>(from), count * sizeof(float), average},
+      stream);
+}
+
+ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclComm_t communicator, cudaStream_t stream) {
+  require(type == ncclUint8 && from == static_cast<char*>(to) + count * communicator->rank,
+          "only gathering bytes in place is emulated");
+  Gpu::current().check_range(to, count * communicator->size);
+  const auto place = [=](const std::vector<std::string>& parts) {
+    for (char* next = static_cast<char*>(to); const std::string& part : parts)
+      next += part.copy(next, count);
+  };
+  return post_collective("gather", {communicator, {}, static_cast<const char*>(from), count, place},
+                         stream);
 }
 
 }  // extern "C"

@@ -19,16 +19,24 @@ void run_as_threads(int num_ranks, const std::function<void(Job&)>& body) {
 
 void with_engine(const Checkpoint& checkpoint, const ClusterSettings& settings,
                  const std::function<void(Engine&)>& client) {
-  const ModelConfig& config = checkpoint.config();
   const Vocabulary vocabulary = Vocabulary::of(checkpoint);
-  std::optional<Int8Weights> int8;
-  if (settings.weights == WeightType::int8) int8 = checkpoint.quantized(1);
-  const HostWeights& weights = int8 ? int8->weights() : checkpoint.weights();
-  EngineSettings engine = settings.engine;
+  const Split split = Split::required(checkpoint.config(), settings.num_ranks, settings.group_size);
+  std::vector<OwnWeights> shares;
+  std::vector<Digest> identities;
+  for (int member = 0; member < split.group_size; ++member) {
+    const Share share{split, member};
+    const OwnWeights& own = shares.emplace_back(checkpoint.own_weights({share, settings.weights}));
+    if (settings.kv_dir)
+      identities.push_back(kv_identity(share.cut(checkpoint.config()), own.weights(), 1));
+  }
   const ByTier pages{settings.pool_pages, settings.host_pages, settings.disk_pages};
-  engine.fit_to(config, weights, settings.num_ranks, pages);
-  engine.max_context = config.max_context();
   run_as_threads(settings.num_ranks, [&](Job& job) {
+    const Share share = Mesh(job.hosts(), split).share_of(job.rank());
+    const ModelConfig config = share.cut(checkpoint.config());
+    const HostWeights& weights = shares[share.member].weights();
+    EngineSettings engine = settings.engine;
+    engine.fit_to(config, weights, settings.num_ranks, pages, split);
+    engine.max_context = config.max_context();
     ControlChannel control(job, Seconds(60));
     std::unique_ptr<Device> device = settings.device.make(1);
     if (settings.wrap_device) device = settings.wrap_device(std::move(device));
@@ -36,21 +44,20 @@ void with_engine(const Checkpoint& checkpoint, const ClusterSettings& settings,
       device = std::make_unique<SpyDevice>(std::move(device), *settings.observations);
     }
     std::unique_ptr<TensorTransport> transport =
-        settings.device.open_tensors(job, *device, control);
+        settings.device.open_tensors(job, *device, control, split.group_size);
     if (settings.wrap_transport) transport = settings.wrap_transport(std::move(transport));
-    Communicator communicator(*device, control, std::move(transport));
+    Links links(*device, job, control, std::move(transport), split);
     StoreSettings store{pages};
     if (settings.kv_dir) {
       store.disk = {std::make_shared<KvFolder>(*settings.kv_dir, job.rank(), job.size()),
-                    kv_identity(config, weights, 1)};
+                    member_identity(identities, share.head_part())};
     } else if (settings.disk_pages > 0) {
       store.disk = {std::make_shared<KvFolder>(std::filesystem::temp_directory_path())};
     }
     if (settings.change_store) settings.change_store(job.rank(), store);
     device->prepare_attention(config.heads);
     Instruments instruments(*device, config);
-    Worker worker(
-        {*device, control, communicator, config, weights, vocabulary, store, &instruments});
+    Worker worker({*device, control, links, config, weights, vocabulary, store, &instruments});
     run_rank(worker, control, engine, client);
     if (settings.at_exit) settings.at_exit();
   });

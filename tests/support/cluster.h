@@ -19,6 +19,7 @@ void run_as_threads(int num_ranks, const std::function<void(Job&)>& body);
 
 struct ClusterSettings {
   int num_ranks = 1;
+  int group_size = 1;
   int64_t pool_pages = 32;  // in device memory
   int64_t host_pages = 0, disk_pages = 0;
   std::optional<std::filesystem::path> kv_dir;  // without it, the disk tier is temporary

@@ -17,9 +17,9 @@ struct DeviceKind {
   std::optional<CudaLibrary> cuda;
   bool rounds_operands = false;  // to bf16, before a matrix product
 
-  std::unique_ptr<TensorTransport> open_tensors(Job& job, Device& device,
-                                                ControlChannel& control) const {
-    return cuda ? open_nccl(*cuda, job, device, control) : job.open_tensors(device, control);
+  std::unique_ptr<TensorTransport> open_tensors(Job& job, Device& device, ControlChannel& control,
+                                                int group_size = 1) const {
+    return cuda ? open_nccl(*cuda, device, control, group_size) : job.open_tensors(device, control);
   }
   // Ranks that are threads can each have such a device.
   bool is_plentiful() const { return name != "Cuda"; }

@@ -191,12 +191,13 @@ TEST(Engine, ACancelledSequenceGivesItsPagesToTheNext) {
 
 class BrokenTransport : public TensorTransport {
  public:
-  void pass(ConstDeviceBytes /*to_next*/, DeviceBytes /*from_previous*/) override {
+  void pass(Neighbours /*ranks*/, ConstDeviceBytes /*to_next*/,
+            DeviceBytes /*from_previous*/) override {
     throw std::runtime_error("the card is on fire");
   }
   void exchange(std::span<const Transfer> /*sends*/,
                 std::span<const Transfer> /*receives*/) override {
-    pass({}, {});
+    pass({}, {}, {});
   }
 };
 

@@ -143,7 +143,7 @@ TEST(ExpertModel, TheSchedulerExpectsInt8WeightsToBeAboutHalfTheBytes) {
     return settings.scheduler.cost;
   };
   const ModelCost stored = cost_of(model.weights());
-  const ModelCost int8 = cost_of(model.quantized(1).weights());
+  const ModelCost int8 = cost_of(model.own_weights({.type = WeightType::int8}).weights());
   EXPECT_NEAR(int8.weight_bytes / stored.weight_bytes, 0.55, 0.05);  // each row has a scale too
   EXPECT_NEAR(int8.unchosen_bytes / stored.unchosen_bytes, 0.55, 0.05);
 }

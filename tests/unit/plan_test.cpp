@@ -1,5 +1,5 @@
 // Holds the plan to the engine's own parts, and its bounds to cases worked by hand.
-#include "measure/plan/sizing.h"
+#include "measure/plan/layouts.h"
 #include "tests/support/checks.h"
 #include "tests/support/cluster.h"
 #include "tests/support/tiny_checkpoint.h"
@@ -22,7 +22,8 @@ SizingQuestion eight_billion(int num_ranks, int64_t context) {
                                      .layers = std::vector(32, LayerSpec{.mlp = MlpSpec{14336}})}},
                           .hardware = HardwareChoice().resolve(),
                           .work = {.context = context, .gap = 24},
-                          .num_ranks = num_ranks};
+                          .num_ranks = num_ranks,
+                          .group_size = 1};
   question.work.options.recall = 0;  // test_plan.py covers the sketch
   return question;
 }
@@ -49,17 +50,18 @@ TEST(Plan, PredictsWhatASlowStepSendsRoundTheRing) {
   const ModelOutline model{tiny_model().config()};
   const Hardware hardware = HardwareChoice().resolve();
   for (const Mode mode : {Mode::sfi, Mode::dense}) {
-    for (const int num_ranks : {1, 2, 3, 4}) {
+    for (const auto& [num_ranks, group_size] :
+         {std::pair{1, 1}, {2, 1}, {3, 1}, {4, 1}, {4, 2}, {6, 3}}) {
       // The last token comes from a fast step, so every slow step selects.
       SequenceRequest request = tiny_request(mode, 2, 2 * kSteps + 2);
       prepend_synthetic(request, kContext);
       request.settings.options.min_gap = request.settings.options.max_gap = 2;
       const Workload work{.context = kContext, .options = request.settings.options};
-      const Outcome outcome =
-          generate(tiny_model(), {.num_ranks = num_ranks, .pool_pages = 40}, request)->outcome;
+      const Outcome outcome = generate(tiny_model(), {num_ranks, group_size, 40}, request)->outcome;
+      const Split split = Split::required(model.config, num_ranks, group_size);
       const int64_t slow_steps = mode == Mode::sfi ? kSteps : 2 * kSteps + 1;
       EXPECT_EQ(outcome.traffic.ring_bytes,
-                slow_steps * Bounds(model, hardware, work, num_ranks).ring_bytes(mode));
+                slow_steps * Bounds(model, hardware, work, num_ranks, split).ring_bytes(mode));
     }
   }
 }
@@ -174,9 +176,33 @@ TEST(Plan, TensorParallelismCutsTheWeightsButNoKvHead) {
   question.work.context = 8192;
   question.hardware.gpu_memory = 12 * kGiB;
   const Estimate answer = answer_to(question);
-  EXPECT_THAT(answer.obstacle, HasSubstr("every rank holds all 15.0 GiB of weights"));
+  EXPECT_THAT(answer.obstacle,
+              HasSubstr("leaves no room for KV in 12.0 GiB: use --tensor-parallel 2"));
   EXPECT_FALSE(answer.dense);
   EXPECT_TRUE(answer.tensor_parallel);
+}
+
+TEST(Plan, AGroupReadsItsShareOfTheWeightsAndOfTheKv) {
+  SizingQuestion question = eight_billion(8, 1 << 20);
+  question.group_size = 8;
+  const Estimate answer = answer_to(question);
+  const double links = 65 * (0.6e-6 + 4 * 4096 * 7.0 / 8 / 450e9);
+  const double slow = (kStepBytes + (1 << 20) * kTokenBytes) / 8 / 3350e9 + links;
+  const double fast = (kStepBytes + (4 + 2048 + 256) * kTokenBytes) / 8 / 3350e9 + links;
+  EXPECT_THAT(answer.dense->token.seconds, about(slow));
+  EXPECT_THAT(answer.sfi->token.seconds, about((slow + 23 * fast) / 24));
+  EXPECT_EQ(answer.sfi_ring_bytes, 0);
+  question.group_size = 1;
+  EXPECT_THAT(answer_to(question).tensor_parallel->token.seconds,
+              about(answer.tensor_parallel->token.seconds));
+}
+
+TEST(Plan, LatencyIsBestInGroupsThatFillAHost) {
+  const Layouts layouts = Layouts::of(eight_billion(32, 1 << 17));
+  ASSERT_EQ(layouts.all.size(), 6);
+  EXPECT_EQ(layouts.for_latency, 8);
+  // Sharers hold no KV twice, where plain tensor parallelism has each head on four ranks.
+  EXPECT_GT(layouts.all.back().exact->batch, 3 * layouts.plain->batch);
 }
 
 // A separate estimate on paper gave 2.2 and 1.4.

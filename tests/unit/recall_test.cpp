@@ -83,7 +83,9 @@ TEST(Recall, SequencesWithOnePromptShareASketchThatTravelsOnce) {
   struct Counting : TensorTransport {
     Counting(std::unique_ptr<TensorTransport> wrapped, std::atomic<int64_t>& total)
         : inner(std::move(wrapped)), bytes(total) {}
-    void pass(ConstDeviceBytes to, DeviceBytes from) override { inner->pass(to, from); }
+    void pass(Neighbours ranks, ConstDeviceBytes to, DeviceBytes from) override {
+      inner->pass(ranks, to, from);
+    }
     void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
       for (const Transfer& send : sends) {
         if (send.bytes.size() % (SketchLayout{64}.size() * sizeof(Bf16)) == 0)

@@ -17,10 +17,10 @@ class CountingTransport : public TensorTransport {
   CountingTransport(std::unique_ptr<TensorTransport> inner, Counts& counts)
       : inner_(std::move(inner)), counts_(counts) {}
 
-  void pass(ConstDeviceBytes to_next, DeviceBytes from_previous) override {
+  void pass(Neighbours ranks, ConstDeviceBytes to_next, DeviceBytes from_previous) override {
     ++counts_.calls;
     counts_.bytes += to_next.size();
-    inner_->pass(to_next, from_previous);
+    inner_->pass(ranks, to_next, from_previous);
   }
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     ++counts_.calls;

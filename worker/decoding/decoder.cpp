@@ -5,11 +5,12 @@
 namespace sfi {
 
 Decoder::Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary,
-                 const Grammar* grammar)
+                 const Grammar* grammar, Group& group)
     : id_(admission.sequence),
       settings_(admission.settings),
       replayed_(admission.replayed),
       vocabulary_(&vocabulary),
+      group_(&group),
       edits_(settings_.penalties, std::move(edits)) {
   edits_.ban(vocabulary.banned, admission.prompt_tail);
   if (grammar != nullptr) matcher_.emplace(*grammar);
@@ -63,7 +64,8 @@ GeneratedToken Decoder::generate(const Sampled& sampled, int32_t position, bool 
   GeneratedToken generated{.sequence = id_, .position = position, .sampled = sampled, .slow = slow};
   if (++num_generated_ == settings_.max_tokens) generated.finish = Finish::length;
   if (ends(sampled.chosen.token)) generated.finish = Finish::end_token;
-  if (matcher_ && !matcher_->accept(sampled.chosen.token)) generated.finish = Finish::dead_end;
+  if (matcher_ && !group_->all_say(matcher_->accept(sampled.chosen.token)))
+    generated.finish = Finish::dead_end;
   edits_.note_generated(sampled.chosen.token);
   return generated;
 }
@@ -81,7 +83,7 @@ GeneratedToken Decoder::draft(const Sampled& sampled) {
   draft_edits_->note_generated(token);
   GeneratedToken drafted{
       .sequence = id_, .position = next_position_ + 1, .sampled = sampled, .is_draft = true};
-  const bool is_allowed = !matcher_ || matcher_->accept_draft(token);
+  const bool is_allowed = !matcher_ || group_->all_say(matcher_->accept_draft(token));
   move_on(drafted, ++num_drafted_ == drafts_wanted_ || ends(token) || !is_allowed);
   return drafted;
 }

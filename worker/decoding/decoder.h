@@ -9,11 +9,12 @@
 
 namespace sfi {
 
-// What one sequence has generated, and which step it takes next. It lives on the decoding rank.
+// What one sequence has generated, and which step it takes next. Every member of the decoding
+// rank's group has one, and they stay the same because they take the same samples.
 class Decoder {
  public:
   Decoder(const Admission& admission, SharedEdits edits, const Vocabulary& vocabulary,
-          const Grammar* grammar = nullptr);
+          const Grammar* grammar, Group& group);
 
   bool takes_fast_step() const { return takes_fast_step_; }
   // The next fast step's input.
@@ -45,6 +46,7 @@ class Decoder {
   SequenceSettings settings_;
   std::vector<Token> replayed_;
   const Vocabulary* vocabulary_;
+  Group* group_;  // a matcher may run out of time on one member alone, so its answers are shared
 
   LogitEdits edits_;
   std::optional<GrammarMatcher> matcher_;

@@ -10,6 +10,7 @@ namespace sfi {
 struct StepParts {
   Device& device;
   Communicator& communicator;
+  Group& group;
   Forward& forward;
   PageStore& store;
   Timeline& timeline;

@@ -14,8 +14,10 @@ std::vector<SequenceTraffic> SlowStep::run(const Plan& plan, Sequences& sequence
   const int num_attending = num_layers - (has_output ? 0 : 1);
 
   locate_pages(plan, sequences, num_attending);
-  StepLayout layout(plan, sequences, config, parts_.communicator.rank(), parts_.communicator.size(),
-                    parts_.device.can_overlap() && !plan.streams);
+  StepLayout layout(
+      plan, sequences, config,
+      {parts_.communicator.rank(), parts_.communicator.size(), parts_.group.sharers()},
+      parts_.device.can_overlap() && !plan.streams);
   parts_.forward.prepare(layout.input);
   attention_.prepare(layout);
   const int layers_at_once = refresh_.prepare(layout, plan.streams);
@@ -86,7 +88,7 @@ void SlowStep::score_prompts(const StepLayout& layout) {
     std::vector<PromptScore> scores;
     for (const Sampled& scored : parts_.forward.score(run.first_row, run.rows))
       scores.push_back({run.sequence, run.rows[scores.size()].position + 1, scored});
-    send_(std::move(scores));
+    if (run.is_own) send_once_(std::move(scores));
   }
 }
 
@@ -101,16 +103,20 @@ void SlowStep::sample(const StepLayout& layout) {
       sequence.observer->on_logits(span.end_position() - span.num_drafts + i,
                                    [&] { return parts_.forward.read_logits(first + i); });
     }
-    send_(sequence.decoder->take_slow(span, each->drafts, std::span(sampled).subspan(first)));
+    const std::vector<GeneratedToken> tokens =
+        sequence.decoder->take_slow(span, each->drafts, std::span(sampled).subspan(first));
+    if (sequence.is_decoded_here()) send_once_(tokens);
     first += 1 + span.num_drafts;
   }
 }
 
 void SlowStep::send_histograms(const StepLayout& layout) {
   for (const SpanLayout* span : layout.sampling) {
-    Observation shares{span->span->sequence, span->sequence->decoder->next_position(),
-                       span->sequence->histogram.take()};
-    if (!shares.values.empty()) send_(std::vector{std::move(shares)});
+    Sequence& sequence = *span->sequence;
+    Observation shares{span->span->sequence, sequence.decoder->next_position(),
+                       sequence.histogram.take(parts_.group)};
+    if (!shares.values.empty() && sequence.is_decoded_here())
+      send_once_(std::vector{std::move(shares)});
   }
 }
 

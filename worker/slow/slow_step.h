@@ -8,8 +8,9 @@ namespace sfi {
 // refreshes the sequences' supports.
 class SlowStep {
  public:
-  SlowStep(const StepParts& parts, SendToCoordinator send)
-      : parts_(parts), send_(std::move(send)) {}
+  // `send_once` is for what all the ranks with this ring index know alike.
+  SlowStep(const StepParts& parts, SendToCoordinator send, SendToCoordinator send_once)
+      : parts_(parts), send_(std::move(send)), send_once_(std::move(send_once)) {}
 
   // The pages that the step writes must be open. Sends rank 0 the lost pages, and then any scores,
   // tokens and support histograms. Returns the bytes that this rank sent to others for each span.
@@ -23,7 +24,7 @@ class SlowStep {
   void send_histograms(const StepLayout& layout);
 
   StepParts parts_;
-  SendToCoordinator send_;
+  SendToCoordinator send_, send_once_;
   PageStream stream_{parts_.store};
   RingAttention attention_{parts_, stream_};
   SupportRefresh refresh_{parts_, stream_, attention_};

@@ -91,31 +91,35 @@ std::vector<std::vector<Row*>> place_rows(std::vector<Row>& rows, const HeadShap
   return by_rank;
 }
 
-void add_scored_row(const Row& row, StepLayout& layout) {
+void add_scored_row(const Row& row, bool is_own, StepLayout& layout) {
   const Admission& admission = row.span->sequence->admission;
   const int64_t index = std::ssize(layout.input.tokens);
   std::vector<ScoredRun>& runs = layout.scored;
-  if (runs.empty() || runs.back().sequence != admission.sequence ||
+  if (runs.empty() || runs.back().sequence != admission.sequence || runs.back().is_own != is_own ||
       runs.back().first_row + std::ssize(runs.back().rows) != index) {
-    runs.push_back({admission.sequence, index});
+    runs.push_back({admission.sequence, index, is_own});
   }
   runs.back().rows.push_back({admission.settings.sampling, row.position, row.next_token});
 }
 
 void add_own_row(const Row& row, const PageLayout& pages, StepLayout& layout) {
-  Sequence& sequence = *row.span->sequence;
-  if (row.span->span->scores && row.kind != RowKind::samples) add_scored_row(row, layout);
-  layout.input.tokens.push_back(row.token);
   layout.input.positions.push_back(row.position);
   if (row.kind == RowKind::chunk) {
-    layout.local_kv_offsets.push_back(sequence.page_row(pages, row.page_index, 0, row.position));
-    return;
+    layout.local_kv_offsets.push_back(
+        row.span->sequence->page_row(pages, row.page_index, 0, row.position));
+  } else {
+    layout.travelling_kv_offsets.push_back(row.kv_offset);
   }
-  layout.travelling_kv_offsets.push_back(row.kv_offset);
-  if (row.kind != RowKind::samples ||
-      row.position + 1 + row.span->span->num_drafts != row.span->span->end_position()) {
+}
+
+void add_group_row(const Row& row, bool is_own, StepLayout& layout) {
+  Sequence& sequence = *row.span->sequence;
+  const bool samples = row.kind == RowKind::samples;
+  if (row.span->span->scores && !samples) add_scored_row(row, is_own, layout);
+  if (samples) layout.input.sample_rows.push_back(std::ssize(layout.input.tokens));
+  layout.input.tokens.push_back(row.token);
+  if (!samples || row.position + 1 + row.span->span->num_drafts != row.span->span->end_position())
     return;
-  }
   row.span->first_sample_row = row.index;
   row.span->first_sample_query = row.query_offset;
   sequence.decoder->add_slow_samples(*row.span->span, row.span->drafts, layout.input);
@@ -225,8 +229,9 @@ std::vector<SequenceTraffic> StepLayout::traffic() const {
   return all;
 }
 
-StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config, int rank,
-                       int num_ranks, bool may_relay) {
+StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config,
+                       const RingPlace& place, bool may_relay) {
+  const auto& [rank, num_ranks, sharers] = place;
   const PageLayout pages(config);
   for (std::span<const Token> tokens = plan.tokens; const Span& span : plan.spans) {
     spans.push_back(
@@ -236,15 +241,20 @@ StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig
   std::vector<Row> all = list_rows(plan, spans);
   even_out(all, num_ranks);
   const std::vector<std::vector<Row*>> by_rank = place_rows(all, config.heads, num_ranks, *this);
+  for (int64_t sharer = sharers.first; sharer < sharers.end(); ++sharer) {
+    if (sharer == rank) input.first_own_row = std::ssize(input.tokens);
+    for (const Row* row : by_rank[sharer]) add_group_row(*row, sharer == rank, *this);
+  }
   for (const Row* row : by_rank[rank]) add_own_row(*row, pages, *this);
   for (const Row& row : all) {
     const bool page_is_here = row.span->sequence->table.pages()[row.page_index].owner == rank;
     if (row.kind != RowKind::chunk && page_is_here) add_kv_moves(row, pages, *this);
   }
 
-  const auto sharers = find_sharers(spans);
-  parts.resize(
-      may_relay && sharers.empty() && rows.total() >= num_ranks * kMinRelayedRows ? num_ranks : 1);
+  const auto by_prefix = find_sharers(spans);
+  parts.resize(may_relay && by_prefix.empty() && rows.total() >= num_ranks * kMinRelayedRows
+                   ? num_ranks
+                   : 1);
   std::span<const Row> rest = all;
   for (SpanLayout& layout : spans) {
     const Span& span = *layout.span;
@@ -263,7 +273,8 @@ StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig
     }
     rest = rest.subspan(span.num_rows);
   }
-  for (const auto& [last_page, group] : sharers) add_shared_group(group, all, config.heads, *this);
+  for (const auto& [last_page, group] : by_prefix)
+    add_shared_group(group, all, config.heads, *this);
 }
 
 }  // namespace sfi

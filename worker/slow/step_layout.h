@@ -29,11 +29,18 @@ struct SpanLayout {
   Traffic traffic;  // what this rank has sent for this span alone
 };
 
-// Consecutive rows on this rank that give log-probabilities of prompt tokens.
+// Consecutive rows of this group that give log-probabilities of prompt tokens.
 struct ScoredRun {
   SequenceId sequence;
   int64_t first_row;
+  bool is_own;  // whether they are this rank's rows
   std::vector<SampleRow> rows;
+};
+
+// Where a rank stands in its ring.
+struct RingPlace {
+  int rank, num_ranks;
+  Range sharers;  // the ranks whose rows go through its group's MLPs, itself among them
 };
 
 // A rank's rows are, in order: the chunk rows of its own pages, chunk rows taken over from busier
@@ -41,8 +48,8 @@ struct ScoredRun {
 // rows' queries, and then the "travelling" KV: that of the last two kinds of row, whose pages may
 // be on other ranks.
 struct StepLayout {
-  StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config, int rank,
-             int num_ranks, bool may_relay);
+  StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config,
+             const RingPlace& place, bool may_relay);
 
   bool is_relayed() const { return parts.size() > 1; }
   // The bytes sent for each span, with `attention_bytes` divided in proportion to rows.
@@ -57,9 +64,10 @@ struct StepLayout {
   std::vector<AttentionTables> parts;
   AttentionTables shared;  // attention over shared prefixes; empty in a relayed step
 
-  Forward::Input input;
+  Forward::Input input;  // the rows of all sharers, one rank after another
   std::vector<ScoredRun> scored;
-  std::vector<SpanLayout*> sampling;  // the spans that sample here, in the order of `input.samples`
+  std::vector<SpanLayout*>
+      sampling;  // those that sample in this group, in the order of `input.samples`
   std::vector<int64_t> local_kv_offsets;       // in the pool
   std::vector<int64_t> travelling_kv_offsets;  // in the gathered buffer, as bf16
   std::vector<KvMove> travelling_kv_moves;     // from there to this rank's pages

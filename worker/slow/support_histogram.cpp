@@ -42,7 +42,18 @@ void SupportHistogram::add(std::span<const RankedCandidate> best, int32_t budget
   }
 }
 
-std::vector<float> SupportHistogram::take() {
+std::vector<float> SupportHistogram::take(Group& group) {
+  if (bins_.count == 0) return {};
+  Ballot own{std::exchange(num_lists_, 0)};
+  for (const auto& [position, votes] : std::exchange(votes_, {}))
+    own.votes.push_back({position, votes.weight, votes.num_lists});
+  for (const Ballot& ballot : group.tell_all(own)) {
+    num_lists_ += ballot.num_lists;
+    for (const Votes& votes : ballot.votes) {
+      votes_[votes.position].weight += votes.weight;
+      votes_[votes.position].num_lists += votes.num_lists;
+    }
+  }
   if (num_lists_ == 0) return {};
   const double most_lists =
       std::max(kSinkShare * static_cast<double>(std::exchange(num_lists_, 0)), kSinkLists);

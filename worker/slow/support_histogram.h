@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "comm/group.h"
 #include "kernels/selector_ops.h"
 
 namespace sfi {
@@ -33,13 +34,20 @@ class SupportHistogram {
   // `best` is [lists][budget].
   void add(std::span<const RankedCandidate> best, int32_t budget);
   // Returns each bin's share of the votes since the last call, or nothing if there were none. The
-  // shares add up to less than 1 when some votes went to the generated text.
-  std::vector<float> take();
+  // shares add up to less than 1 when some votes went to the generated text. Every member
+  // calls it, and gets the result for the lists of all.
+  std::vector<float> take(Group& group);
 
  private:
   struct Votes {
+    int32_t position = 0;
     double weight = 0;
     int64_t num_lists = 0;
+  };
+
+  struct Ballot {
+    int64_t num_lists = 0;
+    std::vector<Votes> votes;
   };
 
   SupportBins bins_;

@@ -36,10 +36,30 @@ DeviceSpan<RankedCandidate> SupportRefresh::best_of(const SpanLayout& span,
   return all.subspan(part.first, part.count);
 }
 
+// Exclusivity compares all of a layer's KV heads, which may lie on several members.
+void SupportRefresh::score(const ScoreArgs& args, int64_t most_pages) {
+  const SelectorArgs& selector = args.selector;
+  const Share& share = parts_.group.share();
+  const int num_parts = share.split.head_parts;
+  if (num_parts == 1 || selector.options.exclusivity == 0 ||
+      num_parts * selector.num_kv_heads < kExclusivityMinHeads) {
+    parts_.device.score_candidates(args);
+    return;
+  }
+  const int64_t size = selector.num_layers * most_pages * kPageTokens;
+  const DeviceSpan<float> sums = head_sums_.resize(parts_.group.size() * size);
+  parts_.device.sum_heads({selector, args.all_sums, sums.subspan(share.member * size, size)});
+  parts_.group.all_gather(sums);
+  parts_.device.score_apart(
+      {selector, sums.subspan((share.member - share.head_part()) * size, num_parts * size),
+       num_parts, args.best});
+}
+
 // Each rank scores its own pages, with three exchanges whose sizes do not depend on the context's
 // length. Only the decoding rank gets `selected`: [lists][budget], in order of position.
-void SupportRefresh::run_selector(const SelectorArgs& args, int decoding_rank,
+void SupportRefresh::run_selector(const SelectorArgs& args, const Sequence& sequence,
                                   DeviceSpan<RankedCandidate> selected) {
+  const int decoding_rank = sequence.decoding_rank();
   const int rank = parts_.communicator.rank();
   const Blocks lists = Blocks::equal(parts_.communicator.size(), args.num_lists());
 
@@ -54,7 +74,7 @@ void SupportRefresh::run_selector(const SelectorArgs& args, int decoding_rank,
 
   const Blocks candidates = lists.times(args.budget);
   const DeviceSpan<RankedCandidate> best = all_best_.resize(candidates.total());
-  parts_.device.score_candidates({args, sums, candidates.of(best, rank)});
+  score({args, sums, candidates.of(best, rank)}, sequence.table.most_pages_on_a_rank());
   parts_.communicator.collect(best, candidates, decoding_rank);
 
   if (rank == decoding_rank)
@@ -78,9 +98,8 @@ void SupportRefresh::select(const Range& layers) {
         .end_candidate = candidates.end,
         .budget = options.budget};
     const Traffic before = parts_.communicator.traffic();
-    parts_.timeline.run(Phase::selector, [&] {
-      run_selector(args, span.sequence->decoding_rank(), best_of(span, layers));
-    });
+    parts_.timeline.run(Phase::selector,
+                        [&] { run_selector(args, *span.sequence, best_of(span, layers)); });
     span.traffic += parts_.communicator.traffic() - before;
   }
 }

@@ -30,8 +30,9 @@ class SupportRefresh {
   void gather(const Range& layers);
 
  private:
-  void run_selector(const SelectorArgs& args, int decoding_rank,
+  void run_selector(const SelectorArgs& args, const Sequence& sequence,
                     DeviceSpan<RankedCandidate> selected);
+  void score(const ScoreArgs& args, int64_t most_pages);
   DeviceSpan<RankedCandidate> best_of(const SpanLayout& span, const Range& layers) const;
   DeviceSpan<const RankedCandidate> finish_selection(const SpanLayout& span, const Range& layers);
 
@@ -41,7 +42,7 @@ class SupportRefresh {
   StepLayout* layout_ = nullptr;
   Gather gather_;
   Sketcher sketcher_;
-  DeviceArray<float> evidence_{parts_.device}, lse_{parts_.device};
+  DeviceArray<float> evidence_{parts_.device}, lse_{parts_.device}, head_sums_{parts_.device};
   DeviceArray<SelectorSums> sums_{parts_.device};
   DeviceArray<RankedCandidate> all_best_{parts_.device}, best_{parts_.device};
   Blocks best_by_span_;  // a span's block is empty except on its decoding rank

@@ -18,12 +18,14 @@ Json describe_cluster(const Engine& engine, const std::vector<RankInfo>& ranks) 
                           {"capacity", status.ranks[rank].capacity.*tier.count}};
     }
     entries.push_back({{"rank", rank},
+                       {"group", engine.mesh().group_of(static_cast<int>(rank))},
                        {"host", ranks[rank].host},
                        {"device", ranks[rank].device},
                        {"decoding", status.ranks[rank].num_decoding},
                        {"tiers", tiers}});
   }
   return {{"ranks", entries},
+          {"tensor_parallel", engine.mesh().split().group_size},
           {"page_tokens", kPageTokens},
           {"page_bytes", settings.page_bytes},
           {"idle_pages", status.num_idle_pages},

@@ -83,10 +83,13 @@ class Cluster(contextlib.AbstractContextManager):
                     return pid
         return None
 
+    def count_bytes(self, nodes, *ways):
+        """As their interfaces count them. A way is `tx` or `rx`."""
+        counters = [f"/sys/class/net/v0/statistics/{way}_bytes" for way in ways]
+        return sum(int(n) for node in nodes for n in self.run(node, "cat", *counters).split())
+
     def sent_bytes(self):
-        """By all nodes, as their interfaces count them."""
-        counter = "/sys/class/net/v0/statistics/tx_bytes"
-        return sum(int(self.run(node, "cat", counter)) for node in self.nodes)
+        return self.count_bytes(self.nodes, "tx")
 
     def leftovers(self):
         """Processes of a job, and shared memory."""

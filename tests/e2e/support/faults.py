@@ -40,13 +40,13 @@ def strike(cluster, fault, rank):
     return time.monotonic()
 
 
-def strike_while_starting(cluster, model, server, fault, rank, phase):
+def strike_while_starting(cluster, model, server, fault, rank, phase, flags):
     """Launches again. A template that is a pipe holds rank 0 up until the fault has struck."""
     server.drain()
     template, text = cluster.folder / "template", "{{ messages[0].content }}"
     os.mkfifo(template)
     pipe = os.open(template, os.O_RDWR)
-    server = Launched(cluster, model, *FLAGS, "--chat-template", template)
+    server = Launched(cluster, model, *flags, "--chat-template", template)
     if phase == "start-up":
         server.wait_for("pages are kept in")
         time.sleep(1)
@@ -58,14 +58,15 @@ def strike_while_starting(cluster, model, server, fault, rank, phase):
     return server, struck_at
 
 
-def survive(model, fault, rank, phase):
+def survive(model, fault, rank, phase, group_size=1):
     """Returns the seconds from the fault to the end of the job that it hit."""
     case = make_case(2000 if phase in ("decode", "idle") else 65536, seed=rank)
     body = probe_body(case)
+    flags = [*FLAGS, "--tensor-parallel", group_size]
     if phase == "decode":  # the stream beside it is in the default mode
         body |= {"ignore_eos": True, "max_tokens": 5000, "sfi": {"mode": "sfi"}}
     with Cluster() as cluster, contextlib.ExitStack() as stack:
-        server = Launched(cluster, model, *FLAGS).wait_for("ready on")
+        server = Launched(cluster, model, *flags).wait_for("ready on")
         if phase in ("prefill", "decode"):
             request = server.client.stream(
                 "POST", "/v1/completions", json=ENDLESS | {"stream": True}
@@ -73,7 +74,9 @@ def survive(model, fault, rank, phase):
             lines = stack.enter_context(request).iter_lines()
         job_id = submit(server, body)
         if phase in ("launch", "start-up"):
-            server, struck_at = strike_while_starting(cluster, model, server, fault, rank, phase)
+            server, struck_at = strike_while_starting(
+                cluster, model, server, fault, rank, phase, flags
+            )
         elif phase == "idle":
             ended(server, job_id)
             struck_at = strike(cluster, fault, rank)

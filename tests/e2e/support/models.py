@@ -107,16 +107,20 @@ def space_out_routers(folder, count):
     return folder
 
 
-def rounded_copy(model, folder):
-    """With each matrix as `--weight-dtype int8` rounds it."""
+def rounded_copy(model, folder, columns=lambda _name, size: [size]):
+    """With each matrix as `--weight-dtype int8` rounds it. `columns` gives the members' widths."""
+
+    def rounded(part):
+        scales = part.abs().amax(-1, keepdim=True) / 127
+        steps = (part / scales).nan_to_num()  # a row may be all zeros
+        return (steps + steps.sign() / 2).trunc() * scales
 
     def round_rows(weights):
         for name, tensor in weights.items():
             if tensor.dim() < 2 or is_router(name):
                 continue
-            scales = tensor.float().abs().amax(-1, keepdim=True) / 127
-            steps = (tensor.float() / scales).nan_to_num()  # a row may be all zeros
-            weights[name] = (steps + steps.sign() / 2).trunc() * scales
+            parts = tensor.float().split(columns(name, tensor.shape[-1]), -1)
+            weights[name] = torch.cat([rounded(part) for part in parts], -1)
 
     edit_weights(shutil.copytree(model, folder), round_rows)
     return folder

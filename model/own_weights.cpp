@@ -1,0 +1,68 @@
+#include "model/own_weights.h"
+
+#include <cstring>
+
+#include "common/error.h"
+#include "common/mapped_memory.h"
+#include "common/parallel.h"
+#include "common/sizes.h"
+
+namespace sfi {
+namespace {
+
+constexpr int64_t kCopyAlignment = 64;
+
+HostTensor copy_slice(const HostTensor& matrix, const Slice& slice, std::span<std::byte> bytes,
+                      int num_threads) {
+  const Range row_bytes = slice.columns.times(size_of(matrix.type));
+  parallel_for(num_threads, slice.rows.count, [&](int64_t row, int) {
+    std::memcpy(&bytes[row * row_bytes.count],
+                &matrix.slice(slice.rows.first + row, 1).bytes[row_bytes.first], row_bytes.count);
+  });
+  return {matrix.type, slice.rows.count, slice.columns.count, bytes};
+}
+
+std::optional<HostTensor> cut_bias(const std::optional<HostTensor>& bias, const Slice& slice) {
+  if (!bias || !slice.keeps_bias) return std::nullopt;
+  const Range bytes = slice.rows.times(size_of(bias->type));
+  return HostTensor{bias->type, 1, slice.rows.count, bias->bytes.subspan(bytes.first, bytes.count)};
+}
+
+}  // namespace
+
+OwnWeights::OwnWeights(const HostWeights& stored, const Options& options) : weights_(stored) {
+  const bool is_int8 = options.type == WeightType::int8;
+  if (!is_int8 && options.share.split.is_whole()) return;
+  const auto copied_bytes = [&](const HostWeight& weight) -> int64_t {
+    if (weight.spec.is_norm() || weight.spec.role == Role::router) return 0;
+    const Slice slice = options.share.slice(weight.spec);
+    return matrix_bytes(is_int8 ? DType::int8 : weight.values.type, slice.rows.count,
+                        slice.columns.count);
+  };
+  int64_t total = 0;
+  for (const HostWeight& weight : stored.tensors)
+    total += round_up(copied_bytes(weight), kCopyAlignment);
+  memory_ = map_memory(total, Touched::wholly);
+  if (!memory_) {
+    refuse("cannot allocate {} for {} ({}): free some memory, or {}", format_bytes(total),
+           is_int8 ? "int8 weights" : "this rank's share of the weights", system_reason(),
+           is_int8 ? "leave out --weight-dtype" : "raise --tensor-parallel");
+  }
+  std::byte* next = memory_.get();
+  for (HostWeight& weight : weights_.tensors) {
+    const int64_t size = copied_bytes(weight);
+    if (size == 0) continue;
+    const Slice slice = options.share.slice(weight.spec);
+    const std::span<std::byte> bytes(next, size);
+    weight.values = is_int8 ? quantize(weight.values.slice(slice.rows.first, slice.rows.count),
+                                       bytes, options.num_threads, slice.columns)
+                            : copy_slice(weight.values, slice, bytes, options.num_threads);
+    weight.bias = cut_bias(weight.bias, slice);
+    weight.spec.rows = slice.rows.count;
+    weight.spec.columns = slice.columns.count;
+    next += round_up(size, kCopyAlignment);
+    options.after_reading();
+  }
+}
+
+}  // namespace sfi
