@@ -6,6 +6,13 @@
 
 namespace sfi {
 
+NodeSettings BenchCommandSettings::widest_node() const {
+  NodeSettings widest = node;
+  widest.weight_type = std::ranges::min(bench.weight_types);
+  widest.kv_type = std::ranges::min(bench.kv_types);
+  return widest;
+}
+
 void bench_command(Job& job, const BenchCommandSettings& settings) {
   if (settings.file) {
     if (std::ranges::count(settings.bench.batches, 0) > 0)
@@ -13,7 +20,7 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
     text_bench_command(job, settings);
     return;
   }
-  Node node(job, settings.node);
+  Node node(job, settings.widest_node());
   const ServedModel& model = settings.random_weights ? node.make_random_model() : node.load_model();
   node.on_first_rank([&] {
     for (const KvType type : settings.bench.kv_types)

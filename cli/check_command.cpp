@@ -57,9 +57,10 @@ void check_command(Job& job, const NodeSettings& settings) {
   // With two KV heads for each member, the members exchange their heads' scores too.
   const HeadShape wide_heads{14 * group_size, 2 * group_size, 128};
   // Few kernels differ for int8, so its runs are shorter.
-  for (const CheckSize& size : {CheckSize{{9, 3, 64}, 2, 300, true}, CheckSize{wide_heads, 2, 300},
-                                CheckSize{{9, 3, 64, KvType::int8}, 2, 40, true, WeightType::int8},
-                                CheckSize{{14, 2, 128, KvType::int8}}}) {
+  for (const CheckSize& size :
+       {CheckSize{{9, 3, 64}, 2, 300, true}, CheckSize{wide_heads, 2, 300},
+        CheckSize{{9, 3, 64, KvType::int8}, 2, 40, true, WeightType::int8},
+        CheckSize{.heads = {14, 2, 128, KvType::int8}, .has_experts = true, .is_fp8 = true}}) {
     for (const auto& [kernel, found] : check_kernels(node.checked_ranks(group_size), size)) {
       agreements[kernel].num_values += found.num_values;
       agreements[kernel].num_wrong += found.num_wrong;

@@ -53,6 +53,9 @@ struct BenchCommandSettings {
   bool random_weights = false;
   bool times_kernels = false;
   bool json = false;
+
+  // With the widest types that are asked for, which the groups must have room for.
+  NodeSettings widest_node() const;
 };
 
 struct EvalCommandSettings {

@@ -118,7 +118,8 @@ void Node::check_device() {
       {.heads = {num_kv_heads * own.group_size(), num_kv_heads, own.head_dim, own.kv_type},
        .num_layers = has_experts || !all_rotate ? 2 : 1,
        .has_experts = has_experts,
-       .weights = settings_.weight_type});
+       .weights = settings_.weight_type,
+       .is_fp8 = checkpoint_->config().fp8.has_value()});
   control_.agree([&] { require_agreement(*device_, agreements); });
 }
 
@@ -199,7 +200,7 @@ void Node::form_groups() {
   const ModelOutline model{checkpoint_->config(),
                            settings_.weight_type == WeightType::int8
                                ? DType::int8
-                               : checkpoint_->weights().at(Role::query, 0).values.type};
+                               : checkpoint_->weights().at(Role::embedding).values.type};
   Split split;
   if (settings_.group_size) {
     control_.agree(
@@ -207,7 +208,7 @@ void Node::form_groups() {
   } else {
     RankRoom own{available_memory_bytes() / share_.num_local_ranks, share_.num_local_ranks};
     control_.agree([&] {
-      if (cuda_) own = {device_->spare_bytes(0).value()};
+      if (cuda_) own = RankRoom::of(device_->own_memory().value());
     });
     const std::optional<int64_t> kv_bytes =
         wire::all_gather(control_, settings_.tiers.sizes.device).front();
@@ -219,6 +220,15 @@ void Node::form_groups() {
     if (is_first() && choice.fits && control_.size() > 1)
       log_info("chose --tensor-parallel {}, since {}", split.group_size, choice.reason);
   }
+  // The system would grant each rank its copy, and then end one of them without a message.
+  control_.agree([&] {
+    const int64_t copies = share_.num_local_ranks * own_copy_bytes(model, split);
+    if (copies <= available_memory_bytes()) return;
+    refuse(
+        "this host's {} rank(s) copy {} of weights into its memory, which has {} free: start fewer "
+        "ranks on each host, or split the weights over more with --tensor-parallel",
+        share_.num_local_ranks, format_bytes(copies), format_bytes(available_memory_bytes()));
+  });
   mesh_ = Mesh(control_.hosts(), split);
   if (const int count = mesh_.count_spread_groups(control_.hosts()); count > 0 && is_first()) {
     log_warning(

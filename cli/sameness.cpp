@@ -44,7 +44,7 @@ void require_same_weights(const Assembly& ranks, const Mesh& mesh, int rank,
                           const Checkpoint& checkpoint, const HostWeights& own,
                           const Digest& identity) {
   std::string text(identity.begin(), identity.end());
-  for (const auto& [spec, values, bias] : own.tensors) {
+  for (const auto& [spec, values, bias, scales] : own.tensors) {
     if (!spec.makes_kv()) text += sha256_hex(as_text(values.bytes));
   }
   if (mesh.split().is_whole()) {

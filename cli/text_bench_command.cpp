@@ -26,7 +26,7 @@ TextBenchSettings text_settings_of(const BenchCommandSettings& command) {
 
 void text_bench_command(Job& job, const BenchCommandSettings& settings) {
   const BenchSettings& bench = settings.bench;
-  NodeSettings node_settings = settings.node;
+  NodeSettings node_settings = settings.widest_node();
   node_settings.chats = true;
   Node node(job, node_settings);
   std::string text;

@@ -30,7 +30,15 @@ ByTier own_pages(const TierParts& parts, KvSizes sizes, int64_t most_useful) {
   const int64_t stored = parts.folder ? parts.folder->other_bytes() : 0;
   FreeSpace free{.host_bytes = available_memory_bytes(),
                  .num_local_ranks = parts.share.num_local_ranks};
-  if (!sizes.device || !sizes.host) free.gpu_spare_bytes = parts.device.spare_bytes(weight_bytes);
+  if (const std::optional<GpuMemory> memory = parts.device.own_memory()) {
+    free.gpu_spare_bytes = memory->spare_bytes() - weight_bytes;
+    if (!sizes.device && free.gpu_spare_bytes <= 0) {
+      refuse(
+          "the weights take {} and the GPU has {} free, which leaves no room for KV: free the GPU "
+          "of other programs, raise --tensor-parallel, or try --weight-dtype int8",
+          format_bytes(weight_bytes), format_bytes(memory->free_bytes));
+    }
+  }
   if (parts.folder) {
     free.disk_bytes = parts.folder->free_bytes() + stored * free.num_local_ranks;
   } else {

@@ -19,30 +19,57 @@ struct Int8 {
   int8_t steps;
 };
 
-enum class DType : uint8_t { bf16, f16, f32, int8 };
+// E4M3, of a matrix that has scales.
+struct Fp8 {
+  uint8_t bits;
+};
+
+enum class DType : uint8_t { bf16, f16, f32, int8, fp8 };
+
+// A matrix of such a type is its elements, then its scales as floats, row by row.
+constexpr bool has_scales(DType type) { return type == DType::int8 || type == DType::fp8; }
 
 constexpr int64_t size_of(DType type) {
-  if (type == DType::int8) return 1;
+  if (has_scales(type)) return 1;
   return type == DType::f32 ? 4 : 2;
 }
 
-// An int8 matrix is its elements, then a float for each row. Both parts are padded to this.
-inline constexpr int64_t kInt8Alignment = 16;
+// Each run of 2^scale_shift columns of a row has a scale. int8 has one for each row.
+inline constexpr int kScalePerRow = 30, kLeastScaleShift = 5;
+// GPUs multiply an FP8 matrix's scales by 2^120.
+inline constexpr float kFp8ScaleLimit = 128;
 
-constexpr int64_t int8_padded(int64_t bytes) {
-  return (bytes + kInt8Alignment - 1) / kInt8Alignment * kInt8Alignment;
+constexpr int64_t scales_per_row(int64_t columns, int scale_shift) {
+  return ((columns - 1) >> scale_shift) + 1;
 }
 
-constexpr int64_t matrix_bytes(DType type, int64_t rows, int64_t columns) {
-  if (type != DType::int8) return rows * columns * size_of(type);
-  return int8_padded(rows * columns) + int8_padded(rows * int64_t{sizeof(float)});
+// The size of the elements, or of the scales, with their padding.
+constexpr int64_t scaled_padding(int64_t bytes) { return (bytes + 15) / 16 * 16; }
+
+constexpr int64_t matrix_bytes(DType type, int64_t rows, int64_t columns,
+                               int scale_shift = kScalePerRow) {
+  if (!has_scales(type)) return rows * columns * size_of(type);
+  return scaled_padding(rows * columns) +
+         scaled_padding(rows * scales_per_row(columns, scale_shift) * int64_t{sizeof(float)});
 }
 
-// What each row's elements are multiplied by. Null unless the matrix is int8.
-constexpr const float* row_scales(DType type, const void* data, int64_t rows, int64_t columns) {
-  if (type != DType::int8) return nullptr;
-  return static_cast<const float*>(data) + int8_padded(rows * columns) / sizeof(float);
-}
+// What a matrix's elements are multiplied by.
+struct Scales {
+  const float* values = nullptr;  // null if its type has no scales
+  int32_t per_row = 1;
+  int32_t shift = kScalePerRow;
+
+  static constexpr Scales of(DType type, const void* data, int64_t rows, int64_t columns,
+                             int shift) {
+    if (!has_scales(type)) return {};
+    return {static_cast<const float*>(data) + scaled_padding(rows * columns) / sizeof(float),
+            static_cast<int32_t>(scales_per_row(columns, shift)), shift};
+  }
+  constexpr const float* of_row(int64_t row) const { return values + row * per_row; }
+  constexpr float at(int64_t row, int64_t column) const {
+    return values == nullptr ? 1 : of_row(row)[column >> shift];
+  }
+};
 
 inline float to_float(float value) { return value; }
 
@@ -60,6 +87,15 @@ inline float to_float(F16 value) {
   return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
 }
 
+// An FP8 element's bits, in the places of an f16's, give a value that is this many times too small.
+inline constexpr float kFp8InF16 = 256;
+
+// The code for NaN gives 480.
+inline float to_float(Fp8 value) {
+  const auto bits = static_cast<uint16_t>((value.bits & 0x80U) << 8 | (value.bits & 0x7FU) << 7);
+  return to_float(F16{bits}) * kFp8InF16;
+}
+
 // Rounds to nearest, ties to even.
 inline Bf16 to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
@@ -73,6 +109,7 @@ decltype(auto) with_elements(DType type, const void* data, Visit&& visit) {
   if (type == DType::bf16) return visit(static_cast<const Bf16*>(data));
   if (type == DType::f16) return visit(static_cast<const F16*>(data));
   if (type == DType::int8) return visit(static_cast<const Int8*>(data));
+  if (type == DType::fp8) return visit(static_cast<const Fp8*>(data));
   return visit(static_cast<const float*>(data));
 }
 

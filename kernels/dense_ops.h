@@ -19,8 +19,9 @@ struct Weight {
   int64_t rows = 0;
   int64_t columns = 0;
   std::shared_ptr<const void> data;
+  int scale_shift = kScalePerRow;
 
-  const float* scales() const { return row_scales(type, data.get(), rows, columns); }
+  Scales scales() const { return Scales::of(type, data.get(), rows, columns, scale_shift); }
 };
 
 struct Projection {
@@ -81,7 +82,8 @@ struct MlpArgs {
 };
 
 // The weights of one mixture-of-experts layer. Each vector comes from one `load_stack`, and has one
-// matrix of the same shape for each expert. All three vectors have the same type.
+// matrix of the same shape for each expert. All three vectors have the same type, and
+// within a vector all have the same `scale_shift`. The router has no scales.
 struct Experts {
   Weight router;                   // [experts, hidden]
   std::vector<Weight> gates, ups;  // [inner, hidden]

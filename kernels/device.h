@@ -11,6 +11,7 @@
 #include "kernels/attention_ops.h"
 #include "kernels/dense_ops.h"
 #include "kernels/gather_ops.h"
+#include "kernels/gpu_room.h"
 #include "kernels/memory.h"
 #include "kernels/recall_ops.h"
 #include "kernels/sampling_ops.h"
@@ -58,9 +59,8 @@ class Device {
   // for the log, which may be empty. `attend` works without this call.
   virtual std::string prepare_attention(const HeadShape& /*heads*/) { return {}; }
   virtual DeviceTuning tuning() const { return {}; }
-  // The default size of the KV cache, leaving room for `weight_bytes` that are not loaded yet.
   // Empty if the device shares the host's memory.
-  virtual std::optional<int64_t> spare_bytes(int64_t weight_bytes) const = 0;
+  virtual std::optional<GpuMemory> own_memory() const { return {}; }
   // Measures bandwidth and arithmetic speed, in a fraction of a second. It overwrites `scratch`, or
   // allocates a larger buffer if `scratch` is small enough to stay in a cache.
   virtual DeviceLimits measure_limits(DeviceBytes scratch) = 0;

@@ -7,11 +7,14 @@
 
 namespace sfi {
 
-// What the KV may take by default, which is negative if the weights leave no room. A tenth, and at
-// least a gibibyte, is left for activations, the Selector and NCCL.
-constexpr int64_t gpu_spare_bytes(int64_t free_bytes, int64_t total_bytes, int64_t weight_bytes) {
-  return free_bytes - weight_bytes - std::max(total_bytes / 10, kGiB);
-}
+struct GpuMemory {
+  int64_t free_bytes = 0, total_bytes = 0;
+
+  // For activations, the Selector and NCCL.
+  constexpr int64_t reserve() const { return std::max(total_bytes / 10, kGiB); }
+  // What the weights and the KV may take by default. It may be negative.
+  constexpr int64_t spare_bytes() const { return free_bytes - reserve(); }
+};
 
 constexpr bool gpu_takes_head_size(int head_dim) { return head_dim == 64 || head_dim == 128; }
 

@@ -16,7 +16,7 @@ struct KvSizes {
 
 // What a rank finds free before it loads the weights.
 struct FreeSpace {
-  std::optional<int64_t> gpu_spare_bytes;  // as Device::spare_bytes: empty on a CPU
+  std::optional<int64_t> gpu_spare_bytes;  // beside the weights; empty on a CPU
   int64_t host_bytes = 0, disk_bytes = 0;  // for all of the host's ranks
   int num_local_ranks = 1;
 };

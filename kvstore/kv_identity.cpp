@@ -15,7 +15,7 @@ constexpr int kKvRevision = 1;
 // A null stands for a bias, or a norm of queries or keys, that the model lacks.
 std::vector<const HostTensor*> tensors_of(const HostWeights& weights) {
   std::vector<const HostTensor*> tensors;
-  for (const auto& [spec, values, bias] : weights.tensors) {
+  for (const auto& [spec, values, bias, scales] : weights.tensors) {
     if (!spec.makes_kv()) continue;
     if (spec.role == Role::query && weights.find(Role::query_norm, spec.layer) == nullptr)
       tensors.insert(tensors.end(), 2, nullptr);

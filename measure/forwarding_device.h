@@ -16,9 +16,7 @@ class ForwardingDevice : public Device {
     return inner_.prepare_attention(heads);
   }
   DeviceTuning tuning() const override { return inner_.tuning(); }
-  std::optional<int64_t> spare_bytes(int64_t weight_bytes) const override {
-    return inner_.spare_bytes(weight_bytes);
-  }
+  std::optional<GpuMemory> own_memory() const override { return inner_.own_memory(); }
   DeviceLimits measure_limits(DeviceBytes scratch) override {
     return inner_.measure_limits(scratch);
   }

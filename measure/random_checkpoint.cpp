@@ -4,6 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "common/random.h"
 #include "common/sizes.h"
 #include "measure/random_model.h"
 
@@ -60,8 +61,30 @@ RandomCheckpoint::RandomCheckpoint(const ModelConfig& config, bool shares_memory
                         std::as_bytes(values.subspan(starts[i], rows * columns))};
     };
     weights_.tensors.push_back({spec, tensor(spec.rows, spec.columns)});
+    if (config.fp8 && spec.is_projection()) store_in_fp8(weights_.tensors.back());
     if (spec.has_bias) weights_.tensors.back().bias = tensor(1, spec.rows);
   }
+}
+
+// It is copied before it runs, so all such matrices can share their bytes.
+void RandomCheckpoint::store_in_fp8(HostWeight& weight) {
+  if (fp8_values_.empty()) {
+    int64_t most = 0;
+    for (const TensorSpec& spec : list_tensors(config_))
+      most = std::max(most, spec.is_projection() ? spec.size() : 0);
+    // Magnitudes from 0.5 to 2, of either sign.
+    for (int64_t i = 0; i < most; ++i)
+      fp8_values_.push_back({static_cast<uint8_t>(0x30U | (random_bits(0, i) & 0x8FU))});
+    fp8_scale_ = 1 / std::sqrt(static_cast<float>(config_.hidden_size));
+  }
+  const TensorSpec& spec = weight.spec;
+  weight.values = {DType::fp8, spec.rows, spec.columns,
+                   std::as_bytes(std::span(fp8_values_).first(spec.size()))};
+  weight.scales = {{DType::f32, 1, 1, std::as_bytes(std::span(&fp8_scale_, 1))},
+                   spec.rows,
+                   spec.columns,
+                   0,
+                   config_.fp8.value().scale_shift()};
 }
 
 std::unique_ptr<Checkpoint> RandomCheckpoint::open() const {

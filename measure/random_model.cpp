@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "common/random.h"
+#include "common/sizes.h"
 
 namespace sfi {
 namespace {
@@ -72,6 +73,21 @@ RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_expert
     const double spread = is_multiplied ? 1 / std::sqrt(static_cast<double>(spec.columns)) : 1;
     weights_.tensors.push_back({spec, tensor(spec.rows, spec.columns, spread)});
     if (spec.has_bias) weights_.tensors.back().bias = tensor(1, spec.rows, 0.1);
+  }
+}
+
+void RandomModel::store_in_fp8() {
+  constexpr Fp8Blocks kBlocks{16, 64};
+  for (auto& [spec, values, bias, scales] : weights_.tensors) {
+    if (!spec.is_projection()) continue;
+    std::vector<Fp8>& elements = fp8_values_.emplace_back(spec.size());
+    // Magnitudes below 2, subnormal ones among them.
+    for (uint64_t i = 0; Fp8 & element : elements)
+      element.bits = static_cast<uint8_t>(random_bits(fp8_values_.size(), i++) & 0xBFU);
+    values = {DType::fp8, spec.rows, spec.columns, std::as_bytes(std::span(elements))};
+    scales = {tensor(ceil_div(spec.rows, kBlocks.rows), ceil_div(spec.columns, kBlocks.columns),
+                     1.5 / std::sqrt(static_cast<double>(spec.columns))),
+              kBlocks.rows, kBlocks.columns, 0, kBlocks.scale_shift()};
   }
 }
 

@@ -24,6 +24,9 @@ class RandomModel {
   RandomModel(const RandomModel&) = delete;
   RandomModel& operator=(const RandomModel&) = delete;
 
+  // Replaces the layers' matrices with others in FP8, whose scales differ from block to block.
+  void store_in_fp8();
+
   const ModelConfig& config() const { return config_; }
   const HostWeights& weights() const { return weights_; }
 
@@ -31,6 +34,7 @@ class RandomModel {
   HostTensor tensor(int64_t rows, int64_t columns, double spread);
 
   std::deque<std::vector<Bf16>> values_;
+  std::deque<std::vector<Fp8>> fp8_values_;
   ModelConfig config_;
   HostWeights weights_;
 };

@@ -1,12 +1,14 @@
 // What a model computes, as a list of layers. model/families/ makes it from config.json.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "common/numbers.h"
 #include "model/rotary.h"
 #include "model/tensor_names.h"
 #include "text/token.h"
@@ -81,6 +83,15 @@ struct LayerSpec {
   float residual_scale = 1;  // multiplies what attention and the feed-forward part add
 };
 
+// The elements that share a scale in an FP8 checkpoint. With zeros, a whole row or matrix does.
+struct Fp8Blocks {
+  int64_t rows = 0, columns = 0;
+
+  int scale_shift() const {
+    return columns == 0 ? kScalePerRow : std::countr_zero(static_cast<uint64_t>(columns));
+  }
+};
+
 struct ModelConfig {
   std::string model_type;
   int64_t hidden_size = 0;
@@ -93,6 +104,7 @@ struct ModelConfig {
   float logit_scale = 1;
   bool tied_embeddings = false;
   Rotary rotary;
+  std::optional<Fp8Blocks> fp8;  // if config.json says that the weights are in FP8
   TensorNames tensor_names = llama_tensor_names();
 
   std::string max_context_reason;  // set if the context is less than the config claims

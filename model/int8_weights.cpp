@@ -33,7 +33,7 @@ HostTensor quantize(const HostTensor& matrix, std::span<std::byte> bytes, int nu
                     std::optional<Range> columns) {
   const Range kept = columns.value_or(Range{0, matrix.columns});
   auto* steps = reinterpret_cast<Int8*>(bytes.data());
-  auto* scales = reinterpret_cast<float*>(bytes.data() + int8_padded(matrix.rows * kept.count));
+  auto* scales = reinterpret_cast<float*>(bytes.data() + scaled_padding(matrix.rows * kept.count));
   with_elements(matrix.type, matrix.bytes.data(), [&](const auto* elements) {
     parallel_for(num_threads, matrix.rows, [&](int64_t row, int) {
       scales[row] = quantize_row(elements + row * matrix.columns + kept.first, kept.count,

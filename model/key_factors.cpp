@@ -30,16 +30,15 @@ std::vector<double> output_squares(const HostWeight& projection,
   const HostTensor& matrix = projection.values;
   std::vector<double> outputs =
       projection.bias ? squared_elements(*projection.bias) : std::vector<double>(matrix.rows);
-  const float* scales = row_scales(matrix.type, matrix.bytes.data(), matrix.rows, matrix.columns);
+  const Scales scales = matrix.scales();
   with_elements(matrix.type, matrix.bytes.data(), [&](const auto* elements) {
-    for (double& output : outputs) {
-      const double scale = scales == nullptr ? 1 : *scales++;
+    for (int64_t row = 0; row < matrix.rows; ++row) {
       double sum = 0;
-      for (const double input : inputs) {
-        const double weight = scale * to_float(*elements++);
+      for (int64_t column = 0; const double input : inputs) {
+        const double weight = double{scales.at(row, column++)} * to_float(*elements++);
         sum += weight * weight * input;
       }
-      output += sum;
+      outputs[row] += sum;
     }
   });
   return outputs;

@@ -28,35 +28,54 @@ std::optional<HostTensor> cut_bias(const std::optional<HostTensor>& bias, const 
   return HostTensor{bias->type, 1, slice.rows.count, bias->bytes.subspan(bytes.first, bytes.count)};
 }
 
+// The size of a weight's copy, or 0 if it needs none.
+int64_t copied_bytes(const HostWeight& weight, const OwnWeights::Options& options) {
+  const auto& [spec, values, bias, scales] = weight;
+  if (spec.role == Role::router) return scales ? spec.size() * size_of(DType::f32) : 0;
+  const bool is_int8 = options.type == WeightType::int8;
+  if (spec.is_norm() || (!scales && !is_int8 && options.share.split.is_whole())) return 0;
+  const Slice slice = options.share.slice(spec);
+  if (scales) {
+    return matrix_bytes(DType::fp8, slice.rows.count, slice.columns.count,
+                        fp8_scale_shift(*scales, slice.columns));
+  }
+  return matrix_bytes(is_int8 ? DType::int8 : values.type, slice.rows.count, slice.columns.count);
+}
+
+HostTensor copy_matrix(const HostWeight& weight, const Slice& slice, std::span<std::byte> bytes,
+                       const OwnWeights::Options& options) {
+  const auto& [spec, values, bias, scales] = weight;
+  if (scales && spec.role == Role::router) return widen_fp8(values, *scales, bytes);
+  if (scales)
+    return copy_fp8(values, *scales, slice.rows, slice.columns, bytes, options.num_threads);
+  if (options.type == WeightType::stored)
+    return copy_slice(values, slice, bytes, options.num_threads);
+  return quantize(values.slice(slice.rows.first, slice.rows.count), bytes, options.num_threads,
+                  slice.columns);
+}
+
 }  // namespace
 
 OwnWeights::OwnWeights(const HostWeights& stored, const Options& options) : weights_(stored) {
   const bool is_int8 = options.type == WeightType::int8;
-  if (!is_int8 && options.share.split.is_whole()) return;
-  const auto copied_bytes = [&](const HostWeight& weight) -> int64_t {
-    if (weight.spec.is_norm() || weight.spec.role == Role::router) return 0;
-    const Slice slice = options.share.slice(weight.spec);
-    return matrix_bytes(is_int8 ? DType::int8 : weight.values.type, slice.rows.count,
-                        slice.columns.count);
-  };
   int64_t total = 0;
   for (const HostWeight& weight : stored.tensors)
-    total += round_up(copied_bytes(weight), kCopyAlignment);
+    total += round_up(copied_bytes(weight, options), kCopyAlignment);
+  if (total == 0) return;
   memory_ = map_memory(total, Touched::wholly);
   if (!memory_) {
-    refuse("cannot allocate {} for {} ({}): free some memory, or {}", format_bytes(total),
-           is_int8 ? "int8 weights" : "this rank's share of the weights", system_reason(),
-           is_int8 ? "leave out --weight-dtype" : "raise --tensor-parallel");
+    refuse(
+        "cannot allocate {} for {} ({}): free some memory, or {}", format_bytes(total),
+        is_int8 ? "int8 weights" : "this rank's share of the weights", system_reason(),
+        is_int8 ? "leave out --weight-dtype" : "split them over more hosts with --tensor-parallel");
   }
   std::byte* next = memory_.get();
   for (HostWeight& weight : weights_.tensors) {
-    const int64_t size = copied_bytes(weight);
+    const int64_t size = copied_bytes(weight, options);
     if (size == 0) continue;
     const Slice slice = options.share.slice(weight.spec);
-    const std::span<std::byte> bytes(next, size);
-    weight.values = is_int8 ? quantize(weight.values.slice(slice.rows.first, slice.rows.count),
-                                       bytes, options.num_threads, slice.columns)
-                            : copy_slice(weight.values, slice, bytes, options.num_threads);
+    weight.values = copy_matrix(weight, slice, {next, static_cast<size_t>(size)}, options);
+    weight.scales.reset();
     weight.bias = cut_bias(weight.bias, slice);
     weight.spec.rows = slice.rows.count;
     weight.spec.columns = slice.columns.count;

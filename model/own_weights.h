@@ -11,7 +11,8 @@ namespace sfi {
 
 // The weights that one rank runs: its share of the stored ones, in the type that was asked for.
 //
-// Matrices that are cut or quantised are copied. A cut one is not left in the checkpoint's mapping,
+// Matrices that are cut, quantised or in FP8 are copied. Those in FP8 stay so under any option.
+// A cut one is not left in the checkpoint's mapping,
 // where the system would load its neighbours with it. The other tensors refer to the stored ones.
 class OwnWeights {
  public:

@@ -19,6 +19,7 @@ std::optional<DType> to_dtype(const std::string& name) {
   if (name == "BF16") return DType::bf16;
   if (name == "F16") return DType::f16;
   if (name == "F32") return DType::f32;
+  if (name == "F8_E4M3") return DType::fp8;
   return std::nullopt;
 }
 
@@ -105,8 +106,8 @@ HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>&
   const std::optional<DType> type = to_dtype(entry.type);
   if (!type) {
     refuse(
-        "{}: tensor {} is {}, and only BF16, F16 and F32 are supported: use a checkpoint that "
-        "is not quantised",
+        "{}: tensor {} is {}, and only BF16, F16, F32 and F8_E4M3 are supported: use a checkpoint "
+        "in those types",
         folder_.string(), name, excerpt(entry.type));
   }
   if (entry.shape != shape) {
@@ -115,9 +116,9 @@ HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>&
         "weights",
         folder_.string(), name, excerpt(fmt::format("{}", entry.shape)), shape);
   }
-  int64_t rows = 1;
-  for (const int64_t size : std::span(shape).first(shape.size() - 1)) rows *= size;
-  if (checked_product(rows, shape.back() * size_of(*type)) != std::ssize(entry.bytes)) {
+  std::optional<int64_t> bytes = size_of(*type);
+  for (const int64_t size : shape) bytes = bytes ? checked_product(*bytes, size) : bytes;
+  if (bytes != std::ssize(entry.bytes) || entry.bytes.empty()) {
     refuse("{}: tensor {} has {} bytes, which does not fit its shape {}: download it again",
            folder_.string(), name, entry.bytes.size(), shape);
   }
@@ -125,7 +126,8 @@ HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>&
   if (reinterpret_cast<uintptr_t>(entry.bytes.data()) % size_of(*type) != 0) {
     entry.bytes = realigned_.emplace_back(entry.bytes.begin(), entry.bytes.end());
   }
-  return {*type, rows, shape.back(), entry.bytes};
+  const int64_t columns = shape.empty() ? 1 : shape.back();
+  return {*type, std::ssize(entry.bytes) / size_of(*type) / columns, columns, entry.bytes};
 }
 
 }  // namespace sfi

@@ -24,7 +24,10 @@ struct HostTensor {
   int64_t rows = 0;
   int64_t columns = 0;
   std::span<const std::byte> bytes;
+  int scale_shift = kScalePerRow;
 
+  // Not of a matrix as the checkpoint stores it, whose scales are another tensor.
+  Scales scales() const { return Scales::of(type, bytes.data(), rows, columns, scale_shift); }
   HostTensor slice(int64_t first_row, int64_t num_rows) const {
     const int64_t row_bytes = columns * size_of(type);
     return {type, num_rows, columns, bytes.subspan(first_row * row_bytes, num_rows * row_bytes)};
@@ -38,6 +41,11 @@ class TensorFiles {
 
   const std::filesystem::path& folder() const { return folder_; }
   bool contains(const std::string& name) const { return entries_.contains(name); }
+
+  // Of a tensor that it contains.
+  const std::vector<int64_t>& shape_of(const std::string& name) const {
+    return entries_.at(name).shape;
+  }
 
   // See MappedFile::let_go.
   void let_go() const {

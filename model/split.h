@@ -46,6 +46,9 @@ struct Share {
   Split split;
   int member = 0;
 
+  // Members differ by a few rows, and the last has as many as any but for a ragged end.
+  static Share widest(const Split& split) { return {split, split.group_size - 1}; }
+
   int head_part() const { return member % split.head_parts; }
   // The model that this member runs: its own heads, and its own rows of MLPs and of the vocabulary.
   ModelConfig cut(const ModelConfig& whole) const;

@@ -39,6 +39,16 @@ HostWeight find_weight(const ModelConfig& config, TensorFiles& files, const Tens
   HostWeight weight{spec, files.get(stored, shape).slice(part * spec.rows, spec.rows)};
   if (spec.has_bias)
     weight.bias = files.get(stored.substr(0, stored.rfind('.')) + ".bias", {spec.rows});
+  const bool is_fp8 = weight.values.type == DType::fp8;
+  if ((is_fp8 && spec.is_norm()) || (weight.bias && weight.bias->type == DType::fp8)) {
+    refuse("{}: {} has a norm or a bias in F8_E4M3, and only matrices may have that type",
+           files.folder().string(), stored);
+  }
+  if (!is_fp8) return weight;
+  weight.scales = find_scales(files, config.fp8.value_or(Fp8Blocks()), stored,
+                              shape.size() == 3 ? shape.front() : 1, part / name.num_parts,
+                              name.num_parts * spec.rows, spec.columns);
+  weight.scales->first_row = name.part * spec.rows;
   return weight;
 }
 
@@ -63,8 +73,8 @@ void check_tie(ModelConfig& config, TensorFiles& files) {
   };
   const HostTensor embedding = table(Role::embedding);
   const HostTensor unembedding = table(Role::unembedding);
-  config.tied_embeddings =
-      embedding.type == unembedding.type && as_text(embedding.bytes) == as_text(unembedding.bytes);
+  config.tied_embeddings = embedding.type == unembedding.type && embedding.type != DType::fp8 &&
+                           as_text(embedding.bytes) == as_text(unembedding.bytes);
 }
 
 }  // namespace
@@ -90,7 +100,7 @@ const HostWeight& HostWeights::at(Role role, int layer) const {
 int64_t HostWeights::bytes_per_step() const {
   const bool is_tied = find(Role::unembedding) == nullptr;
   int64_t sum = 0;
-  for (const auto& [spec, values, bias] : tensors) {
+  for (const auto& [spec, values, bias, scales] : tensors) {
     if (spec.is_norm() || spec.is_unchosen || (spec.role == Role::embedding && !is_tied)) continue;
     sum += std::ssize(values.bytes);
   }
@@ -99,7 +109,7 @@ int64_t HostWeights::bytes_per_step() const {
 
 int64_t HostWeights::total_bytes() const {
   int64_t sum = 0;
-  for (const auto& [spec, values, bias] : tensors)
+  for (const auto& [spec, values, bias, scales] : tensors)
     sum += spec.is_norm() ? 0 : std::ssize(values.bytes);
   return sum;
 }

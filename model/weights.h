@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "model/safetensors.h"
+#include "model/fp8_weights.h"
 #include "model/tensor_table.h"
 
 namespace sfi {
@@ -15,6 +15,7 @@ struct HostWeight {
   TensorSpec spec;
   HostTensor values;
   std::optional<HostTensor> bias;
+  std::optional<StoredScales> scales;  // of a stored FP8 matrix, which must be copied to be run
 };
 
 // Views of tensors that something else owns. All of a layer's experts have one type.

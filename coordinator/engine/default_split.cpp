@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "kvstore/page_layout.h"
+#include "coordinator/engine/pool_size.h"
 
 namespace sfi {
 namespace {
@@ -13,15 +13,20 @@ constexpr int kLargestSuggestedGroup = 256;
 bool leaves(const ModelOutline& model, const Split& split, std::span<const RankRoom> rooms,
             int64_t kv_bytes) {
   const int64_t weights = member_weight_bytes(model, split);
-  const bool is_mapped = split.is_whole() && model.weight_type != DType::int8;
+  const bool is_mapped = split.is_whole() && !model.is_copied();
   return std::ranges::all_of(rooms, [&](const RankRoom& room) {
     return weights / (is_mapped ? room.num_mapping : 1) + kv_bytes <= room.bytes;
   });
 }
 
-int64_t useful_kv_bytes(const ModelConfig& config, int num_ranks) {
-  return std::min(kUsefulTokens, config.max_context()) * PageLayout(config).token_bytes() /
-         num_ranks;
+// The working set and the stream's buffers do not shrink with more ranks. NCCL opens after the room
+// was measured, and is allowed an eighth of the reserve.
+int64_t useful_kv_bytes(const ModelConfig& config, int num_ranks, std::span<const RankRoom> rooms) {
+  const PageLayout layout(config);
+  const int64_t pages =
+      PoolSize{num_ranks}.pages_needed({}, std::min(kUsefulTokens, config.max_context()));
+  return pages * layout.page_bytes() + StreamBuffers(layout, {2 * pages, 1}).bytes.device +
+         (num_ranks > 1 ? rooms.front().reserve / 8 : 0);
 }
 
 int64_t least_room(std::span<const RankRoom> rooms) {
@@ -38,10 +43,12 @@ std::optional<Split> smallest_that_leaves(const ModelOutline& model, int num_ran
 
 }  // namespace
 
-// Members differ by a few rows at most, and the last has as many as any but for a ragged end.
 int64_t member_weight_bytes(const ModelOutline& model, const Split& split) {
-  const Share last{split, split.group_size - 1};
-  return ModelOutline{last.cut(model.config), model.weight_type}.weight_bytes();
+  return ModelOutline{Share::widest(split).cut(model.config), model.weight_type}.weight_bytes();
+}
+
+int64_t own_copy_bytes(const ModelOutline& model, const Split& split) {
+  return model.is_copied() || !split.is_whole() ? member_weight_bytes(model, split) : 0;
 }
 
 std::string describe_what_fits(const ModelOutline& model, int num_ranks,
@@ -53,7 +60,7 @@ std::string describe_what_fits(const ModelOutline& model, int num_ranks,
   }
   for (int size = 2; size <= kLargestSuggestedGroup && remedies.empty(); size *= 2) {
     const std::optional<Split> split = Split::of(model.config, size);
-    if (split && leaves(model, *split, rooms, useful_kv_bytes(model.config, size)))
+    if (split && leaves(model, *split, rooms, std::max<int64_t>(least_room(rooms) / 16, 1)))
       remedies.push_back(fmt::format("split them over {} such ranks", size));
   }
   if (smallest_that_leaves({model.config, DType::int8}, num_ranks, rooms, 1))
@@ -64,15 +71,19 @@ std::string describe_what_fits(const ModelOutline& model, int num_ranks,
 
 SplitChoice choose_split(const ModelOutline& model, int num_ranks, std::span<const RankRoom> rooms,
                          std::optional<int64_t> kv_bytes) {
-  if (leaves(model, {}, rooms, kv_bytes.value_or(useful_kv_bytes(model.config, num_ranks))))
-    return {{}, true, "each rank has room for all the weights, and for KV"};
-  std::optional<Split> split =
-      smallest_that_leaves(model, num_ranks, rooms, kv_bytes.value_or(least_room(rooms) / 4));
   const std::string sizes =
       fmt::format("the weights take {}, and a rank has {} for weights and KV",
                   format_bytes(model.weight_bytes()), format_bytes(least_room(rooms)));
-  if (!split) split = smallest_that_leaves(model, num_ranks, rooms, 1);
-  if (split) return {*split, true, sizes};
+  const int64_t reserve = rooms.front().reserve;
+  if (leaves(model, {}, rooms,
+             kv_bytes ? *kv_bytes - reserve : useful_kv_bytes(model.config, num_ranks, rooms)))
+    return {{}, true, "each rank has room for all the weights, and for KV"};
+  std::vector<int64_t> amounts{least_room(rooms) / 4, 1};
+  if (kv_bytes) amounts.insert(amounts.begin(), {*kv_bytes, *kv_bytes - reserve});
+  for (const int64_t amount : amounts) {
+    if (const auto split = smallest_that_leaves(model, num_ranks, rooms, amount))
+      return {*split, true, sizes};
+  }
   return {{}, false, sizes + ": " + describe_what_fits(model, num_ranks, rooms)};
 }
 

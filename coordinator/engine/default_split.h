@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "kernels/gpu_room.h"
 #include "model/outline.h"
 #include "model/split.h"
 
@@ -13,6 +14,11 @@ namespace sfi {
 struct RankRoom {
   int64_t bytes = 0;
   int num_mapping = 1;  // on a CPU, the ranks that would share one mapping of the whole weights
+  int64_t reserve = 0;  // more that a GPU has free, which only --kv-device may take
+
+  static RankRoom of(const GpuMemory& memory) {
+    return {memory.spare_bytes(), 1, memory.reserve()};
+  }
 };
 
 struct SplitChoice {
@@ -23,10 +29,11 @@ struct SplitChoice {
 
 // The most that any member holds.
 int64_t member_weight_bytes(const ModelOutline& model, const Split& split);
+// Of those, what it keeps in host memory of its own. Ranks share the checkpoint's mapping, but each
+// copies what it cuts or quantises.
+int64_t own_copy_bytes(const ModelOutline& model, const Split& split);
 
-// The weights stay whole if they leave room for 32,768 tokens of KV on all ranks together.
-// Otherwise this takes the smallest group that leaves a quarter of each rank for KV, or failing
-// that, any room. `kv_bytes` is --kv-device, which replaces both amounts if it was given.
+// docs/groups.md lists the rules. `kv_bytes` is --kv-device, if it was given.
 SplitChoice choose_split(const ModelOutline& model, int num_ranks, std::span<const RankRoom> rooms,
                          std::optional<int64_t> kv_bytes);
 

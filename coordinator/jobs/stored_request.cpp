@@ -151,6 +151,7 @@ ModelFingerprint model_fingerprint(const Checkpoint& checkpoint) {
   for (const HostWeight& weight : weights.tensors) {
     add(weight.values);
     if (weight.bias) add(*weight.bias);
+    if (weight.scales) add(weight.scales->grid);
   }
   return {sha256_hex(text), sampled};
 }

@@ -17,6 +17,7 @@ const CHARTS = [
     series: {
       ring: 'sfi_link_bytes_total{link="ring"}',
       gather: 'sfi_link_bytes_total{link="gather"}',
+      group: 'sfi_link_bytes_total{link="group"}',
     },
   },
 ];

@@ -86,6 +86,9 @@ struct DotArgs {
   int64_t size;
   float* output;
   int64_t output_stride;  // between inputs
+  // Only for FP8, which is scaled as it is summed: the scales of each run, from its first row on.
+  std::array<const float*, kRuns> scales{};
+  int scale_shift = kScalePerRow;
 };
 
 // output[i][j] = inputs[i] . rows[j], for up to kBlockRows inputs and kDotBlockOutputs rows.
@@ -226,6 +229,10 @@ struct VectorKernels {
   const char* name;
   MatrixKernels f32;
 
+  // Scales `count` elements, as `to_words` for f32 or for pairs. With pairs, `count` is a multiple
+  // of kSizeMultiple.
+  void (*fp8_to_words)(const Fp8* elements, int64_t count, float scale, bool to_pairs,
+                       float* words);
   // gates[i] = silu(gates[i]) * ups[i]; both have room for a whole last vector.
   void (*gate)(float* gates, const float* ups, int64_t count);
   // Joins rows 2k and 2k + 1 of `rows` into row k of bf16 pairs, in place.
@@ -290,9 +297,9 @@ struct KernelSet {
   const MatrixKernels& matrix(DType type, int64_t size) const {
     return bf16 && type == DType::bf16 && size % kSizeMultiple == 0 ? *bf16 : vector.f32;
   }
-  // The same for many rows, against which int8 is worth widening to bf16.
+  // The same for many rows, against which int8 and FP8 are worth widening to bf16.
   const MatrixKernels& panels(DType type, int64_t size) const {
-    return matrix(type == DType::int8 ? DType::bf16 : type, size);
+    return matrix(has_scales(type) ? DType::bf16 : type, size);
   }
 
   // The rest choose between kernels, by limits that were measured.
@@ -300,7 +307,7 @@ struct KernelSet {
   // Panels pay for staging the weights and for padding the rows. They win early only against loops
   // that lack the registers, or that must widen each weight in every pass.
   int64_t least_panel_rows(DType type) const {
-    if (bf16 && type == DType::int8) return 14;
+    if (type == DType::fp8 || (bf16 && type == DType::int8)) return 14;
     return vector.f32.dot_block != nullptr || (is_avx2() && type == DType::bf16) ? 65 : 14;
   }
   int64_t least_tiled_queries(const HeadShape& heads) const {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "common/range.h"
 #include "kernels/cpu/row_math.h"
 #include "kernels/cpu/tuned.h"
 
@@ -102,7 +103,7 @@ void finish(const VectorKernels& kernels, const LinearArgs& args, std::span<cons
     for (int64_t operand = 0; operand < num_operands(args); ++operand) {
       const auto& [matrix, bias] = tile.block.projection[operand];
       if (matrix.type == DType::int8)
-        scale_outputs(matrix.scales(), tile, tile.data + operand * size);
+        scale_outputs(matrix.scales().values, tile, tile.data + operand * size);
       if (bias) add_bias(*bias, tile, tile.data + operand * size);
     }
   }
@@ -133,7 +134,10 @@ void stream_block(const Context& context, const MatrixKernels& kernels, const Li
                 stride};
     for (int64_t run = 0; run < kRuns; ++run) {
       dot.runs[run] = element_address(matrix, block.first + runs.first(run), 0);
+      if (matrix.type == DType::fp8)
+        dot.scales[run] = matrix.scales().of_row(block.first + runs.first(run));
     }
+    dot.scale_shift = matrix.scale_shift;
     kernels.dot(dot);
   }
   std::array<Tile, kRuns> tiles{};
@@ -187,7 +191,8 @@ void stream_weights(const Context& context, const MatrixKernels& kernels, const 
                                                     first.type, inputs + row * size);
                              });
 
-  const bool in_passes = kernels.dot_block != nullptr && num_rows > kMaxPreciseRows;
+  const bool in_passes =
+      kernels.dot_block != nullptr && num_rows > kMaxPreciseRows && first.type != DType::fp8;
   // Each thread takes one stretch of the outputs, so that its runs are long.
   const std::vector<Block> blocks = cut_blocks(args, kDotOutputs);
   const int64_t total = blocks.back().output_column + blocks.back().count;
@@ -266,6 +271,24 @@ class PanelProduct {
             std::min(ceil_div(bytes, steps), kCacheLineBytes)};
   }
 
+  // Turns some of a row into words. FP8 is scaled here, since its scales change along the row.
+  void stage(const Weight& matrix, int64_t row, const Range& depth, float* words) const {
+    const Range columns = depth.times(kernels_.values_per_word);
+    if (matrix.type != DType::fp8) {
+      kernels_.to_words(matrix.type, element_address(matrix, row, columns.first), columns.count,
+                        words);
+      return;
+    }
+    const Scales scales = matrix.scales();
+    for (int64_t first = columns.first, end = 0; first < columns.end(); first = end) {
+      end = std::min(((first >> scales.shift) + 1) << scales.shift, columns.end());
+      context_.kernels.vector.fp8_to_words(
+          static_cast<const Fp8*>(element_address(matrix, row, first)), end - first,
+          scales.at(row, first), kernels_.values_per_word == 2,
+          words + (first - columns.first) / kernels_.values_per_word);
+    }
+  }
+
   void multiply(const Block& block, const Block& next_block, Scratch& scratch) const {
     const int64_t tile_size = kPanelOutputs * panel_rows_;
     const int64_t tiles_stride = num_operands(args_) * tile_size;
@@ -278,12 +301,8 @@ class PanelProduct {
                                                            : prefetcher(next_block, 0);
       for (int64_t first = 0; first < depth_; first += slab_depth_) {
         const int64_t depth = std::min(slab_depth_, depth_ - first);
-        for (int64_t i = 0; i < block.count; ++i) {
-          kernels_.to_words(
-              matrix.type,
-              element_address(matrix, block.first + i, first * kernels_.values_per_word),
-              depth * kernels_.values_per_word, words + i * words_stride);
-        }
+        for (int64_t i = 0; i < block.count; ++i)
+          stage(matrix, block.first + i, {first, depth}, words + i * words_stride);
         for (int64_t panel = 0; panel < num_panels_; ++panel) {
           const int64_t width = width_of(panel);
           kernels_.multiply({words, words_stride, panel_data(panel) + first * width, width,

@@ -89,7 +89,11 @@ DeviceMemory PlainDevice::allocate(int64_t bytes) {
 }
 
 Weight PlainDevice::load(const HostTensor& tensor) {
-  return {tensor.type, tensor.rows, tensor.columns, {tensor.bytes.data(), [](const void*) {}}};
+  return {tensor.type,
+          tensor.rows,
+          tensor.columns,
+          {tensor.bytes.data(), [](const void*) {}},
+          tensor.scale_shift};
 }
 
 std::vector<Weight> PlainDevice::load_stack(std::span<const HostTensor> tensors) {
@@ -117,10 +121,11 @@ void PlainDevice::embed(const EmbedArgs& args) {
         std::fill_n(row_of(args.output, row), table.columns, 0.0F);
         continue;
       }
-      const auto* from = elements + token * table.columns;
-      const float scale = table.type == DType::int8 ? table.scales()[token] : 1;
-      std::transform(from, from + table.columns, row_of(args.output, row),
-                     [&](auto element) { return to_float(element) * scale * args.scale; });
+      const Scales scales = table.scales();
+      for (int64_t i = 0; i < table.columns; ++i) {
+        row_of(args.output, row)[i] =
+            to_float(elements[token * table.columns + i]) * scales.at(token, i) * args.scale;
+      }
     }
   });
 }

@@ -14,7 +14,6 @@ class PlainDevice : public Device {
 
   std::string description() const override;
   void check_supports(const ModelConfig& /*config*/) const override {}
-  std::optional<int64_t> spare_bytes(int64_t /*weight_bytes*/) const override { return {}; }
   DeviceLimits measure_limits(DeviceBytes scratch) override;
 
   DeviceMemory allocate(int64_t bytes) override;

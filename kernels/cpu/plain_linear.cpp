@@ -13,13 +13,14 @@ double element(const Weight& weight, int64_t index) {
 
 double project(const Projection& projection, int64_t output, const std::vector<float>& input) {
   const Weight& matrix = projection.matrix;
+  const Scales scales = matrix.scales();
   double sum = 0;
   with_elements(matrix.type, matrix.data.get(), [&](const auto* elements) {
     for (int64_t i = 0; i < matrix.columns; ++i) {
-      sum += double{to_float(elements[output * matrix.columns + i])} * input[i];
+      sum +=
+          double{to_float(elements[output * matrix.columns + i])} * scales.at(output, i) * input[i];
     }
   });
-  if (matrix.type == DType::int8) sum *= matrix.scales()[output];
   return sum + (projection.bias ? element(*projection.bias, output) : 0);
 }
 

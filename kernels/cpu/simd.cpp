@@ -33,6 +33,7 @@
 // Each uses those before it, and none has an include guard.
 // clang-format off
 #include "kernels/cpu/simd_math-inl.h"
+#include "kernels/cpu/simd_fp8-inl.h"
 #include "kernels/cpu/simd_matrix-inl.h"
 #include "kernels/cpu/simd_attention-inl.h"
 #include "kernels/cpu/simd_tile-inl.h"
@@ -53,6 +54,7 @@ std::optional<VectorKernels> vector_kernels() {
       .name = kLanes == 16 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
       .f32 = {kLanes, kBlockVectors * kLanes, 1, pack_input, dot, dot_block, to_words,
               multiply_block, burn},
+      .fp8_to_words = fp8_to_words,
       .gate = gate,
       .pair_rows = pair_rows,
       .softmax_line = softmax_line,

@@ -96,6 +96,7 @@ inline void dot(const DotArgs& args) {
   if (args.type == DType::f16) dot_rows<F16>(args);
   if (args.type == DType::f32) dot_rows<float>(args);
   if (args.type == DType::int8) dot_rows<Int8>(args);
+  if (args.type == DType::fp8) dot_fp8(args);
 }
 
 template <int kInputs, typename T>

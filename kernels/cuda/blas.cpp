@@ -31,7 +31,7 @@ std::optional<Weight> joined(std::span<const Projection> projections) {
   for (const auto& [matrix, bias] : projections.subspan(1)) {
     const auto* end = static_cast<const std::byte*>(whole.data.get()) +
                       matrix_bytes(whole.type, whole.rows, whole.columns);
-    if (matrix.type != whole.type || matrix.type == DType::int8 || matrix.data.get() != end)
+    if (matrix.type != whole.type || has_scales(matrix.type) || matrix.data.get() != end)
       return std::nullopt;
     whole.rows += matrix.rows;
   }
@@ -76,7 +76,7 @@ void Blas::multiply_stored(const Weight& matrix, const void* input, const Produc
 
 void Blas::multiply(const Context& context, const Weight& matrix, const void* input,
                     const ProductOutput& output) {
-  if (matrix.type != DType::int8) {
+  if (!has_scales(matrix.type)) {
     multiply_stored(matrix, input, output);
     return;
   }
@@ -84,7 +84,7 @@ void Blas::multiply(const Context& context, const Weight& matrix, const void* in
   Bf16* widened = widened_.resize(std::min(step, matrix.rows) * matrix.columns).address();
   for (int64_t first = 0; first < matrix.rows; first += step) {
     const int64_t count = std::min(step, matrix.rows - first);
-    widen_int8(context, matrix, first, count, widened);
+    widen_scaled(context, matrix, first, count, widened);
     multiply_stored({DType::bf16, count, matrix.columns, {matrix.data, widened}}, input,
                     output.from_column(first));
   }

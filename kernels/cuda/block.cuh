@@ -62,17 +62,31 @@ __device__ inline int64_t global_index() { return int64_t{blockIdx.x} * blockDim
 __device__ inline float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ inline float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000U); }
 
-// A weight as a kernel sees it. Elements of int8 are not scaled.
+// An FP8 element's bits, in the places of a float's, give a value that is this many times too
+// small.
+inline constexpr float kFp8InF32 = 0x1p120F;
+
+// That value, for byte number `index` of `word`.
+__device__ inline float small_fp8(uint32_t word, int index) {
+  const auto top = static_cast<int32_t>(word << (24 - 8 * index));
+  return __uint_as_float(static_cast<uint32_t>(top >> 4) & 0x87F00000U);
+}
+
+// A weight as a kernel sees it. Its elements are not scaled.
 struct Elements {
   const void* data = nullptr;
   DType type = DType::f32;
+  int scale_shift = kScalePerRow;
 
   Elements() = default;
-  explicit Elements(const Weight& weight) : data(weight.data.get()), type(weight.type) {}
+  explicit Elements(const Weight& weight)
+      : data(weight.data.get()), type(weight.type), scale_shift(weight.scale_shift) {}
 
   __device__ float operator[](int64_t index) const {
     if (type == DType::f32) return static_cast<const float*>(data)[index];
     if (type == DType::int8) return static_cast<const Int8*>(data)[index].steps;
+    if (type == DType::fp8)
+      return small_fp8(static_cast<const Fp8*>(data)[index].bits, 0) * kFp8InF32;
     const uint16_t bits = static_cast<const uint16_t*>(data)[index];
     return type == DType::bf16 ? low_bf16(bits) : f16_to_float(bits);
   }

@@ -61,19 +61,11 @@ DeviceTuning CudaDevice::tuning() const {
   return {.evidence_bytes_per_pass = total_bytes_ / 64, .sketched_bytes_at_once = 128 * kMiB};
 }
 
-std::optional<int64_t> CudaDevice::spare_bytes(int64_t weight_bytes) const {
+std::optional<GpuMemory> CudaDevice::own_memory() const {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "read the free memory");
-  const int64_t spare =
-      gpu_spare_bytes(static_cast<int64_t>(free), static_cast<int64_t>(total), weight_bytes);
-  if (spare <= 0) {
-    refuse(
-        "the weights take {} and the GPU has {} free, which leaves no room for KV: free the GPU "
-        "of other programs, raise --tensor-parallel, or try --weight-dtype int8",
-        format_bytes(weight_bytes), format_bytes(static_cast<int64_t>(free)));
-  }
-  return spare;
+  return GpuMemory{static_cast<int64_t>(free), static_cast<int64_t>(total)};
 }
 
 DeviceMemory CudaDevice::allocate(int64_t bytes) {
@@ -132,7 +124,7 @@ void CudaDevice::copy_out(ConstDeviceBytes from, std::span<std::byte> pinned) {
 Weight CudaDevice::load(const HostTensor& tensor) {
   DeviceMemory memory = allocate(std::ssize(tensor.bytes));
   upload(tensor.bytes, {memory.get(), std::ssize(tensor.bytes)});
-  return {tensor.type, tensor.rows, tensor.columns, std::move(memory)};
+  return {tensor.type, tensor.rows, tensor.columns, std::move(memory), tensor.scale_shift};
 }
 
 // End to end in one allocation, so that a kernel finds each from the first. Only a change of type
@@ -151,7 +143,8 @@ std::vector<Weight> CudaDevice::load_stack(std::span<const HostTensor> tensors) 
   for (const HostTensor& tensor : tensors) {
     std::byte* address = memory.get() + starts[weights.size()];
     upload(tensor.bytes, {address, std::ssize(tensor.bytes)});
-    weights.push_back({tensor.type, tensor.rows, tensor.columns, {memory, address}});
+    weights.push_back(
+        {tensor.type, tensor.rows, tensor.columns, {memory, address}, tensor.scale_shift});
   }
   return weights;
 }

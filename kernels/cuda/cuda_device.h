@@ -27,7 +27,7 @@ class CudaDevice : public Device {
   void check_supports(const ModelConfig& config) const override;
   std::string prepare_attention(const HeadShape& heads) override;
   DeviceTuning tuning() const override;
-  std::optional<int64_t> spare_bytes(int64_t weight_bytes) const override;
+  std::optional<GpuMemory> own_memory() const override;
   DeviceLimits measure_limits(DeviceBytes scratch) override;
 
   DeviceMemory allocate(int64_t bytes) override;

@@ -91,12 +91,13 @@ class TileProduct {
     return static_cast<int>(blockIdx.x) * outputs_per_block(kGated) + (kGated ? 0 : tile * kSide);
   }
 
-  // int8 passes through registers, where it is scaled.
+  // int8 and FP8 pass through registers, where they are scaled.
   __device__ void copy_weights(uint4* to, bool of_ups, int output, int column) const {
     const bool is_there = output < p_.num_outputs && column < p_.size;
     const T* from = p_.row<T>(of_ups, blockIdx.z, is_there ? output : 0) + (is_there ? column : 0);
-    if constexpr (std::is_same_v<T, Int8>) {
-      *to = is_there ? load_scaled(from, p_.scale<T>(of_ups, blockIdx.z, output)) : uint4{};
+    if constexpr (sizeof(T) == 1) {
+      *to = is_there ? load_scaled(from, p_.scales<T>(of_ups, blockIdx.z).at(output, column))
+                     : uint4{};
     } else {
       copy_async(to, from, is_there);
     }
@@ -222,6 +223,7 @@ void multiply_groups(const Context& context, const ExpertProduct& product,
   auto kernel = tile_kernel_for<Bf16>(is_gated);
   if (product.matrices.type == DType::f16) kernel = tile_kernel_for<F16>(is_gated);
   if (product.matrices.type == DType::int8) kernel = tile_kernel_for<Int8>(is_gated);
+  if (product.matrices.type == DType::fp8) kernel = tile_kernel_for<Fp8>(is_gated);
   launch(context, kernel, grid, kProductThreads, sizeof(ProductShared), {product, groups});
 }
 

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kExpertThreads, 1) router_kernel(RouteLaunch p
                   int64_t{p.size} * std::min(first_expert + line, p.num_experts - 1);
   }
   float sums[kRouterRows][kWarpLines] = {};
-  warp_dots(inputs, lines, p.size, sums);
+  warp_dots(inputs, lines, p.size, sums, [](int /*line*/, int /*column*/) { return 1.0F; });
   SFI_UNROLL
   for (int i = 0; i < kRouterRows; ++i) {
     SFI_UNROLL
@@ -114,7 +114,12 @@ __global__ void __launch_bounds__(kExpertThreads) choice_kernel(ChoiceLaunch lau
         p.row<T>(line >= kOutputs, expert, std::min(first + line % kOutputs, p.num_outputs - 1));
   }
   float sums[1][kWarpLines] = {};
-  warp_dots(input, lines, p.size, sums);
+  const Scales first_scales = p.scales<T>(false, expert);
+  const Scales up_scales = kGated ? p.scales<T>(true, expert) : first_scales;
+  warp_dots(input, lines, p.size, sums, [&](int line, int column) {
+    const int output = std::min(first + line % kOutputs, p.num_outputs - 1);
+    return line >= kOutputs ? up_scales.at(output, column) : first_scales.at(output, column);
+  });
   float* outputs = static_cast<float*>(p.outputs) + int64_t{choice} * p.num_outputs;
   SFI_UNROLL
   for (int i = 0; i < kOutputs; ++i) {

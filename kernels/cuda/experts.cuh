@@ -19,14 +19,20 @@ struct ExpertProduct {
 
   template <typename T>
   __device__ const T* row(bool of_ups, int64_t expert, int output) const {
+    const int shift = of_ups ? ups.scale_shift : matrices.scale_shift;
     return static_cast<const T*>(of_ups ? ups.data : matrices.data) +
-           expert * (matrix_bytes(matrices.type, num_outputs, size) / int64_t{sizeof(T)}) +
+           expert * (matrix_bytes(matrices.type, num_outputs, size, shift) / int64_t{sizeof(T)}) +
            int64_t{output} * size;
   }
   template <typename T>
+  __device__ Scales scales(bool of_ups, int64_t expert) const {
+    return Scales::of(matrices.type, row<T>(of_ups, expert, 0), num_outputs, size,
+                      of_ups ? ups.scale_shift : matrices.scale_shift);
+  }
+  // What is left to apply to a row's sum. FP8 is scaled element by element.
+  template <typename T>
   __device__ float scale(bool of_ups, int64_t expert, int output) const {
-    if constexpr (!std::is_same_v<T, Int8>) return 1;
-    return row_scales(DType::int8, row<T>(of_ups, expert, 0), num_outputs, size)[output];
+    return std::is_same_v<T, Int8> ? scales<T>(of_ups, expert).at(output, 0) : 1;
   }
 };
 

@@ -23,7 +23,7 @@ constexpr int kMostMatrices = 3;
 
 struct Matrix {
   const void* data;
-  const float* scales;  // if it is int8
+  Scales scales;
   Elements bias;
   int num_lines;
   int first_block, first_output;
@@ -49,6 +49,12 @@ __device__ uint2 widen_bytes(uint32_t word) {
   return {widen_pair<0>(word, 1), widen_pair<2>(word, 1)};
 }
 
+// Four FP8 elements as two pairs of bf16.
+__device__ uint2 scale_fp8(uint32_t word, float factor) {
+  return {pack_bf16(small_fp8(word, 0) * factor, small_fp8(word, 1) * factor),
+          pack_bf16(small_fp8(word, 2) * factor, small_fp8(word, 3) * factor)};
+}
+
 template <typename T, int kTiles>
 class Product {
  public:
@@ -60,7 +66,11 @@ class Product {
            block_ >= p.matrices[matrix_ + 1].first_block)
       ++matrix_;
     SFI_UNROLL
-    for (int i = 0; i < kLaneLines; ++i) lines_[i] = line_start(i * 8 + lane_index() / 4);
+    for (int i = 0; i < kLaneLines; ++i) {
+      const int line = i * 8 + lane_index() / 4;
+      lines_[i] = line_start(line);
+      if constexpr (kIsFp8) first_scales_[i] = held_index(line) * matrix_of(line).scales.per_row;
+    }
   }
 
   __device__ void run() {
@@ -86,7 +96,8 @@ class Product {
 
  private:
   static constexpr bool kIsInt8 = std::is_same_v<T, Int8>;
-  static constexpr int kLoads = kIsInt8 ? 1 : 2;  // of a line, in a step
+  static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
+  static constexpr int kLoads = sizeof(T);  // of a line, in a step
 
   // With a gate, the first half of the block's lines are the gate's, and the rest multiply them.
   __device__ int num_outputs() const { return p_.gates ? kLines / 2 : kLines; }
@@ -98,14 +109,15 @@ class Product {
            (line & (num_outputs() - 1));
   }
   // Past a matrix's end, a lane repeats the last line.
+  __device__ int held_index(int line) const {
+    return std::min(index_of(line), matrix_of(line).num_lines - 1);
+  }
   __device__ const T* line_start(int line) const {
-    const Matrix& matrix = matrix_of(line);
-    return static_cast<const T*>(matrix.data) +
-           int64_t{p_.size} * std::min(index_of(line), matrix.num_lines - 1);
+    return static_cast<const T*>(matrix_of(line).data) + int64_t{p_.size} * held_index(line);
   }
   // Of eight columns, of the 16 that a lane takes in a step.
   __device__ static int column(int half) {
-    return kIsInt8 ? lane_index() % 4 * 16 + half * 8 : lane_index() % 4 * 8 + half * 32;
+    return kLoads == 1 ? lane_index() % 4 * 16 + half * 8 : lane_index() % 4 * 8 + half * 32;
   }
 
   __device__ void prefetch() const {
@@ -120,6 +132,11 @@ class Product {
     for (int i = 0; i < kLaneLines * kLoads; ++i) {
       const int own = at + column(i % kLoads);
       weights_[stage][i / kLoads][i % kLoads] = load_once(lines_[i / kLoads] + own, own < p_.size);
+      if constexpr (kIsFp8) {
+        const Scales& scales = matrix_of(i * 8).scales;
+        scales_[stage][i] =
+            own < p_.size ? scales.values[first_scales_[i] + (own >> scales.shift)] : 0;
+      }
     }
   }
 
@@ -140,10 +157,12 @@ class Product {
   }
 
   // Four of a lane's 16 weights of one line, in the tensor cores' type.
-  __device__ static uint2 quarter_of(const uint4 (&loads)[kLoads], int quarter) {
-    if constexpr (kIsInt8) {
+  __device__ uint2 quarter_of(int stage, int line, int quarter) const {
+    const uint4(&loads)[kLoads] = weights_[stage][line];
+    if constexpr (kLoads == 1) {
       const uint2 words = half_of(loads[0], quarter / 2);
-      return widen_bytes(quarter % 2 == 0 ? words.x : words.y);
+      const uint32_t word = quarter % 2 == 0 ? words.x : words.y;
+      return kIsFp8 ? scale_fp8(word, scales_[stage][line] * kFp8InF32) : widen_bytes(word);
     } else {
       return half_of(loads[quarter / 2], quarter % 2);
     }
@@ -154,8 +173,8 @@ class Product {
     for (int i = 0; i < 4 * kLaneLines / 2; ++i) {
       const int quarter = i / (kLaneLines / 2);
       const int pair = i % (kLaneLines / 2);
-      const uint2 upper = quarter_of(weights_[stage][2 * pair], quarter);
-      const uint2 lower = quarter_of(weights_[stage][2 * pair + 1], quarter);
+      const uint2 upper = quarter_of(stage, 2 * pair, quarter);
+      const uint2 lower = quarter_of(stage, 2 * pair + 1, quarter);
       const uint32_t weights[4] = {upper.x, lower.x, upper.y, lower.y};
       SFI_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) {
@@ -185,7 +204,7 @@ class Product {
     SFI_UNROLL
     for (const auto& of_warp : shared_memory<Sums<kTiles>>().of_warps) sum += of_warp[row][line];
     const Matrix& matrix = matrix_of(line);
-    if constexpr (kIsInt8) sum *= matrix.scales[index_of(line)];
+    if constexpr (kIsInt8) sum *= matrix.scales.values[index_of(line)];
     if (matrix.bias.data != nullptr) sum += matrix.bias[index_of(line)];
     return sum * p_.output.scale;
   }
@@ -213,6 +232,8 @@ class Product {
   const int block_, first_row_;
   int matrix_ = 0;
   const T* lines_[kLaneLines] = {};
+  int first_scales_[kLaneLines] = {};  // these two are only for FP8
+  float scales_[kStages][kLaneLines] = {};
   uint4 weights_[kStages][kLaneLines][kLoads] = {};
   uint4 inputs_[kStages][kTiles][2] = {};
   float sums_[kLaneLines / 2][kTiles][4] = {};
@@ -246,10 +267,10 @@ void launch_for(const Context& context, const FewRowsLaunch& p, int64_t num_bloc
 }  // namespace
 
 // Each block reads all of the input, which for more rows costs more than the weights do. With int8
-// the limit is higher, since cuBLAS would need a widened copy.
+// or FP8 the limit is higher, since cuBLAS would need a widened copy.
 bool suits_few_rows(std::span<const Projection> projections, int64_t num_rows) {
   const Weight& first = projections.front().matrix;
-  const int64_t most_rows = first.type == DType::int8 ? 64 : kMostTiles * kTileRows;
+  const int64_t most_rows = has_scales(first.type) ? 64 : kMostTiles * kTileRows;
   return num_rows <= most_rows && first.type != DType::f32 && first.columns % 16 == 0 &&
          projections.size() <= kMostMatrices &&
          std::ranges::all_of(projections, [&](const Projection& projection) {
@@ -277,8 +298,8 @@ void multiply_few_rows(const Context& context, std::span<const Projection> proje
     num_outputs += num_lines;
   }
   if (p.gates) num_blocks = static_cast<int>(ceil_div(first.rows, kLines / 2));
-  if (first.type == DType::int8) {
-    launch_for<Int8>(context, p, num_blocks);
+  if (has_scales(first.type)) {
+    (first.type == DType::fp8 ? launch_for<Fp8> : launch_for<Int8>)(context, p, num_blocks);
   } else {
     (first.type == DType::f16 ? launch_for<F16> : launch_for<Bf16>)(context, p, num_blocks);
   }

@@ -31,7 +31,7 @@ struct Context {
 void convert_rows(const Context& context, Rows input, int64_t size, const Norm* norm, DType type,
                   void* output);
 // The type in which tensor cores multiply a matrix that is stored as `type`.
-constexpr DType operand_type(DType type) { return type == DType::int8 ? DType::bf16 : type; }
+constexpr DType operand_type(DType type) { return has_scales(type) ? DType::bf16 : type; }
 // Where a product goes: rows = scale * product, or with `adds`, rows += scale * product.
 struct ProductOutput {
   void* data;
@@ -57,9 +57,9 @@ struct FewRowsOptions {
 void multiply_few_rows(const Context& context, std::span<const Projection> projections,
                        const FewRowsOptions& options, const void* input,
                        const ProductOutput& output);
-// Dequantises some rows of an int8 matrix to bf16.
-void widen_int8(const Context& context, const Weight& matrix, int64_t first_row, int64_t num_rows,
-                Bf16* output);
+// Dequantises some rows of an int8 or FP8 matrix to bf16.
+void widen_scaled(const Context& context, const Weight& matrix, int64_t first_row, int64_t num_rows,
+                  Bf16* output);
 void add_bias(const Context& context, const Weight& bias, float scale, Rows output);
 // output = silu(output) * ups, over `size` columns.
 void gate(const Context& context, Rows ups, int64_t size, Rows output);

@@ -29,7 +29,7 @@ __device__ int64_t own_column() { return int64_t{blockIdx.y} * kThreads + thread
 
 struct EmbedLaunch {
   Elements table;
-  const float* scales;  // if it is int8
+  Scales scales;
   int64_t size;
   const Token* tokens;
   Rows output;
@@ -45,7 +45,7 @@ __global__ void embed_kernel(EmbedLaunch p) {
     value = 0;
     return;
   }
-  value = p.table[token * p.size + column] * (p.scales == nullptr ? 1 : p.scales[token]) * p.scale;
+  value = p.table[token * p.size + column] * p.scales.at(token, column) * p.scale;
 }
 
 struct ConvertLaunch {

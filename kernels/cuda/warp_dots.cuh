@@ -1,6 +1,8 @@
 // A warp's products of a few rows of input with a few rows of weights, which it reads once.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/block.cuh"
 
 namespace sfi::cuda {
@@ -16,6 +18,7 @@ __device__ inline float widened(float value) { return value; }
 __device__ inline float widened(Bf16 value) { return low_bf16(value.bits); }
 __device__ inline float widened(F16 value) { return f16_to_float(value.bits); }
 __device__ inline float widened(Int8 value) { return value.steps; }
+__device__ inline float widened(Fp8 value) { return small_fp8(value.bits, 0) * kFp8InF32; }
 
 __device__ inline void load_wide(const float* from, Wide& to) {
   const float4 low = reinterpret_cast<const float4*>(from)[0];
@@ -46,20 +49,40 @@ __device__ inline void load_wide(const Int8* from, Wide& to) {
   }
 }
 
-// As bf16.
-__device__ inline uint4 load_scaled(const Int8* from, float scale) {
-  Wide x;
-  load_wide(from, x);
-  return {pack_bf16(x[0] * scale, x[1] * scale), pack_bf16(x[2] * scale, x[3] * scale),
-          pack_bf16(x[4] * scale, x[5] * scale), pack_bf16(x[6] * scale, x[7] * scale)};
+__device__ inline void load_wide(const Fp8* from, Wide& to, float scale = 1) {
+  const uint2 words = *reinterpret_cast<const uint2*>(from);
+  SFI_UNROLL
+  for (int i = 0; i < kWideElements; ++i)
+    to[i] = small_fp8(i < 4 ? words.x : words.y, i % 4) * (scale * kFp8InF32);
 }
 
-template <typename T, int kInputs>
+__device__ inline void load_wide(const Int8* from, Wide& to, float scale) {
+  load_wide(from, to);
+  SFI_UNROLL
+  for (float& value : to) value *= scale;
+}
+
+// As bf16.
+template <typename T>
+__device__ uint4 load_scaled(const T* from, float scale) {
+  Wide x;
+  load_wide(from, x, scale);
+  return {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]),
+          pack_bf16(x[6], x[7])};
+}
+
+template <typename T, int kInputs, typename ScaleAt>
 __device__ void add_wide(const float* const (&inputs)[kInputs], const T* const (&lines)[kWarpLines],
-                         int at, float (&sums)[kInputs][kWarpLines]) {
+                         int at, float (&sums)[kInputs][kWarpLines], ScaleAt scale_at) {
   Wide weights[kWarpLines];
   SFI_UNROLL
-  for (int line = 0; line < kWarpLines; ++line) load_wide(lines[line] + at, weights[line]);
+  for (int line = 0; line < kWarpLines; ++line) {
+    if constexpr (std::is_same_v<T, Fp8>) {
+      load_wide(lines[line] + at, weights[line], scale_at(line, at));
+    } else {
+      load_wide(lines[line] + at, weights[line]);
+    }
+  }
   SFI_UNROLL
   for (int i = 0; i < kInputs; ++i) {
     Wide input;
@@ -72,15 +95,16 @@ __device__ void add_wide(const float* const (&inputs)[kInputs], const T* const (
   }
 }
 
-// sums[i][line] += inputs[i] . lines[line], in every lane of the warp.
-template <typename T, int kInputs>
+// sums[i][line] += inputs[i] . lines[line], in every lane of the warp. FP8 is scaled here, by
+// `scale_at(line, column)`.
+template <typename T, int kInputs, typename ScaleAt>
 __device__ void warp_dots(const float* const (&inputs)[kInputs],
                           const T* const (&lines)[kWarpLines], int size,
-                          float (&sums)[kInputs][kWarpLines]) {
+                          float (&sums)[kInputs][kWarpLines], ScaleAt scale_at) {
   const bool is_aligned = size % kWideElements == 0;
   if (is_aligned) {
     for (int at = lane_index() * kWideElements; at < size; at += kWarpSize * kWideElements) {
-      add_wide(inputs, lines, at, sums);
+      add_wide(inputs, lines, at, sums, scale_at);
     }
   }
   SFI_UNROLL
@@ -89,7 +113,8 @@ __device__ void warp_dots(const float* const (&inputs)[kInputs],
     for (int line = 0; line < kWarpLines; ++line) {
       SFI_NO_UNROLL
       for (int at = lane_index(); !is_aligned && at < size; at += kWarpSize) {
-        sums[i][line] += inputs[i][at] * widened(lines[line][at]);
+        sums[i][line] += inputs[i][at] * widened(lines[line][at]) *
+                         (std::is_same_v<T, Fp8> ? scale_at(line, at) : 1);
       }
       sums[i][line] = warp_reduce(sums[i][line], Add());
     }

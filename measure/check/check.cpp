@@ -93,7 +93,8 @@ void try_ring_kernels(Device& device, const HeadShape& heads) {
 }  // namespace
 
 std::map<std::string, Agreement> check_kernels(const CheckedRanks& ranks, const CheckSize& size) {
-  const RandomModel model(size.heads, size.num_layers, size.has_experts, ranks.group_size);
+  RandomModel model(size.heads, size.num_layers, size.has_experts, ranks.group_size);
+  if (size.is_fp8) model.store_in_fp8();
   const std::unique_ptr<Links> links =
       ranks.connect(Split::required(model.config(), ranks.control.size(), ranks.group_size));
   CheckedDevice checked(ranks.device);

@@ -13,6 +13,7 @@ struct CheckSize {
   int32_t prompt_tokens = 40;  // after a page of synthetic KV on each rank
   bool has_experts = false;
   WeightType weights = WeightType::stored;
+  bool is_fp8 = false;
 };
 
 // What a check runs on.

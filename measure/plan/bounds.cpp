@@ -56,7 +56,7 @@ class Bounds::Costs {
 
 Bounds::Bounds(const ModelOutline& model, const Hardware& hardware, const Workload& work,
                int num_ranks, const Split& split)
-    : Bounds(model, Share{split}.cut(model.config), hardware, work, num_ranks, split) {}
+    : Bounds(model, Share::widest(split).cut(model.config), hardware, work, num_ranks, split) {}
 
 Bounds::Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware& hardware,
                const Workload& work, int num_ranks, const Split& split)
@@ -72,7 +72,8 @@ Bounds::Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware
       context_(as_real(work.context)),
       batch_(as_real(work.batch)),
       hidden_size_(as_real(own.hidden_size)),
-      parameter_bytes_(as_real(size_of(model.weight_type))),
+      layer_weight_bytes_(model.layer_weight_bytes()),
+      table_weight_bytes_(as_real(size_of(model.weight_type))),
       prefill_flops_(prefill_flops(model.config, work.context)),
       num_ranks_(num_ranks / split.head_parts),
       num_hosts_(std::min(all_hosts_, num_ranks_)),
@@ -81,17 +82,21 @@ Bounds::Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware
       token_bytes_(as_real(PageLayout(own).token_bytes())),
       pair_flops_(attention_flops(own)) {}
 
-// The matrix products of rows that sample, on one of `parts` ranks that reads `num_read` weights.
+// The matrix products of rows that sample, on one of `parts` ranks that reads `bytes`.
 // The rows may all choose the same experts.
-Bound Bounds::weights(double num_rows, double num_read, int parts) const {
+Bound Bounds::weights(double num_rows, double bytes, int parts) const {
   const double flops = 2 * as_real(whole_parameters_.per_step()) / parts * num_rows;
-  return longest_of({{num_read * parameter_bytes_ / hardware_.memory_bandwidth, "weights"},
-                     {flops / hardware_.peak, "arithmetic"}});
+  return longest_of(
+      {{bytes / hardware_.memory_bandwidth, "weights"}, {flops / hardware_.peak, "arithmetic"}});
+}
+
+double Bounds::step_bytes(const ParameterCounts& counts) const {
+  return as_real(counts.layers) * layer_weight_bytes_ + as_real(counts.table) * table_weight_bytes_;
 }
 
 // For a group's rows.
 Bound Bounds::own_weights(double num_rows) const {
-  return weights(num_rows, as_real(parameters_.per_step()), split_.group_size);
+  return weights(num_rows, step_bytes(parameters_), split_.group_size);
 }
 
 // No algorithm does better than one hop, in which each rank, and each host over all its ranks'
@@ -211,7 +216,7 @@ Bound Bounds::prefill(const ByTier& pages) const {
   const double share = whole_layers / num_layers_;
 
   const double weight_bytes =
-      num_chunks * as_real(parameters_.layers - parameters_.last_layer) * parameter_bytes_;
+      num_chunks * as_real(parameters_.layers - parameters_.last_layer) * layer_weight_bytes_;
   // A link carries the rows of all ranks but one.
   const double rows_on_a_link =
       std::max(context_ - as_real(ceil_div(num_pages, num_ranks_) * kPageTokens), 0.0);
@@ -292,17 +297,17 @@ Speed Bounds::engine(Mode mode, const ByTier& pages) const {
 // overlap.
 Speed Bounds::tensor_parallel() const {
   const int parts = weight_parts();
-  const double num_read = as_real(whole_parameters_.per_step()) / parts;
+  const double bytes = step_bytes(whole_parameters_) / parts;
   const double num_tokens = batch_ * context_ * split_.head_parts;  // of a member's size
   const double kv_seconds = num_tokens * token_bytes_ / kv_parts() / hardware_.memory_bandwidth;
   const auto reduce = [&](double num_rows) {
     return all_reduce_seconds(num_rows * hidden_size_ * sizeof(Bf16), parts);
   };
-  const Costs token{weights(batch_, num_read, parts),
+  const Costs token{weights(batch_, bytes, parts),
                     longest_of({attention(num_tokens / parts), {kv_seconds, "KV"}}),
                     {2 * num_layers_ * reduce(batch_), "links"}};
   return {longest_of({{prefill_flops_ / parts / hardware_.peak, "arithmetic"},
-                      weights(1, num_read, parts),
+                      weights(1, bytes, parts),
                       {2 * (num_layers_ - 1) * reduce(context_), "links"}}),
           token.total()};
 }

@@ -56,7 +56,8 @@ class Bounds {
   Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware& hardware,
          const Workload& work, int num_ranks, const Split& split);
 
-  Bound weights(double num_rows, double num_read, int parts) const;
+  Bound weights(double num_rows, double bytes, int parts) const;
+  double step_bytes(const ParameterCounts& counts) const;
   Bound own_weights(double num_rows) const;
   Bound attention(double num_tokens, int32_t num_rows = 1) const;
   Bound streaming(double cold_tokens, double disk_tokens) const;
@@ -84,7 +85,7 @@ class Bounds {
   const HeadShape whole_heads_;
   const ParameterCounts whole_parameters_;
   const double context_, batch_;
-  const double hidden_size_, parameter_bytes_, prefill_flops_;
+  const double hidden_size_, layer_weight_bytes_, table_weight_bytes_, prefill_flops_;
   // These are of one ring, and of one member's share of the model.
   const int num_ranks_, num_hosts_;
   const HeadShape heads_;

@@ -36,14 +36,8 @@ void check_question(const SizingQuestion& question) {
   }
 }
 
-// Ranks share a checkpoint's mapping, but each has its own copy of what it cuts or quantises.
-int64_t own_copy_bytes(const ModelOutline& model, const Split& split) {
-  const bool is_copied = model.weight_type == DType::int8 || !split.is_whole();
-  return is_copied ? member_weight_bytes(model, split) : 0;
-}
-
 RankRoom room_on(const Hardware& hardware, int num_ranks) {
-  if (hardware.is_gpu) return {gpu_spare_bytes(hardware.gpu_memory, hardware.gpu_memory, 0)};
+  if (hardware.is_gpu) return RankRoom::of({hardware.gpu_memory, hardware.gpu_memory});
   const int num_local = hardware.num_local_ranks(num_ranks);
   return {hardware.host_memory / num_local, num_local};
 }
@@ -57,8 +51,7 @@ ByTier tier_pages_for(const SizingQuestion& question, const KvSizes& sizes, int 
                  .num_local_ranks = hardware.num_local_ranks(num_ranks)};
   free.host_bytes = std::max<int64_t>(
       free.host_bytes - free.num_local_ranks * own_copy_bytes(question.model, split), 0);
-  if (hardware.is_gpu)
-    free.gpu_spare_bytes = gpu_spare_bytes(hardware.gpu_memory, hardware.gpu_memory, weight_bytes);
+  if (hardware.is_gpu) free.gpu_spare_bytes = room_on(hardware, num_ranks).bytes - weight_bytes;
   return choose_tier_pages(PageLayout(Share{split}.cut(question.model.config)), sizes, free,
                            weight_bytes);
 }

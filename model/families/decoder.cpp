@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "common/utf8.h"
+#include "model/fp8_weights.h"
 #include "model/generation_config.h"
 
 namespace sfi {
@@ -30,12 +30,6 @@ void check_architecture(const JsonField& config) {
   }
   if (!config.boolean_or("is_causal", true))
     config.at("is_causal").reject_as_not("true, since a token can attend only to earlier ones");
-  if (const auto quantization = config.find("quantization_config")) {
-    quantization->reject(fmt::format(
-        "says that the weights are quantised ({}), which is not supported: use the model's bf16, "
-        "f16 or f32 checkpoint",
-        excerpt(quantization->string_or("quant_method", "method not named"))));
-  }
   if (config.string_or("hidden_act", "silu") != "silu") {
     config.at("hidden_act").reject_as_not("silu, the only supported activation");
   }
@@ -119,6 +113,8 @@ void read_positions(const ConfigFile& config, double rope_theta, ModelConfig& mo
 ModelConfig read_decoder(const ConfigFile& config, const FamilyDefaults& defaults) {
   check_architecture(config);
   ModelConfig model;
+  if (const auto quantization = config.find("quantization_config"))
+    model.fp8 = read_quantization(*quantization);
   model.model_type = config.at("model_type").string();
   const int num_layers = read_int(config, "num_hidden_layers", kMaxLayers);
   model.hidden_size = read_int(config, "hidden_size", kMaxWidth);

@@ -41,13 +41,14 @@ class Bench {
     return download(*device_, span);
   }
 
-  // `values` are exact in every type but int8.
+  // `values` are exact in every type but int8 and FP8.
   Weight weight(DType type, int64_t rows, const std::vector<float>& values) {
     return device_->load(tensor(type, rows, values));
   }
 
   HostTensor tensor(DType type, int64_t rows, const std::vector<float>& values) {
     std::vector<std::byte>& bytes = host_weights_.emplace_back();
+    if (type == DType::fp8) return to_fp8(rows, values, bytes);
     if (type == DType::int8) {
       const int64_t columns = std::ssize(values) / rows;
       bytes.resize(matrix_bytes(type, rows, columns));
@@ -65,14 +66,34 @@ class Bench {
     return {type, rows, std::ssize(values) / rows, bytes};
   }
 
+  int fp8_scale_shift = 7;
+
  private:
+  // It rounds towards zero. Neighbouring runs of columns get quite different scales.
+  HostTensor to_fp8(int64_t rows, const std::vector<float>& values,
+                    std::vector<std::byte>& bytes) const {
+    const int64_t columns = std::ssize(values) / rows;
+    const int64_t width = scales_per_row(columns, fp8_scale_shift);
+    bytes.resize(matrix_bytes(DType::fp8, rows, columns, fp8_scale_shift));
+    auto* scales = reinterpret_cast<float*>(&bytes[scaled_padding(rows * columns)]);
+    for (int64_t i = 0; i < rows * width; ++i)
+      scales[i] = 0.02F * static_cast<float>(1 + i % 7 * 9);
+    const HostTensor tensor{DType::fp8, rows, columns, bytes, fp8_scale_shift};
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const float steps = std::abs(values[i]) / tensor.scales().at(i / columns, i % columns);
+      bytes[i] = static_cast<std::byte>(std::bit_cast<uint32_t>(steps * 0x1p-120F) >> 20 |
+                                        (values[i] < 0 ? 0x80U : 0));
+    }
+    return tensor;
+  }
+
   std::deque<std::vector<std::byte>> host_weights_;
   std::unique_ptr<Device> device_;
   std::vector<DeviceMemory> memory_;
 };
 
-// Norms and biases are never int8.
-inline DType vector_type(DType type) { return type == DType::int8 ? DType::bf16 : type; }
+// Norms and biases are never int8 or FP8.
+inline DType vector_type(DType type) { return has_scales(type) ? DType::bf16 : type; }
 
 // Multiples of a power of two near `spread` / 64, which bf16 and f16 hold exactly.
 inline std::vector<float> exact_values(Random& random, int64_t count, double spread) {

@@ -171,6 +171,13 @@ TEST_P(MixExperts, AnyNumberOfThreadsGivesTheSameBits) {
   }
 }
 
+TEST_P(MixExperts, Fp8) {
+  for (const int64_t rows : {1, 20}) {
+    EXPECT_TRUE(agrees({rows, 160, 136, 3, {2, true}, DType::fp8})) << rows;
+    EXPECT_TRUE(agrees({rows, 133, 19, 3, {2, false}, DType::fp8})) << rows;
+  }
+}
+
 TEST_P(MixExperts, Int8) {
   for (const int64_t rows : {1, 5, 70}) {
     EXPECT_TRUE(agrees({rows, 96, 72, 5, {2, true}, DType::int8})) << rows;

@@ -80,6 +80,53 @@ TEST_P(Linear, Int8OfAnyShape) {
       agrees({17, 4096, {2051}, Combine::add, {DType::int8}}));  // a GPU widens it in two parts
 }
 
+TEST_P(Linear, EveryFp8CodeHasItsValue) {
+  std::vector<float> expected(256), identity(size_t{256} * 256);
+  std::vector<std::byte> bytes(matrix_bytes(DType::fp8, 1, 256));
+  for (int code = 0; code < 256; ++code) {
+    const int exponent = code >> 3 & 15, fraction = code & 7;
+    const double size =
+        std::ldexp(exponent == 0 ? fraction : 8 + fraction, std::max(exponent, 1) - 10);
+    expected[code] = static_cast<float>((code < 128 ? size : -size) / 4);
+    bytes[code] = static_cast<std::byte>(code);
+    identity[code * size_t{257}] = 1;
+  }
+  constexpr float kScale = 0.25F;
+  std::memcpy(&bytes[256], &kScale, sizeof kScale);
+  Bench bench(GetParam());
+  const Projection projection{bench->load({DType::fp8, 1, 256, bytes})};
+  const Rows input{bench.put(identity), 256, 256};
+  for (const int64_t at_once : {8, 256}) {
+    const Rows output{bench.room<float>(256), 256, 1};
+    for (int64_t first = 0; first < 256; first += at_once) {
+      bench->linear({input.slice(first, at_once),
+                     nullptr,
+                     {&projection, 1},
+                     Combine::concatenate,
+                     output.slice(first, at_once)});
+    }
+    EXPECT_EQ(bench.get(output.data), expected);
+  }
+}
+
+TEST_P(Linear, Fp8OfAnyShapeAndBlock) {
+  for (const int shift : {5, 7, kScalePerRow}) {
+    for (const int64_t rows : {1, 7, 10, 17, 66}) {
+      for (const int64_t inputs : {37, 1120}) {
+        const Case c{rows,         inputs,
+                     {37, 37},     rows % 2 == 0 ? Combine::gate : Combine::concatenate,
+                     {DType::fp8}, true};
+        EXPECT_TRUE(matches_plain([&](Bench& bench) {
+          bench.fp8_scale_shift = shift;
+          return multiply(bench, c);
+        })) << shift
+            << " " << rows << " " << inputs;
+      }
+    }
+  }
+  EXPECT_TRUE(agrees({3, 160, {9, 9}, Combine::concatenate, {DType::fp8, DType::bf16}}));
+}
+
 TEST_P(Linear, AnyNumberOfRows) {
   for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 13, 14, 17, 24, 37, 49, 64, 65, 77, 97}) {
     EXPECT_TRUE(agrees({rows, 96, {37, 17, 5}, Combine::concatenate})) << rows;

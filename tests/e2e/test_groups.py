@@ -226,8 +226,12 @@ def test_the_default_is_the_smallest_group_that_fits_the_gpus(tmp_path):
     model = write_random_model(tmp_path, num_key_value_heads=2, intermediate_size=8192)
     flags = ["run", "--model", model, "--raw", "--max-tokens", 2, "--kv-disk", 0, "x"]
     env = EMULATED | {"SFI_EMULATOR_FAULT": "nearly-full"}
-    assert "split them over 4 such ranks, or use" in only_error(run(*flags, env=env))
-    result = run(*flags, "--kv-device", "1M", ranks=2, env=env)
+    assert "split them over 2 such ranks, or use" in only_error(run(*flags, env=env))
+    assert run(*flags, "--kv-device", "1M", env=env).returncode == 0, "it may take the reserve"
+    bench = ["bench", "--model", model, "--prefill", 16, "--context", 0, "--repeats", 1]
+    result = run(*bench, "--weight-dtype", "int8", "--kv-disk", 0, env=env)
+    assert result.returncode == 0, result.stderr
+    result = run(*flags, ranks=2, env=env)
     assert result.returncode == 0, result.stderr
     assert "chose --tensor-parallel 2, since the weights take 14." in result.stderr
 

@@ -39,8 +39,8 @@ TEST_F(BadCheckpoint, EveryTensorsShapeIsCheckedAndNamed) {
 }
 
 TEST_F(BadCheckpoint, QuantisedTensors) {
-  tiny_.header["lm_head.weight"]["dtype"] = "F8_E4M3";
-  EXPECT_THAT(refusal_once_saved(), HasSubstr("F8_E4M3"));
+  tiny_.header["lm_head.weight"]["dtype"] = "F8_E5M2";
+  EXPECT_THAT(refusal_once_saved(), HasSubstr("F8_E5M2"));
 }
 
 TEST_F(BadCheckpoint, AGitLfsPointer) {

@@ -122,8 +122,8 @@ TEST(Config, WhatCannotRunIsRefusedByName) {
   EXPECT_THAT(refusal_of(R"("model_type": "qwen2_moe")"), HasSubstr("qwen2_moe"));
   EXPECT_THAT(refusal_of(R"("architectures": ["Qwen2ForRewardModel"])"),
               HasSubstr("Qwen2ForRewardModel"));
-  EXPECT_THAT(refusal_of(R"("quantization_config": {"quant_method": "fp8"})"),
-              HasSubstr("quantised (fp8)"));
+  EXPECT_THAT(refusal_of(R"("quantization_config": {"quant_method": "gptq"})"),
+              HasSubstr("quantised (gptq)"));
   EXPECT_THAT(
       refusal_of(R"("use_sliding_window": true, "sliding_window": 4096, "max_window_layers": 2)"),
       HasSubstr("sliding-window"));

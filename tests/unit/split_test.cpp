@@ -79,6 +79,11 @@ TEST(Splits, TheDefaultIsTheSmallestGroupWithUsefulRoom) {
   EXPECT_EQ(choose(2, {71 * kGiB}).split.group_size, 2);
   EXPECT_EQ(choose(8, {71 * kGiB}, 2 * kGiB).split.group_size, 2);
   EXPECT_EQ(choose(8, {20 * kGiB, 8}).split.group_size, 1) << "a CPU's ranks share the mapping";
+  // The stream's buffers and the working set count too.
+  EXPECT_EQ(choose(64, {132 * kGiB}).split.group_size, 2);
+  const RankRoom h100 = RankRoom::of({79 * kGiB, 79 * kGiB});
+  EXPECT_EQ(choose(8, h100, 56 * kGiB).split.group_size, 8) << "--kv-device may take the reserve";
+  EXPECT_EQ(choose(8, RankRoom::of({140 * kGiB, 140 * kGiB}), 6 * kGiB).split.group_size, 1);
   const SplitChoice none = choose(1, {71 * kGiB});
   EXPECT_FALSE(none.fits);
   EXPECT_EQ(none.reason,

@@ -1,0 +1,104 @@
+// Products with FP8 weights. Included by simd.cpp once for each instruction set.
+//
+// Elements become f32 by way of f16, whose conversion takes subnormal numbers at full speed. They
+// are then kFp8InF16 times too small, which the scales make up for.
+
+HWY_BEFORE_NAMESPACE();
+namespace sfi::cpu::HWY_NAMESPACE {
+
+// 2 * kLanes elements, in order.
+HWY_INLINE void load_fp8(const Fp8* from, Vec& first, Vec& second) {
+  const hn::Repartition<int16_t, Floats> shorts;
+  const hn::Half<decltype(shorts)> half;
+  const hn::Rebind<int8_t, decltype(shorts)> bytes;
+  const hn::Rebind<hwy::float16_t, Floats> halves;
+  const auto wide = hn::PromoteTo(shorts, hn::LoadU(bytes, reinterpret_cast<const int8_t*>(from)));
+  // The sign was extended, so it now stands in the top two bits, and the lower one must go.
+  const auto bits = hn::And(hn::ShiftLeft<7>(wide), hn::Set(shorts, int16_t{~0x4000}));
+  first = hn::PromoteTo(kFloats, hn::BitCast(halves, hn::LowerHalf(half, bits)));
+  second = hn::PromoteTo(kFloats, hn::BitCast(halves, hn::UpperHalf(half, bits)));
+}
+
+// Adds the products of the columns from `first` to `end`, which share a scale, to `totals`.
+template <int kInputs>
+HWY_INLINE void dot_fp8_columns(const DotArgs& args, const float* inputs, int64_t step,
+                                int64_t first, int64_t end, Vec (&totals)[kInputs][kRuns]) {
+  constexpr int kAtOnce = kLanes == 16 || kInputs == 1 ? kRuns : 2;  // what the registers hold
+  const int64_t scale_index =
+      step * scales_per_row(args.size, args.scale_shift) + (first >> args.scale_shift);
+  for (int first_run = 0; first_run < kRuns; first_run += kAtOnce) {
+    Vec sums[kInputs][kAtOnce];
+    for (int i = 0; i < kInputs * kAtOnce; ++i) sums[i / kAtOnce][i % kAtOnce] = splat(0);
+    int64_t at = first;
+    do {
+      for (int run = 0; run < kAtOnce; ++run) {
+        Vec low, high;
+        load_fp8(static_cast<const Fp8*>(args.runs[first_run + run]) + step * args.size + at, low,
+                 high);
+        for (int i = 0; i < kInputs; ++i) {
+          const float* input = inputs + i * args.size + at;
+          sums[i][run] = hn::MulAdd(low, load(input), sums[i][run]);
+          sums[i][run] = hn::MulAdd(high, load(input + kLanes), sums[i][run]);
+        }
+      }
+      at += 2 * kLanes;
+    } while (at < end);
+    for (int run = 0; run < kAtOnce; ++run) {
+      const Vec scale = splat(args.scales[first_run + run][scale_index]);
+      for (int i = 0; i < kInputs; ++i)
+        totals[i][first_run + run] = hn::MulAdd(sums[i][run], scale, totals[i][first_run + run]);
+    }
+  }
+}
+
+template <int kInputs>
+HWY_INLINE void dot_fp8_step(const DotArgs& args, int64_t first_input, int64_t step) {
+  Vec totals[kInputs][kRuns];
+  for (int i = 0; i < kInputs * kRuns; ++i) totals[i / kRuns][i % kRuns] = splat(0);
+  const int64_t width = int64_t{1} << args.scale_shift;
+  for (int64_t first = 0; first < args.size; first += width) {
+    dot_fp8_columns(args, args.inputs + first_input * args.size, step, first,
+                    std::min(first + width, args.size), totals);
+  }
+  for (int i = 0; i < kInputs; ++i) {
+    hn::StoreU(hn::Mul(sums_of(totals[i][0], totals[i][1], totals[i][2], totals[i][3]),
+                       hn::Set(kFour, kFp8InF16)),
+               kFour, args.output + (first_input + i) * args.output_stride + step * kRuns);
+  }
+}
+
+inline HWY_NOINLINE void dot_fp8(const DotArgs& given) {
+  const DotArgs args = given;  // a copy that the stores cannot alias
+  for (int64_t step = 0; step < args.steps; ++step) {
+    int64_t input = 0;
+    for (; args.num_inputs - input >= 4; input += 4) dot_fp8_step<4>(args, input, step);
+    if (args.num_inputs - input == 3) dot_fp8_step<3>(args, input, step);
+    if (args.num_inputs - input == 2) dot_fp8_step<2>(args, input, step);
+    if (args.num_inputs - input == 1) dot_fp8_step<1>(args, input, step);
+  }
+}
+
+inline void fp8_to_words(const Fp8* elements, int64_t count, float scale, bool to_pairs,
+                         float* words) {
+  const Vec factor = splat(scale * kFp8InF16);
+  const auto half = hn::Set(kWords, 0x8000U);  // adding it rounds to nearest
+  const hn::Rebind<uint16_t, Floats> narrow;
+  const auto put = [&](Vec unscaled, int64_t at) HWY_ATTR {
+    const Vec values = hn::Mul(unscaled, factor);
+    if (!to_pairs) return store(values, words + at);
+    const auto bits = hn::ShiftRight<16>(hn::Add(hn::BitCast(kWords, values), half));
+    hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(kInts, bits)), narrow,
+               reinterpret_cast<uint16_t*>(words) + at);
+  };
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
+    Vec low, high;
+    load_fp8(elements + at, low, high);
+    put(low, at);
+    put(high, at + kLanes);
+  }
+  for (; at < count; ++at) words[at] = to_float(elements[at]) * scale;
+}
+
+}  // namespace sfi::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
