@@ -31,6 +31,8 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
     const bool is_on_device = bench.tiers == std::vector<std::string>{"device"};
     if (!is_on_device && std::ranges::count(bench.batches, 0) > 0)
       refuse("--batch 0 fills the device, so it does not go with --tier: give a number");
+    if (settings.times_kernels && model.checkpoint.config().has_state())
+      refuse("--kernels does not time windowed or DeltaNet layers: leave it out, or use --phases");
     if (settings.times_kernels && (!is_on_device || job.size() > 1 ||
                                    bench.kv_types.size() * bench.weight_types.size() > 1)) {
       refuse(

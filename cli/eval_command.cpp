@@ -22,7 +22,7 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
   });
   const ServedModel& model = node.load_model();
   for (Variant& variant : variants) {
-    fit_prompt_rows(variant.options, model.checkpoint.config().num_layers());
+    fit_prompt_rows(variant.options, model.checkpoint.config());
     fit_recall(variant.options, settings.eval.context);
   }
   node.open_kv_folder(Keeping::kept);

@@ -113,13 +113,16 @@ void Node::check_device() {
   const bool has_experts = checkpoint_->config().experts() != nullptr;
   const bool all_rotate = std::ranges::all_of(
       checkpoint_->config().layers, [](const LayerSpec& layer) { return layer.attention.rotates; });
+  Mixer first_mixer = checkpoint_->config().has_state() ? Mixer::delta : Mixer::full;
+  if (checkpoint_->config().window > 0) first_mixer = Mixer::window;
   const auto agreements = check_kernels(
       checked_ranks(split.group_size),
       {.heads = {num_kv_heads * own.group_size(), num_kv_heads, own.head_dim, own.kv_type},
-       .num_layers = has_experts || !all_rotate ? 2 : 1,
+       .num_layers = has_experts || !all_rotate || first_mixer != Mixer::full ? 2 : 1,
        .has_experts = has_experts,
        .weights = settings_.weight_type,
-       .is_fp8 = checkpoint_->config().fp8.has_value()});
+       .is_fp8 = checkpoint_->config().fp8.has_value(),
+       .first_mixer = first_mixer});
   control_.agree([&] { require_agreement(*device_, agreements); });
 }
 
@@ -189,7 +192,7 @@ const ServedModel& Node::make_random_model() {
 void Node::take_checkpoint(std::unique_ptr<Checkpoint> checkpoint) {
   checkpoint_ = std::move(checkpoint);
   device_->check_supports(checkpoint_->config());
-  fit_prompt_rows(settings_.options, checkpoint_->config().num_layers());
+  fit_prompt_rows(settings_.options, checkpoint_->config());
   model_ = std::make_unique<ServedModel>(
       ServedModel{settings_.served_model_name.value_or(settings_.model), *checkpoint_,
                   settings_.options, choose_max_context(), settings_.limits});

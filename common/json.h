@@ -35,6 +35,9 @@ class JsonField {
   // Messages start with `source` unless it is empty.
   JsonField(const Json& value, std::string source, std::string path = {});
 
+  // A view of an edited copy of this value, whose messages name the same place.
+  JsonField with(const Json& value) const { return {value, source_, path_}; }
+
   const Json& raw() const { return *value_; }
   const std::string& path() const { return path_; }
   bool is_string() const;

@@ -11,6 +11,7 @@
 namespace sfi {
 
 inline constexpr int kPageTokens = 256;
+inline constexpr int32_t kNoWindow = kMaxPositions;
 
 // A buffer of KV rows, addressed by the offset of a row's key. Its value lies `value_offset`
 // further, and the same token's next KV head `head_stride` further. Offsets count 16-bit words,
@@ -41,6 +42,17 @@ struct RotateArgs {
   KvRows kv;
   DeviceSpan<const int64_t> kv_offsets;  // [rows]: where in `kv` the first KV head goes
   DeviceSpan<const float> key_factors;   // [KV head][head_dim / 2], for int8: see int8_rows.h
+  bool has_gates = false;  // whether each query head in `projected` is followed by a gate
+  QueryGrowth growth;
+  DeviceSpan<const int32_t> positions;  // [rows], unless the growth's rate is 0
+
+  // The leading channels of a head that turn. Each of their first half pairs with one of the
+  // second.
+  constexpr int64_t num_turned() const { return turns.size() / projected.count; }
+  // `head` counts the query heads, then the key heads, and then the value heads.
+  constexpr int64_t column_of(int64_t head) const {
+    return (head + (has_gates ? std::min<int64_t>(head, heads.num_heads) : 0)) * heads.head_dim;
+  }
 };
 
 // Merges partial results of attention. Both are [rows][partial_size].
@@ -125,6 +137,8 @@ struct AttentionArgs {
   bool merge = false;          // whether `partials` already holds results over other pages
   DeviceSpan<float> evidence;
   float scale = 0;  // positive: a logit is this times the product of a query and a key
+  // A row sees at most this many positions, its own included. With a window, no row selects.
+  int32_t window = kNoWindow;
 };
 
 }  // namespace sfi

@@ -1,6 +1,7 @@
 // Arguments of the operations that treat each row alone. Activations are f32.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -42,8 +43,12 @@ struct Rows {
   int64_t stride = 0;
 
   Rows slice(int64_t first, int64_t num_rows) const {
-    return {data.subspan(first * stride, num_rows * stride), num_rows, stride};
+    expect(first + num_rows <= count, "rows that are there");
+    const DeviceSpan<float> rest = data.subspan(first * stride);
+    return {rest.first(std::min(num_rows * stride, rest.size())), num_rows, stride};
   }
+  // There must be at least one row.
+  Rows from_column(int64_t column) const { return {data.subspan(column), count, stride}; }
 };
 
 enum class Combine : uint8_t {
@@ -81,6 +86,32 @@ struct MlpArgs {
   LinearArgs second_half() const { return {inner, nullptr, {&down, 1}, Combine::add, rows, scale}; }
 };
 
+enum class Activation : uint8_t { sigmoid, gelu };
+
+// GELU's tanh form is x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x)).
+inline constexpr float kGeluLinear = 1.5957691F, kGeluCubic = 0.07135482F;
+
+// Multiplies values by the activation of their gates. A row's values are runs that lie end to end.
+struct GateArgs {
+  Rows values, gates;
+  Activation activation = Activation::sigmoid;
+  int64_t run_size = 0;
+  int64_t num_runs = 1;
+  int64_t gate_stride = 0;   // from one run's gates to the next's
+  bool shares_gate = false;  // whether a run has one gate for all its values
+
+  constexpr int64_t gate_of(int64_t column) const {
+    return column / run_size * gate_stride + (shares_gate ? 0 : column % run_size);
+  }
+};
+
+// rows += norm(branch), and then branch = 0.
+struct AddNormedArgs {
+  Rows branch;
+  const Norm& norm;
+  Rows rows;
+};
+
 // The weights of one mixture-of-experts layer. Each vector comes from one `load_stack`, and has one
 // matrix of the same shape for each expert. All three vectors have the same type, and
 // within a vector all have the same `scale_shift`. The router has no scales.
@@ -114,9 +145,9 @@ struct PackArgs {
 
 struct RotaryArgs {
   DeviceSpan<const int32_t> positions;   // [rows]
-  DeviceSpan<const double> frequencies;  // [head_dim / 2]
+  DeviceSpan<const double> frequencies;  // [pairs]
   double magnitude = 1;
-  DeviceSpan<float> turns;  // written: [rows][cosines, sines][head_dim / 2]
+  DeviceSpan<float> turns;  // written: [rows][cosines, sines][pairs]
 };
 
 }  // namespace sfi

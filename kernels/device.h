@@ -17,6 +17,7 @@
 #include "kernels/sampling_ops.h"
 #include "kernels/selector_ops.h"
 #include "kernels/share_sampling_ops.h"
+#include "kernels/state_ops.h"
 #include "model/safetensors.h"
 
 namespace sfi {
@@ -55,6 +56,8 @@ class Device {
   virtual Device& back_end() { return *this; }
   // Throws InputError if this device has no kernels for the model.
   virtual void check_supports(const ModelConfig& config) const = 0;
+  // Of the sizes that some GPU takes: one with little shared memory lacks the largest.
+  virtual bool takes_head_size(int /*head_dim*/) const { return true; }
   // Sets up a library's attention (cuDNN's) for these heads, if the device has one. Returns a line
   // for the log, which may be empty. `attend` works without this call.
   virtual std::string prepare_attention(const HeadShape& /*heads*/) { return {}; }

@@ -16,6 +16,4 @@ struct GpuMemory {
   constexpr int64_t spare_bytes() const { return free_bytes - reserve(); }
 };
 
-constexpr bool gpu_takes_head_size(int head_dim) { return head_dim == 64 || head_dim == 128; }
-
 }  // namespace sfi

@@ -32,8 +32,15 @@ std::string describe_settings(const ModelConfig& config) {
   if (const ExpertSpec* experts = config.experts())
     text += fmt::format(" routing {} {}", experts->routing.num_chosen, experts->routing.normalize);
   if (config.embedding_scale != 1) text += fmt::format(" embedding {}", config.embedding_scale);
+  if (const auto& [rate, period] = config.query_growth; rate != 0)
+    text += fmt::format(" growth {} {}", rate, period);
+  if (const std::optional<Rotary>& own = config.window_rotary)
+    text += fmt::format(" local {:.9e} {:.9e}", own->magnitude, fmt::join(own->frequencies, " "));
   for (int index = 0; index < config.num_layers(); ++index) {
     const LayerSpec& layer = config.layers[index];
+    if (layer.mixer == Mixer::window) text += fmt::format(" window {} {}", index, config.window);
+    if (layer.mixer == Mixer::delta)
+      text += fmt::format(" delta {} {} {}", index, config.delta.key_dim, config.delta.num_taps);
     if (layer.attention.scale != config.heads.usual_scale())
       text += fmt::format(" attention {} {}", index, layer.attention.scale);
     if (!layer.attention.rotates) text += fmt::format(" unrotated {}", index);

@@ -10,14 +10,16 @@ namespace sfi {
 // What direct I/O asks of addresses, offsets and sizes.
 inline constexpr int64_t kDiskAlignment = 4 * kKiB;
 
-// A page is [layer][KV head][keys, values][token][row]. Sizes count 16-bit words.
+// A page is [layer][KV head][keys, values][token][row], over the layers of full attention. A model
+// that has none still gets one, of zeros, since pages name its saved states. Sizes count 16-bit
+// words.
 struct PageLayout {
   int64_t num_layers = 0;
   int64_t num_kv_heads = 0;
   int64_t row_size = 0;
 
   explicit PageLayout(const ModelConfig& config)
-      : num_layers(config.num_layers()),
+      : num_layers(std::max(config.num_layers(Mixer::full), 1)),
         num_kv_heads(config.heads.num_kv_heads),
         row_size(config.heads.kv_row_size()) {}
 

@@ -21,6 +21,30 @@ struct PageName {
   Tenant tenant{};
 };
 
+// The pages of a state that was saved at a page's end have that page's name, with two bytes
+// changed.
+inline constexpr int64_t kMostStateParts = 0xFFFF;
+inline constexpr size_t kStatePartByte = 6;
+
+inline Digest state_name(Digest page, int64_t part) {
+  page[kStatePartByte] ^= static_cast<uint8_t>(part + 1);
+  page[kStatePartByte + 1] ^= static_cast<uint8_t>((part + 1) >> 8);
+  return page;
+}
+
+// Whether `name` is one of the sorted `pages`, or belongs to a state saved at one of them.
+inline bool is_named_for(const Digest& name, const std::vector<Digest>& pages) {
+  const auto before = [](const Digest& a, const Digest& b) {
+    return std::lexicographical_compare(a.begin(), a.begin() + kStatePartByte, b.begin(),
+                                        b.begin() + kStatePartByte);
+  };
+  return std::ranges::any_of(std::ranges::equal_range(pages, name, before),
+                             [&](const Digest& page) {
+                               return std::equal(page.begin() + kStatePartByte + 2, page.end(),
+                                                 name.begin() + kStatePartByte + 2);
+                             });
+}
+
 struct PageUse {
   int64_t at = 0;         // the last, in Unix nanoseconds
   bool is_plain = false;  // whether any request but a job has used it
@@ -56,7 +80,7 @@ struct Erasure {
   bool takes(const PageName& name, const PageUse& use) const {
     return tenant.value_or(name.tenant) == name.tenant && salt.value_or(name.salt) == name.salt &&
            use.at < used_before &&
-           (!is_for_jobs || (!use.is_plain && std::ranges::binary_search(job_pages, name.name)));
+           (!is_for_jobs || (!use.is_plain && is_named_for(name.name, job_pages)));
   }
 };
 

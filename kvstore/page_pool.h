@@ -30,6 +30,12 @@ class PagePool {
   KvRows layer(int64_t index) const {
     return KvRows::paged(memory_.span().subspan(index * layout_.layer_size()), layout_.row_size);
   }
+  // For a state, which is not laid out as KV is.
+  DeviceSpan<float> floats() const { return memory_.span().as<float>(); }
+  static int64_t in_floats(int64_t offset) { return offset / 2; }
+  DeviceSpan<float> page(int64_t offset) const {
+    return floats().subspan(in_floats(offset), in_floats(layout_.page_size()));
+  }
   DeviceBytes block(int64_t offset, int64_t index) const {
     return layer(index).data.subspan(offset, layout_.layer_size()).as<std::byte>();
   }

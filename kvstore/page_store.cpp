@@ -150,6 +150,21 @@ void PageStore::warm_up(std::span<const PageId> pages) {
   promote(from_disk);
 }
 
+DeviceSpan<float> PageStore::read(PageId id, DeviceSpan<float> room) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) {
+    cold_.lost.insert(id);
+    return room;
+  }
+  if (const std::optional<int64_t> offset = found->second.offset) return pool_.page(*offset);
+  const int64_t bytes = cold_.layout.layer_bytes();
+  reader_.scan({locate(found->second)}, 0, cold_.layout.num_layers,
+               [&](size_t /*page*/, int64_t layer, std::span<const std::byte> block) {
+                 device_.copy_in(block, room.as<std::byte>().subspan(layer * bytes, bytes));
+               });
+  return room;
+}
+
 void PageStore::write_behind(bool waits) {
   if (!cold_.disk) return;
   finish_writes(waits);

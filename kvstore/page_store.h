@@ -58,6 +58,10 @@ class PageStore {
   // The page's offset in device memory, if it is there. Calls above may move it, unless it is open.
   std::optional<int64_t> offset(PageId id) const { return entries_.at(id).offset; }
 
+  // Gives a page's contents: where they lie in device memory, or else after a copy to `room`. A
+  // page that has been removed counts as lost.
+  DeviceSpan<float> read(PageId id, DeviceSpan<float> room);
+
   // Starts queued writes while buffers are free. If `waits`, it first waits for one write to end.
   // It also blocks while the queue is longer than the number of buffers, so that a crash loses
   // little.

@@ -127,9 +127,11 @@ std::vector<Page> PrefixIndex::hold(const PageNames& names,
   return freed;
 }
 
-std::vector<Page> PrefixIndex::release(const PageNames& names) {
+std::vector<Page> PrefixIndex::release(const PageNames& names,
+                                       const std::function<void(int64_t)>& before) {
   std::vector<Page> freed;
   for (const Digest& name : std::views::reverse(names.pages)) {
+    before(&name - names.pages.data());
     Entry& entry = entries_.at(name);
     if (--entry.num_holders > 0) continue;
     if (entry.num_filled == kPageTokens) {
@@ -141,6 +143,15 @@ std::vector<Page> PrefixIndex::release(const PageNames& names) {
     erase(name);
   }
   return freed;
+}
+
+void PrefixIndex::touch(const Digest& name) {
+  const auto found = entries_.find(name);
+  if (found == entries_.end() || !found->second.place_in_idle) return;
+  for (const bool is_held : {true, false}) {
+    set_idle(name, found->second, !is_held);
+    changes_.push_back({found->second.page, is_held});
+  }
 }
 
 Page PrefixIndex::evict() {

@@ -66,7 +66,10 @@ class PrefixIndex {
   std::vector<Page> hold(const PageNames& names, const std::function<int32_t(int64_t)>& owner_of,
                          const std::function<Page(int64_t)>& make);
   // Ends those holds. A page with no holder left becomes idle if it is full, or else is dropped.
-  std::vector<Page> release(const PageNames& names);
+  // It goes from the prompt's end, and calls `before(index)` for each page.
+  std::vector<Page> release(const PageNames& names, const std::function<void(int64_t)>& before);
+  // Makes the page the newest idle one, if it is idle.
+  void touch(const Digest& name);
   // Drops the page that has been idle longest. There must be an idle page.
   Page evict();
   // Records a use of those pages that are known. Returns the full ones whose label needs writing:

@@ -12,6 +12,7 @@ class ForwardingDevice : public Device {
   std::string description() const override { return inner_.description(); }
   Device& back_end() override { return inner_.back_end(); }
   void check_supports(const ModelConfig& config) const override { inner_.check_supports(config); }
+  bool takes_head_size(int head_dim) const override { return inner_.takes_head_size(head_dim); }
   std::string prepare_attention(const HeadShape& heads) override {
     return inner_.prepare_attention(heads);
   }

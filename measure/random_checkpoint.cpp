@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kTensorAlignment = 64;  // in elements
 
 bool has_unit_values(const TensorSpec& spec) {
-  return spec.is_norm() || spec.role == Role::embedding;
+  return spec.is_vector() || spec.role == Role::embedding;
 }
 
 // Repeating a stretch of noise is far quicker than drawing each value. Its length is prime, so the

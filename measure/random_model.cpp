@@ -16,6 +16,24 @@ constexpr int kNumExperts = 5;
 constexpr int64_t kExpertInner = 96;
 constexpr Routing kRouting{.num_chosen = 2, .normalize = true};
 
+void add_window(ModelConfig& config) {
+  config.layers[0].mixer = Mixer::window;
+  config.window = 21;
+  config.query_growth = {0.1F, 100};
+  for (LayerSpec& layer : config.layers)
+    layer.norms_outputs = layer.mlp.value().is_gelu = !layer.experts;
+}
+
+void add_delta_layer(ModelConfig& config) {
+  config.layers[0].mixer = Mixer::delta;
+  config.delta = {config.heads.num_kv_heads, 2, config.heads.head_dim > 64 ? 128 : 64, 32, 4};
+  config.rotary.frequencies.resize(std::min<size_t>(config.rotary.frequencies.size(), 32));
+  for (LayerSpec& layer : config.layers) {
+    layer.attention.rotates = layer.attention.is_gated = true;
+    layer.mlp.value().is_weighed = layer.experts.has_value();
+  }
+}
+
 }  // namespace
 
 std::vector<Bf16> random_bf16(int64_t count, double spread, uint64_t seed) {
@@ -47,7 +65,8 @@ HostTensor RandomModel::tensor(int64_t rows, int64_t columns, double spread) {
   return {DType::bf16, rows, columns, std::as_bytes(std::span(values_.back()))};
 }
 
-RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size)
+RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size,
+                         Mixer first_mixer)
     : config_{.hidden_size = kHidden,
               .vocab_size = kVocabulary * group_size,
               .heads = heads,
@@ -68,8 +87,10 @@ RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_expert
                               .residual_scale = 0.8F});
   }
   if (has_experts) config_.layers[0].experts = {kNumExperts, kExpertInner * group_size, kRouting};
+  if (first_mixer == Mixer::window) add_window(config_);
+  if (first_mixer == Mixer::delta) add_delta_layer(config_);
   for (const TensorSpec& spec : list_tensors(config_)) {
-    const bool is_multiplied = !spec.is_norm() && spec.role != Role::embedding;
+    const bool is_multiplied = !spec.is_vector() && spec.role != Role::embedding;
     const double spread = is_multiplied ? 1 / std::sqrt(static_cast<double>(spec.columns)) : 1;
     weights_.tensors.push_back({spec, tensor(spec.rows, spec.columns, spread)});
     if (spec.has_bias) weights_.tensors.back().bias = tensor(1, spec.rows, 0.1);

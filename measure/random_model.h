@@ -20,7 +20,9 @@ class RandomModel {
  public:
   // Only its first layer may have experts, and its second does not rotate. Its MLPs and vocabulary
   // grow with `group_size`, so that each member's share suits the usual kernels.
-  RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size = 1);
+  // With another `first_mixer`, it also has the rest of what Gemma or Qwen's hybrids add.
+  RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size = 1,
+              Mixer first_mixer = Mixer::full);
   RandomModel(const RandomModel&) = delete;
   RandomModel& operator=(const RandomModel&) = delete;
 

@@ -82,8 +82,13 @@ std::vector<float> key_factors(const HeadShape& heads, const HostWeights& weight
   const std::vector<double> inputs =
       squared_elements(weights.at(Role::attention_norm, layer).values);
   const auto squares_of = [&](Role projection, Role norm) {
-    return pair_squares(heads, output_squares(weights.at(projection, layer), inputs),
-                        weights.find(norm, layer));
+    std::vector<double> channels = output_squares(weights.at(projection, layer), inputs);
+    if (std::ssize(channels) > heads.query_size()) {  // each head is followed by its gate
+      for (int64_t i = 0; i < heads.query_size(); ++i)
+        channels[i] = channels[i + i / heads.head_dim * heads.head_dim];
+      channels.resize(heads.query_size());
+    }
+    return pair_squares(heads, channels, weights.find(norm, layer));
   };
   const std::vector<double> keys = squares_of(Role::key, Role::key_norm);
   const std::vector<double> queries = squares_of(Role::query, Role::query_norm);

@@ -28,12 +28,21 @@ std::optional<HostTensor> cut_bias(const std::optional<HostTensor>& bias, const 
   return HostTensor{bias->type, 1, slice.rows.count, bias->bytes.subspan(bytes.first, bytes.count)};
 }
 
+HostTensor plus_one(const HostTensor& vector, std::span<std::byte> bytes) {
+  with_elements(vector.type, vector.bytes.data(), [&](const auto* elements) {
+    for (int64_t i = 0; i < vector.columns; ++i)
+      reinterpret_cast<float*>(bytes.data())[i] = 1 + to_float(elements[i]);
+  });
+  return {DType::f32, 1, vector.columns, bytes};
+}
+
 // The size of a weight's copy, or 0 if it needs none.
 int64_t copied_bytes(const HostWeight& weight, const OwnWeights::Options& options) {
   const auto& [spec, values, bias, scales] = weight;
-  if (spec.role == Role::router) return scales ? spec.size() * size_of(DType::f32) : 0;
+  if (spec.is_router() || spec.is_vector())
+    return scales || spec.adds_one ? spec.size() * size_of(DType::f32) : 0;
   const bool is_int8 = options.type == WeightType::int8;
-  if (spec.is_norm() || (!scales && !is_int8 && options.share.split.is_whole())) return 0;
+  if (!scales && !is_int8 && options.share.split.is_whole()) return 0;
   const Slice slice = options.share.slice(spec);
   if (scales) {
     return matrix_bytes(DType::fp8, slice.rows.count, slice.columns.count,
@@ -45,7 +54,8 @@ int64_t copied_bytes(const HostWeight& weight, const OwnWeights::Options& option
 HostTensor copy_matrix(const HostWeight& weight, const Slice& slice, std::span<std::byte> bytes,
                        const OwnWeights::Options& options) {
   const auto& [spec, values, bias, scales] = weight;
-  if (scales && spec.role == Role::router) return widen_fp8(values, *scales, bytes);
+  if (spec.adds_one) return plus_one(values, bytes);
+  if (scales && spec.is_router()) return widen_fp8(values, *scales, bytes);
   if (scales)
     return copy_fp8(values, *scales, slice.rows, slice.columns, bytes, options.num_threads);
   if (options.type == WeightType::stored)
@@ -76,6 +86,7 @@ OwnWeights::OwnWeights(const HostWeights& stored, const Options& options) : weig
     const Slice slice = options.share.slice(weight.spec);
     weight.values = copy_matrix(weight, slice, {next, static_cast<size_t>(size)}, options);
     weight.scales.reset();
+    weight.spec.adds_one = false;
     weight.bias = cut_bias(weight.bias, slice);
     weight.spec.rows = slice.rows.count;
     weight.spec.columns = slice.columns.count;

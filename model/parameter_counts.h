@@ -21,8 +21,10 @@ struct ParameterCounts {
   int64_t per_step() const { return layers + table; }
 };
 
-// For one row to attend to one token, in all layers.
+// For one row to attend to one token, in all layers of full attention.
 double attention_flops(const ModelConfig& config);
+// What a step reads of one sequence's windowed and DeltaNet layers, at that length.
+int64_t state_bytes(const ModelConfig& config, int64_t length);
 // The least that the prefill of `num_tokens` takes.
 double prefill_flops(const ModelConfig& config, int64_t num_tokens);
 

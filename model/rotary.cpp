@@ -163,15 +163,15 @@ void extend_scaling(const JsonField& config, const JsonField& own, const JsonFie
 
 Rotary read_rotary(const JsonField& config, const RotaryBasis& basis,
                    const std::optional<JsonField>& scaling) {
-  const int head_dim = basis.head_dim;
+  double turned_share = basis.turned_share.value_or(1);
   double theta = basis.default_theta;
   std::optional<JsonField> own;
   // A later place overrides an earlier one.
   const auto read_common = [&](const JsonField& place) {
     theta = place.number_or("rope_theta", theta, 2, 1e30);
-    if (place.number_or("partial_rotary_factor", 1, 0, 1) != 1) {
-      place.at("partial_rotary_factor").reject("is not supported: whole heads must rotate");
-    }
+    turned_share = place.number_or("partial_rotary_factor", turned_share, 0, 1);
+    if (turned_share != 1 && !basis.turned_share)
+      place.at("partial_rotary_factor").reject("is not supported: this family turns whole heads");
   };
   const auto read_place = [&](const JsonField& place) {
     read_common(place);
@@ -188,8 +188,11 @@ Rotary read_rotary(const JsonField& config, const RotaryBasis& basis,
 
   Rotary rotary;
   rotary.max_positions = basis.trained_positions;
-  for (int i = 0; i < head_dim; i += 2) {
-    rotary.frequencies.push_back(std::pow(theta, -static_cast<double>(i) / head_dim));
+  const auto num_turned = static_cast<int>(basis.head_dim * turned_share);
+  if (num_turned == 0 || num_turned % 2 != 0)
+    config.reject("has a 'partial_rotary_factor' that does not turn an even number of channels");
+  for (int i = 0; i < num_turned; i += 2) {
+    rotary.frequencies.push_back(std::pow(theta, -static_cast<double>(i) / num_turned));
   }
   if (own && scaling) {
     extend_scaling(config, *own, *scaling, theta, rotary);

@@ -13,7 +13,7 @@ namespace sfi {
 inline constexpr int64_t kMaxPositions = int64_t{1} << 30;
 
 struct Rotary {
-  std::vector<double> frequencies;  // radians per position, [head_dim / 2]
+  std::vector<double> frequencies;  // radians per position, for each pair of channels that turns
   bool is_scaled = false;
   double magnitude = 1;       // multiplies the cosine and the sine
   int64_t max_positions = 0;  // the context that these settings allow
@@ -24,6 +24,8 @@ struct RotaryBasis {
   int head_dim = 0;
   int64_t trained_positions = 0;
   double default_theta = 0;
+  // The default `partial_rotary_factor`, in a family that may turn only the start of each head.
+  std::optional<double> turned_share;
 };
 
 // Reads either spelling of the settings in `config`: `rope_theta` with `rope_scaling`, or

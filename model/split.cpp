@@ -36,7 +36,8 @@ std::optional<Split> Split::of(const ModelConfig& config, int group_size) {
     if (layer.experts) most = std::min(most, layer.experts->inner_size);
   }
   if (group_size > most) return std::nullopt;
-  return Split{group_size, std::gcd(group_size, config.heads.num_kv_heads)};
+  return Split{group_size, std::gcd(group_size, std::gcd(config.heads.num_kv_heads,
+                                                         config.delta.num_key_heads))};
 }
 
 std::vector<Split> Split::all_of(const ModelConfig& config, int num_ranks) {
@@ -86,6 +87,7 @@ ModelConfig Share::cut(const ModelConfig& whole) const {
   own.vocab_size = vocabulary.count;
   own.heads.num_heads /= split.head_parts;
   own.heads.num_kv_heads /= split.head_parts;
+  own.delta = whole.delta.part(cut_by_heads(whole.delta.num_key_heads, *this));
   for (LayerSpec& layer : own.layers) {
     if (layer.mlp) layer.mlp->inner_size = cut_evenly(layer.mlp->inner_size, *this).count;
     if (layer.experts)
@@ -100,6 +102,9 @@ Slice Share::slice(const TensorSpec& tensor) const {
     case Role::query:
     case Role::key:
     case Role::value:
+    case Role::delta_gate:
+    case Role::delta_beta:
+    case Role::delta_decay:
       return {cut_by_heads(tensor.rows, *this), columns};
     case Role::output:
       return {rows, cut_by_heads(tensor.columns, *this), head_part() == 0};

@@ -15,13 +15,23 @@ enum class Role : uint8_t {
   // The rest belong to a layer.
   attention_norm,
   mlp_norm,
+  attention_output_norm,
+  mlp_output_norm,
+  delta_norm,
+  delta_taps,
+  delta_log_rates,
+  delta_decay_bias,
   query_norm,
   key_norm,
-  query,
+  query,  // in a grouped DeltaNet layer, with the keys, values and gates
   key,
   value,
+  delta_gate,
+  delta_beta,  // in a grouped one, with the decays
+  delta_decay,
   output,
   router,
+  mlp_router,  // see MlpSpec::is_weighed
   expert_gate,
   expert_up,
   expert_down,

@@ -11,44 +11,58 @@
 namespace sfi {
 namespace {
 
-std::string full_name(const TensorName& name, const TensorSpec& spec) {
-  if (spec.layer == kNoLayer) return std::string(name.pattern);
-  return fmt::format("model.layers.{}.{}", spec.layer,
-                     fmt::format(fmt::runtime(name.pattern), spec.expert.value_or(0)));
+// A multimodal checkpoint keeps its text model under one of two prefixes.
+std::string full_name(const TensorFiles& files, const TensorName& name, const TensorSpec& spec) {
+  constexpr std::string_view kBody = "model.";
+  std::string plain(name.pattern);
+  if (spec.layer != kNoLayer) {
+    plain = fmt::format("model.layers.{}.{}", spec.layer,
+                        fmt::format(fmt::runtime(name.pattern), spec.expert.value_or(0)));
+  }
+  if (std::string nested = "language_model." + plain; files.contains(nested)) return nested;
+  std::string nested = "model.language_model." + plain.substr(kBody.size());
+  return plain.starts_with(kBody) && files.contains(nested) ? nested : plain;
 }
 
 // If the checkpoint has none of its names, the first is the one that is reported missing.
 const TensorName& choose_name(const ModelConfig& config, const TensorFiles& files,
                               const TensorSpec& spec) {
-  const std::vector<TensorName>& names = config.tensor_names.at(spec.role);
+  const bool is_of_delta = spec.layer != kNoLayer &&
+                           config.layers[spec.layer].mixer == Mixer::delta &&
+                           config.delta_names.contains(spec.role);
+  const std::vector<TensorName>& names =
+      (is_of_delta ? config.delta_names : config.tensor_names).at(spec.role);
   const auto held = std::ranges::find_if(
-      names, [&](const TensorName& name) { return files.contains(full_name(name, spec)); });
+      names, [&](const TensorName& name) { return files.contains(full_name(files, name, spec)); });
   return held == names.end() ? names.front() : *held;
 }
 
 HostWeight find_weight(const ModelConfig& config, TensorFiles& files, const TensorSpec& spec) {
   const TensorName& name = choose_name(config, files, spec);
-  const std::string stored = full_name(name, spec);
-  std::vector<int64_t> shape{name.num_parts * spec.rows, spec.columns};
-  if (spec.is_norm()) shape = {spec.columns};
-  int64_t part = name.part;
-  if (spec.expert && name.pattern.find("{}") == std::string_view::npos) {
-    shape.insert(shape.begin(), config.layers[spec.layer].experts->num_experts);
-    part += int64_t{*spec.expert} * name.num_parts;
-  }
-  HostWeight weight{spec, files.get(stored, shape).slice(part * spec.rows, spec.rows)};
+  const std::string stored = full_name(files, name, spec);
+  const int64_t stored_rows = std::max(spec.fused_rows, name.num_parts * spec.rows);
+  const int64_t first_row = spec.first_fused_row + name.part * spec.rows;
+  std::vector<int64_t> shape{stored_rows, spec.columns};
+  if (spec.is_vector()) shape = {spec.columns};
+  if (spec.role == Role::delta_taps)
+    shape = {spec.columns / config.delta.num_taps, 1, config.delta.num_taps};
+  const bool is_stacked = spec.expert && name.pattern.find("{}") == std::string_view::npos;
+  const int64_t index = is_stacked ? spec.expert.value() : 0;
+  if (is_stacked) shape.insert(shape.begin(), config.experts()->num_experts);
+  const HostTensor all = files.get(stored, shape);
+  HostWeight weight{spec, spec.is_vector() ? HostTensor{all.type, 1, spec.columns, all.bytes}
+                                           : all.slice(index * stored_rows + first_row, spec.rows)};
   if (spec.has_bias)
     weight.bias = files.get(stored.substr(0, stored.rfind('.')) + ".bias", {spec.rows});
   const bool is_fp8 = weight.values.type == DType::fp8;
-  if ((is_fp8 && spec.is_norm()) || (weight.bias && weight.bias->type == DType::fp8)) {
+  if ((is_fp8 && spec.is_vector()) || (weight.bias && weight.bias->type == DType::fp8)) {
     refuse("{}: {} has a norm or a bias in F8_E4M3, and only matrices may have that type",
            files.folder().string(), stored);
   }
   if (!is_fp8) return weight;
   weight.scales = find_scales(files, config.fp8.value_or(Fp8Blocks()), stored,
-                              shape.size() == 3 ? shape.front() : 1, part / name.num_parts,
-                              name.num_parts * spec.rows, spec.columns);
-  weight.scales->first_row = name.part * spec.rows;
+                              is_stacked ? shape.front() : 1, index, stored_rows, spec.columns);
+  weight.scales->first_row = first_row;
   return weight;
 }
 
@@ -58,14 +72,14 @@ void require_one_type(const ModelConfig& config, const TensorFiles& files, const
   refuse(
       "{}: the tensors {} and {} differ in type, and a layer's experts must all have one: save the "
       "checkpoint again in one type",
-      files.folder().string(), full_name(choose_name(config, files, first.spec), first.spec),
-      full_name(choose_name(config, files, other.spec), other.spec));
+      files.folder().string(), full_name(files, choose_name(config, files, first.spec), first.spec),
+      full_name(files, choose_name(config, files, other.spec), other.spec));
 }
 
 // A tied pair may be stored under either name, or under both.
 void check_tie(ModelConfig& config, TensorFiles& files) {
   const TensorName head = config.tensor_names.at(Role::unembedding).front();
-  if (!files.contains(std::string(head.pattern))) return;
+  if (!files.contains(full_name(files, head, {}))) return;
   config.tensor_names.at(Role::embedding).push_back(head);
   const auto table = [&](Role role) {
     return find_weight(config, files, {role, kNoLayer, config.vocab_size, config.hidden_size})
@@ -101,7 +115,8 @@ int64_t HostWeights::bytes_per_step() const {
   const bool is_tied = find(Role::unembedding) == nullptr;
   int64_t sum = 0;
   for (const auto& [spec, values, bias, scales] : tensors) {
-    if (spec.is_norm() || spec.is_unchosen || (spec.role == Role::embedding && !is_tied)) continue;
+    if (spec.is_vector() || spec.is_unchosen || (spec.role == Role::embedding && !is_tied))
+      continue;
     sum += std::ssize(values.bytes);
   }
   return sum;
@@ -110,7 +125,7 @@ int64_t HostWeights::bytes_per_step() const {
 int64_t HostWeights::total_bytes() const {
   int64_t sum = 0;
   for (const auto& [spec, values, bias, scales] : tensors)
-    sum += spec.is_norm() ? 0 : std::ssize(values.bytes);
+    sum += spec.is_vector() ? 0 : std::ssize(values.bytes);
   return sum;
 }
 
@@ -122,6 +137,8 @@ HostWeights find_weights(ModelConfig& config, TensorFiles& files) {
     if (spec.expert)
       require_one_type(config, files, weights.at(Role::expert_gate, spec.layer), added);
   }
+  if (config.rounds_embedding_scale && weights.at(Role::embedding).values.type == DType::bf16)
+    config.embedding_scale = to_float(to_bf16(config.embedding_scale));
   return weights;
 }
 

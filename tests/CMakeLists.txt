@@ -36,7 +36,7 @@ add_executable(sfi_unit_tests
   unit/page_file_test.cpp unit/page_store_test.cpp unit/stored_pages_test.cpp unit/tiers_test.cpp
   unit/parallel_test.cpp unit/ranks_test.cpp unit/recall_test.cpp unit/resources_test.cpp unit/scheduler_test.cpp unit/text_stream_test.cpp
   unit/tokenizer_test.cpp unit/trace_test.cpp unit/traffic_test.cpp unit/trigger_test.cpp
-  unit/split_test.cpp unit/groups_test.cpp)
+  unit/split_test.cpp unit/groups_test.cpp unit/states_test.cpp device/state_test.cpp)
 target_link_libraries(sfi_unit_tests PRIVATE sfi_cli sfi_communicator_suite GTest::gmock_main)
 
 add_executable(sfi_mpi_tests comm/mpi_world.cpp)

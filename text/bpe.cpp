@@ -1,10 +1,14 @@
 #include "text/bpe.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <charconv>
 #include <functional>
 #include <nlohmann/json.hpp>
 
 #include "common/utf8.h"
+#include "text/space_marks.h"
 
 namespace sfi {
 namespace {
@@ -36,22 +40,41 @@ std::optional<std::pair<std::string, std::string>> merge_parts(const Json& merge
 
 void check_supported(const JsonField& model) {
   if (model.string_or("type", "BPE") != "BPE") {
-    model.at("type").reject_as_not("BPE: only byte-level BPE is supported");
+    model.at("type").reject_as_not("BPE, the only supported model");
   }
-  for (const char* key : {"byte_fallback", "fuse_unk"}) {
-    if (model.boolean_or(key, false)) {
-      model.at(key).reject("marks a SentencePiece tokenizer: only byte-level BPE is supported");
-    }
-  }
+  // Byte fallback leaves no character unknown.
+  const char* unsupported = model.boolean_or("byte_fallback", false) ? "ignore_merges" : "fuse_unk";
+  if (model.boolean_or(unsupported, false))
+    model.at(unsupported).reject("is not supported with this value of 'byte_fallback'");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model.string_or(key, "").empty()) model.at(key).reject("is not supported");
   }
   if (model.number_or("dropout", 0, 0, 1) != 0) model.at("dropout").reject("is not supported");
 }
 
+char32_t marked(char32_t code) { return code == ' ' ? kSpaceMarkCode : code; }
+
+uint64_t junction_of(char32_t left, char32_t right) {
+  return uint64_t{marked(left)} << 32 | marked(right);
+}
+
+// The byte of a token that is spelled like "<0x0A>".
+std::optional<unsigned char> fallback_byte(std::string_view spelling) {
+  unsigned char byte = 0;
+  if (spelling.size() != 6 || !spelling.starts_with("<0x") || spelling.back() != '>' ||
+      std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr != &spelling[5])
+    return std::nullopt;
+  return byte;
+}
+
 }  // namespace
 
-std::optional<std::string> spelled_bytes(std::string_view text) {
+// A byte-level tokenizer spells each byte as a visible character.
+std::optional<std::string> Bpe::bytes_of(std::string_view text) const {
+  if (has_fallback_) {
+    const std::optional<unsigned char> byte = fallback_byte(text);
+    return byte ? std::string(1, static_cast<char>(*byte)) : without_space_marks(text);
+  }
   std::string bytes;
   while (!text.empty()) {
     const Utf8Char c = first_char(text);
@@ -68,10 +91,17 @@ class Bpe::Word {
  public:
   void encode(const Bpe& bpe, std::string_view word, std::vector<Token>& tokens) {
     symbols_.clear();
-    for (const unsigned char byte : word) {
-      const auto index = static_cast<int32_t>(symbols_.size());
-      if (const auto token = bpe.byte_tokens_[byte])
-        symbols_.push_back({*token, index - 1, index + 1});
+    while (!word.empty()) {
+      const Utf8Char c = bpe.has_fallback_ ? first_char(word) : Utf8Char{.size = 1};
+      const auto whole = bpe.character_tokens_.find(marked(c.code));
+      if (whole != bpe.character_tokens_.end()) {
+        add(whole->second);
+      } else {
+        for (const unsigned char byte : word.substr(0, c.size)) {
+          if (const auto token = bpe.byte_tokens_[byte]) add(*token);
+        }
+      }
+      word.remove_prefix(c.size);
     }
     const auto end = static_cast<int32_t>(symbols_.size());
     for (int32_t i = 0; i < end; ++i) offer(bpe, i);
@@ -100,6 +130,11 @@ class Bpe::Word {
     int32_t next;  // the end, for the last symbol and for one that was merged away
   };
 
+  void add(Token token) {
+    const auto index = static_cast<int32_t>(symbols_.size());
+    symbols_.push_back({token, index - 1, index + 1});
+  }
+
   const Merge* merge_at(const Bpe& bpe, int32_t index) const {
     const Symbol& left = symbols_[index];
     if (left.next == std::ssize(symbols_)) return nullptr;
@@ -118,7 +153,7 @@ class Bpe::Word {
   std::vector<uint64_t> heap_;  // rank, then index: the lowest goes first
 };
 
-Bpe::Bpe(const JsonField& model) {
+Bpe::Bpe(const JsonField& model) : has_fallback_(model.boolean_or("byte_fallback", false)) {
   check_supported(model);
   const bool ignore_merges = model.boolean_or("ignore_merges", false);
   const JsonField vocabulary = model.at("vocab");
@@ -126,16 +161,52 @@ Bpe::Bpe(const JsonField& model) {
   for (const std::string& spelling : vocabulary.keys()) {
     const auto id = static_cast<Token>(vocabulary.at(spelling).integer(0, kMaxVocabularySize - 1));
     ids.emplace(spelling, id);
-    const std::optional<std::string> bytes = spelled_bytes(spelling);
+    const std::optional<std::string> bytes = bytes_of(spelling);
     if (id >= std::ssize(token_bytes_)) token_bytes_.resize(id + 1);
     token_bytes_[id] = bytes.value_or(spelling);
+    if (has_fallback_) {
+      add_character_token(spelling, id);
+      continue;
+    }
     if (bytes && bytes->size() == 1) byte_tokens_[static_cast<unsigned char>(bytes->front())] = id;
     if (bytes && ignore_merges) whole_words_.emplace(*bytes, id);
+  }
+  for (char32_t byte = 0; has_fallback_ && byte < byte_tokens_.size(); ++byte) {
+    if (byte_tokens_[byte] || (byte < 0x80 && character_tokens_.contains(marked(byte)))) continue;
+    model.at("byte_fallback")
+        .reject(fmt::format("is set, and the vocabulary lacks SentencePiece's <0x{:02X}>",
+                            uint32_t{byte}));
   }
   if (const auto unknown = ids.find(model.string_or("unk_token", "")); unknown != ids.end()) {
     for (std::optional<Token>& token : byte_tokens_) token = token.value_or(unknown->second);
   }
   read_merges(model.at("merges"), ids);
+}
+
+void Bpe::add_character_token(const std::string& spelling, Token id) {
+  if (const std::optional<unsigned char> byte = fallback_byte(spelling)) {
+    byte_tokens_[*byte] = id;
+  } else if (count_chars(spelling) == 1) {
+    character_tokens_[first_char(spelling).code] = id;
+  }
+}
+
+void Bpe::add_junction(const JsonField& merges, const std::string& left, const std::string& right) {
+  if (left.empty() || right.empty() || fallback_byte(left) || fallback_byte(right))
+    merges.reject("joins a fallback byte or an empty token, which is not supported");
+  junctions_.insert(junction_of(last_char(left).code, first_char(right).code));
+}
+
+size_t Bpe::word_size(std::string_view text) const {
+  Utf8Char last = first_char(text);
+  size_t size = last.size;
+  while (size < text.size()) {
+    const Utf8Char next = first_char(text.substr(size));
+    if (!junctions_.contains(junction_of(last.code, next.code))) break;
+    size += next.size;
+    last = next;
+  }
+  return size;
 }
 
 void Bpe::read_merges(const JsonField& merges,
@@ -150,6 +221,7 @@ void Bpe::read_merges(const JsonField& merges,
       if (found == ids.end()) merges.reject("needs '" + excerpt(spelling) + "', which is no token");
       return found->second;
     };
+    if (has_fallback_) add_junction(merges, parts->first, parts->second);
     merges_.insert_or_assign(pair_key(id_of(parts->first), id_of(parts->second)),
                              Merge{rank++, id_of(parts->first + parts->second)});
   }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <boost/unordered/unordered_flat_map.hpp>
+#include <boost/unordered/unordered_flat_set.hpp>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,15 +14,19 @@
 
 namespace sfi {
 
-// tokenizer.json spells each byte as a visible character. This undoes that, or is empty if `text`
-// holds a character that stands for no byte.
-std::optional<std::string> spelled_bytes(std::string_view text);
-
-// Byte-level byte-pair encoding. Safe to share between threads.
+// Byte-pair encoding. It starts from bytes, or with `byte_fallback` from characters, of which those
+// without a token become their bytes. Safe to share between threads.
 class Bpe {
  public:
   // `model` is the `model` of a tokenizer.json.
   explicit Bpe(const JsonField& model);
+
+  bool has_fallback() const { return has_fallback_; }
+  // The bytes that a token's spelling in tokenizer.json stands for. Empty if it has a character
+  // that stands for none.
+  std::optional<std::string> bytes_of(std::string_view spelling) const;
+  // With byte fallback: the size of the shortest start of `text` that no merge can reach past.
+  size_t word_size(std::string_view text) const;
 
   // Appends the tokens of one word, in time n log n.
   void encode(std::string_view word, std::vector<Token>& tokens) const;
@@ -36,8 +41,16 @@ class Bpe {
   };
   class Word;
 
+  void add_character_token(const std::string& spelling, Token id);
+  void add_junction(const JsonField& merges, const std::string& left, const std::string& right);
   void read_merges(const JsonField& merges,
                    const boost::unordered_flat_map<std::string, Token>& ids);
+
+  bool has_fallback_;
+  // With that, these two take a space and its mark for the same. A junction is the last character
+  // of a merge's left token, and the first of its right one.
+  boost::unordered_flat_map<char32_t, Token> character_tokens_;
+  boost::unordered_flat_set<uint64_t> junctions_;
 
   std::vector<std::string> token_bytes_;
   // A byte without a token becomes the unknown token, or is dropped if there is none.

@@ -9,7 +9,7 @@ namespace {
 
 // By the enums' values.
 constexpr std::array kReasoningNames{"none", "may_open", "open"};
-constexpr std::array kToolFormatNames{"none", "tagged", "bare", "listed", "xml"};
+constexpr std::array kToolFormatNames{"none", "tagged", "bare", "listed", "xml", "named"};
 constexpr std::array kValueKindNames{"text", "text_or_null", "json"};
 constexpr std::array kRuleKindNames{"schema", "regex", "choices", "ebnf", "lark"};
 
@@ -73,10 +73,14 @@ OutputFormat OutputFormat::from_json(const JsonField& fields) {
 }
 
 std::string_view output_bytes(const Tokenizer& tokenizer, Token token) {
-  constexpr std::array kTags{kThinkOpening, kThinkClosing, kCallOpening, kCallClosing};
+  constexpr std::array kTags{kThinkOpening, kThinkClosing, kCallOpening, kCallClosing,
+                             kArgumentsOpening};
   const std::string_view bytes = tokenizer.bytes(token);
   if (bytes == kCallListOpening) return kCallOpening;
-  return tokenizer.is_special(token) && std::ranges::count(kTags, bytes) == 0 ? "" : bytes;
+  if (!tokenizer.is_special(token) || std::ranges::count(kTags, bytes) > 0) return bytes;
+  if (bytes == kMistralCallOpening) return kCallOpening;
+  if (bytes == kMistralThinkOpening) return kThinkOpening;
+  return bytes == kMistralThinkClosing ? kThinkClosing : "";
 }
 
 }  // namespace sfi

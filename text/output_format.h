@@ -14,6 +14,11 @@ inline constexpr std::string_view kThinkOpening = "<think>", kThinkClosing = "</
 inline constexpr std::string_view kCallOpening = "<tool_call>", kCallClosing = "</tool_call>";
 // Granite 3's control token before a list of calls. It reads as kCallOpening.
 inline constexpr std::string_view kCallListOpening = "<|tool_call|>";
+// Mistral's control tokens. The first three read as the tags above.
+inline constexpr std::string_view kMistralCallOpening = "[TOOL_CALLS]";
+inline constexpr std::string_view kMistralThinkOpening = "[THINK]",
+                                  kMistralThinkClosing = "[/THINK]";
+inline constexpr std::string_view kArgumentsOpening = "[ARGS]";
 inline constexpr std::string_view kFunctionOpening = "<function=", kFunctionClosing = "</function>";
 inline constexpr std::string_view kValueOpening = "<parameter=", kValueClosing = "</parameter>";
 
@@ -24,8 +29,9 @@ enum class ToolFormat : uint8_t {
   none,
   tagged,  // Qwen's, Granite 4's and SmolLM3's: JSON between <tool_call> tags
   bare,    // Llama 3's: the whole message is JSON
-  listed,  // Granite 3's: a JSON list after one tag
+  listed,  // Granite 3's and Mistral Nemo's: a JSON list after one tag
   xml,     // Qwen3-Coder's and Qwen3.5's: a tag for the function, and one for each value
+  named,   // Ministral 3's: a tag, the name, kArgumentsOpening, and then JSON
 };
 
 // How the text of a value in an XML call is read. With `json`, text that is not JSON is a string.

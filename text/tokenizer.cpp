@@ -11,6 +11,7 @@
 #include "text/bpe.h"
 #include "text/nfc.h"
 #include "text/pre_tokenizer.h"
+#include "text/space_marks.h"
 
 namespace sfi {
 namespace {
@@ -60,20 +61,19 @@ struct Tokenizer::Parts {
   using AddedById = std::map<Token, TokenSettings>;
 
   Parts(const JsonField& settings, const TokenizerConfig& config, int64_t max_size)
-      : bpe(settings.at("model")), pre_tokenizer(settings.at("pre_tokenizer")) {
-    if (const auto normalizer = settings.find("normalizer")) nfc = wants_nfc(*normalizer);
-    if (config.add_prefix_space && *config.add_prefix_space != pre_tokenizer.adds_prefix_space()) {
-      settings.at("pre_tokenizer")
-          .reject(
-              "and tokenizer_config.json differ in 'add_prefix_space': give it one value in both "
-              "files");
+      : bpe(settings.at("model")) {
+    if (bpe.has_fallback()) {
+      space_prefix = read_space_marks(settings);
+    } else {
+      read_byte_level(settings, config);
     }
     AddedById added;
     size = static_cast<Token>(bpe.token_bytes().size());
     if (const auto tokens = settings.find("added_tokens")) {
       for (const JsonField& token : tokens->elements()) {
-        note_token(static_cast<Token>(token.at("id").integer(0, kMaxVocabularySize - 1)),
-                   TokenSettings::read(token), added);
+        // Gemma's text models have no row for the token of an image.
+        const auto id = static_cast<Token>(token.at("id").integer(0, kMaxVocabularySize - 1));
+        if (id < max_size || !bpe.has_fallback()) note_token(id, TokenSettings::read(token), added);
       }
     }
     size_in_file = size;
@@ -81,6 +81,45 @@ struct Tokenizer::Parts {
     note_config_tokens(config, max_size, added);
     for (const auto& [id, token] : added) add_token(id, token);
     if (const auto processor = settings.find("post_processor")) read_post_processor(*processor);
+  }
+
+  void read_byte_level(const JsonField& settings, const TokenizerConfig& config) {
+    const bool adds_space = pre_tokenizer.emplace(settings.at("pre_tokenizer")).adds_prefix_space();
+    if (const auto normalizer = settings.find("normalizer")) nfc = wants_nfc(*normalizer);
+    if (config.add_prefix_space.value_or(adds_space) == adds_space) return;
+    settings.at("pre_tokenizer")
+        .reject(
+            "and tokenizer_config.json differ in 'add_prefix_space': give it one value in both "
+            "files");
+  }
+
+  // What the normalizer makes of a stretch, but for marking its spaces. Empty if it is the same.
+  std::optional<QuotedText> normalise(std::string_view text, std::vector<ByteRange> quoted) const {
+    if (nfc) return to_nfc(text, quoted);
+    if (space_prefix != SpacePrefix::each_stretch || text.empty()) return std::nullopt;
+    for (ByteRange& range : quoted) range = {range.begin + 1, range.end + 1};
+    return QuotedText{" " + std::string(text), std::move(quoted)};
+  }
+
+  // Calls `on_word` for each word of a piece between added tokens, until it returns false.
+  void split(std::string_view piece, bool starts_text,
+             const std::function<bool(std::string_view)>& on_word) const {
+    if (pre_tokenizer) {
+      pre_tokenizer->split(piece, on_word);
+      return;
+    }
+    std::string prefixed;
+    if ((space_prefix == SpacePrefix::each_piece ||
+         (space_prefix == SpacePrefix::first_piece && starts_text)) &&
+        !piece.empty() && !piece.starts_with(' ') && !piece.starts_with(kSpaceMark)) {
+      prefixed.append(" ").append(piece);
+      piece = prefixed;
+    }
+    while (!piece.empty()) {
+      const std::string_view word = piece.substr(0, bpe.word_size(piece));
+      if (!on_word(word)) return;
+      piece.remove_prefix(word.size());
+    }
   }
 
   void note_token(Token id, const TokenSettings& token, AddedById& added) {
@@ -100,7 +139,7 @@ struct Tokenizer::Parts {
         added[known->second] = token;
         return;
       }
-      const std::optional<std::string> bytes = spelled_bytes(token.content);
+      const std::optional<std::string> bytes = bpe.bytes_of(token.content);
       const auto plain = bytes ? plain_ids.find(*bytes) : plain_ids.end();
       const bool is_plain = plain != plain_ids.end();
       if (is_plain || size < max_size) note_token(is_plain ? plain->second : size, token, added);
@@ -115,11 +154,12 @@ struct Tokenizer::Parts {
   void add_token(Token id, const TokenSettings& settings) {
     added_bytes.resize(id + 1);
     special.resize(id + 1);
-    added_bytes[id] = spelled_bytes(settings.content).value_or(settings.content);
+    added_bytes[id] = bpe.bytes_of(settings.content).value_or(settings.content);
     special[id] = settings.special;
+    const auto normal = settings.normalized ? normalise(settings.content, {}) : std::nullopt;
     (settings.normalized ? added_after_nfc : added_before_nfc)
         .add({.id = id,
-              .content = settings.normalized && nfc ? to_nfc(settings.content) : settings.content,
+              .content = normal ? normal->text : settings.content,
               .control = settings.special || is_spelled_as_control(settings.content),
               .strips_left = settings.strips_left,
               .strips_right = settings.strips_right});
@@ -151,7 +191,8 @@ struct Tokenizer::Parts {
   }
 
   Bpe bpe;
-  PreTokenizer pre_tokenizer;
+  std::optional<PreTokenizer> pre_tokenizer;  // unless it has byte fallback
+  SpacePrefix space_prefix = SpacePrefix::none;
   bool nfc = false;
   AddedTokens added_before_nfc, added_after_nfc;
   std::map<std::string, Token, std::less<>> added_ids;
@@ -180,8 +221,8 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
   const Parts& parts = *parts_;
   std::vector<Token> tokens;
   if (options.add_special_tokens) tokens = parts.prefix;
-  const auto encode_words = [&](std::string_view plain) {
-    parts.pre_tokenizer.split(plain, [&](std::string_view word) {
+  const auto encode_words = [&](std::string_view plain, bool starts_text) {
+    parts.split(plain, starts_text, [&](std::string_view word) {
       if (std::ssize(word) > kMaxWordBytes) {
         refuse(
             "the text holds a word or a run of spaces longer than the limit of {}: break it up, or "
@@ -199,13 +240,14 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
            [&](ByteRange stretch) {
              std::string_view plain = text.substr(stretch.begin, stretch.end - stretch.begin);
              QuotedText normal{.quoted = ranges_within(quoted, stretch)};
-             if (parts.nfc) {
-               normal = to_nfc(plain, normal.quoted);
+             if (std::optional<QuotedText> changed = parts.normalise(plain, normal.quoted)) {
+               normal = std::move(*changed);
                plain = normal.text;
              }
              split_on(parts.added_after_nfc, plain, normal.quoted, options.stop_after, tokens,
                       [&](ByteRange words) {
-                        encode_words(plain.substr(words.begin, words.end - words.begin));
+                        encode_words(plain.substr(words.begin, words.end - words.begin),
+                                     stretch.begin + words.begin == 0);
                       });
            });
   if (options.add_special_tokens)

@@ -28,11 +28,11 @@ struct EncodeOptions {
   std::span<const ByteRange> quoted;
 };
 
-// A byte-level BPE tokenizer, giving the ids of the `tokenizers` library. Safe to share between
-// threads.
+// A BPE tokenizer, byte-level or SentencePiece's with byte fallback, giving the ids of the
+// `tokenizers` library. Safe to share between threads.
 class Tokenizer {
  public:
-  // Refuses, by name, any part of a tokenizer.json that it does not implement. Tokens of `config`
+  // Refuses, by name, any part of a tokenizer.json that it does not implement. Added tokens
   // are left out if their ids would reach `max_size`, since the model has no rows for those.
   explicit Tokenizer(const JsonField& settings, const TokenizerConfig& config = {},
                      int64_t max_size = kMaxVocabularySize);

@@ -42,6 +42,50 @@ AttentionArgs FastStep::prepare_attention(std::span<const Sequence* const> rows)
   return attention;
 }
 
+// Drafts leave a DeltaNet state as it was, and go on from a copy of it.
+void FastStep::prepare_states(std::span<const Sequence* const> rows) {
+  const ModelConfig& config = forward_.config();
+  if (!config.has_state()) return;
+  std::vector<WindowAttention::Run> windows;
+  std::vector<DeltaRuns::Run> runs(rows.size());
+  for (int32_t row = 0, first = 0; row < std::ssize(rows); ++row) {
+    const Sequence& sequence = *rows[row];
+    const Decoder& decoder = sequence.decoder.value();
+    windows.push_back({&sequence, decoder.next_position(), 1});
+    if (row > first && rows[first] == &sequence) {
+      ++runs[first].rows.num_repeats;
+      continue;
+    }
+    const std::span<const int64_t> state = sequence.delta_page_offsets;
+    const std::span<const int64_t> copy = sequence.draft_page_offsets;
+    runs[first = row] = {
+        {row, 1}, decoder.has_drafted() ? copy : state, copy.empty() ? state : copy};
+  }
+  config.window > 0 ? windows_.prepare(windows) : delta_.prepare(runs);
+  delta_outputs_.resize(std::ssize(rows) * config.delta.output_size());
+}
+
+DeviceSpan<float> FastStep::mix(int layer, AttentionArgs attention) {
+  const LayerSpec& spec = forward_.config().layers[layer];
+  const Rows projected = forward_.project(layer);
+  if (projected.count == 0) return {};
+  if (spec.mixer == Mixer::delta) {
+    delta_.mix(layer, projected, delta_outputs_.span());
+    return delta_outputs_.span();
+  }
+  if (spec.mixer == Mixer::window) {
+    windows_.attend(layer, projected, attention.partials);
+    return attention.partials;
+  }
+  const int place = forward_.config().place_of(layer);
+  forward_.rotate(layer, 0, queries_.span(), pool_.layer(place), kv_offsets_.span());
+  attention.kv = pool_.layer(place).data;
+  attention.scale = spec.attention.scale;
+  device_.attend(attention);
+  recall_.add(place, attention);
+  return attention.partials;
+}
+
 std::vector<FastStep::Result> FastStep::run(std::span<Sequence* const> sequences) {
   Forward::Input input;
   std::vector<const Sequence*> own_rows;
@@ -56,22 +100,14 @@ std::vector<FastStep::Result> FastStep::run(std::span<Sequence* const> sequences
     sequences = sequences.subspan(of_rank.size());
   }
   forward_.prepare(input);
-  AttentionArgs attention = prepare_attention(own_rows);
+  const AttentionArgs attention = prepare_attention(own_rows);
+  prepare_states(own_rows);
 
   const int64_t key = recall_.prepare(own_rows) << 27 | forward_.key() << 24 | std::ssize(own_rows);
   group_.run_recorded(device_, key, [&] {
     forward_.embed();
-    for (int layer = 0; layer < forward_.config().num_layers(); ++layer) {
-      if (!own_rows.empty()) {
-        forward_.project(layer);
-        forward_.rotate(layer, 0, queries_.span(), pool_.layer(layer), kv_offsets_.span());
-        attention.kv = pool_.layer(layer).data;
-        attention.scale = forward_.config().layers[layer].attention.scale;
-        device_.attend(attention);
-        recall_.add(layer, attention);
-      }
-      forward_.finish_layer(layer, attention.partials);
-    }
+    for (int layer = 0; layer < forward_.config().num_layers(); ++layer)
+      forward_.finish_layer(layer, mix(layer, attention));
     forward_.sample();
   });
   const std::vector<Sampled> sampled = forward_.read_samples();

@@ -8,6 +8,8 @@
 #include "worker/forward.h"
 #include "worker/recall.h"
 #include "worker/sequence.h"
+#include "worker/state/delta_runs.h"
+#include "worker/state/window_attention.h"
 
 namespace sfi {
 
@@ -31,12 +33,18 @@ class FastStep {
   std::vector<const Sequence*> add_rows(std::span<Sequence* const> sequences,
                                         Forward::Input& input) const;
   AttentionArgs prepare_attention(std::span<const Sequence* const> rows);
+  void prepare_states(std::span<const Sequence* const> rows);
+  // Returns what the layer's mixer makes of the own rows.
+  DeviceSpan<float> mix(int layer, AttentionArgs attention);
 
   Device& device_;
   Group& group_;
   Forward& forward_;
   const PagePool& pool_;
   Recall recall_{device_, pool_, forward_.config().heads};
+  WindowAttention windows_{device_, forward_, pool_};
+  DeltaRuns delta_{device_, forward_, pool_};
+  DeviceArray<float> delta_outputs_{device_};
   DeviceAttentionTables tables_{device_};
   DeviceArray<int64_t> kv_offsets_{device_};
   DeviceArray<float> queries_{device_};

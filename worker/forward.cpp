@@ -1,5 +1,7 @@
 #include "worker/forward.h"
 
+#include <array>
+
 #include "model/key_factors.h"
 
 namespace sfi {
@@ -12,65 +14,27 @@ Forward::Forward(Device& device, Group& group, const ModelConfig& config,
       sampler_(device, group, config, num_tokens),
       scorer_(device, group, config, num_tokens),
       embedding_(device.load(weights.at(Role::embedding).values)),
-      final_norm_(load_norm(weights.at(Role::final_norm))),
+      final_norm_{device.load(weights.at(Role::final_norm).values), config.norm_epsilon},
       unembedding_{config.tied_embeddings ? embedding_
                                           : device.load(weights.at(Role::unembedding).values)} {
   for (int layer = 0; layer < config.num_layers(); ++layer) {
-    layers_.push_back(load_layer(weights, layer));
-    if (const auto& mlp = config.layers[layer].mlp)
-      inner_size_ = std::max(inner_size_, mlp->inner_size);
+    const LayerSpec& spec = config.layers[layer];
+    layers_.push_back(LayerWeights::load(device, config, weights, layer));
+    projected_size_ = std::max(projected_size_, config.projected_size(layer));
+    if (spec.mlp)
+      inner_size_ = std::max(inner_size_, (spec.mlp->is_gelu ? 2 : 1) * spec.mlp->inner_size);
+    if (spec.norms_outputs) branch_size_ = config.hidden_size;
   }
   frequencies_.assign(config.rotary.frequencies);
   if (config.heads.kv_type == KvType::int8) {
     std::vector<float> factors;
-    for (int layer = 0; layer < config.num_layers(); ++layer)
-      std::ranges::copy(key_factors(config.heads, weights, layer), std::back_inserter(factors));
+    for (int layer = 0; layer < config.num_layers(); ++layer) {
+      if (config.layers[layer].mixer != Mixer::delta)
+        std::ranges::copy(key_factors(config.heads, weights, layer), std::back_inserter(factors));
+      factors.resize((layer + 1) * config.heads.key_size() / 2);
+    }
     key_factors_.assign(factors);
   }
-}
-
-Norm Forward::load_norm(const HostWeight& scale) {
-  return {device_.load(scale.values), config_.norm_epsilon};
-}
-
-Experts Forward::load_experts(const HostWeights& weights, int layer) {
-  const auto stack = [&](Role role) {
-    std::vector<HostTensor> matrices;
-    for (const HostWeight& weight : weights.of_layer(layer)) {
-      if (weight.spec.role == role) matrices.push_back(weight.values);
-    }
-    return device_.load_stack(matrices);
-  };
-  return {device_.load(weights.at(Role::router, layer).values), stack(Role::expert_gate),
-          stack(Role::expert_up), stack(Role::expert_down)};
-}
-
-Forward::Layer Forward::load_layer(const HostWeights& weights, int layer) {
-  const auto norm = [&](Role role) { return load_norm(weights.at(role, layer)); };
-  // Matrices that multiply the same rows are loaded as a stack, so that one product can take all.
-  const auto projections = [&](auto... roles) {
-    const std::array tensors{weights.at(roles, layer).values...};
-    const std::array biases{weights.at(roles, layer).bias...};
-    const std::vector<Weight> matrices = device_.load_stack(tensors);
-    std::array<Projection, sizeof...(roles)> loaded;
-    for (size_t i = 0; i < loaded.size(); ++i) {
-      loaded[i].matrix = matrices[i];
-      if (const auto& bias = biases[i]) loaded[i].bias = device_.load(*bias);
-    }
-    return loaded;
-  };
-  const LayerSpec& spec = config_.layers[layer];
-  Layer loaded{.attention_norm = norm(Role::attention_norm),
-               .query_key_value = projections(Role::query, Role::key, Role::value),
-               .output = projections(Role::output)[0],
-               .mlp_norm = norm(Role::mlp_norm)};
-  if (spec.attention.qk_norm) {
-    loaded.query_norm = norm(Role::query_norm);
-    loaded.key_norm = norm(Role::key_norm);
-  }
-  if (spec.mlp) loaded.mlp = Mlp{projections(Role::gate, Role::up), projections(Role::down)[0]};
-  if (spec.experts) loaded.experts = load_experts(weights, layer);
-  return loaded;
 }
 
 void Forward::prepare(const Input& input) {
@@ -79,14 +43,16 @@ void Forward::prepare(const Input& input) {
   const int64_t num_samples = std::ssize(input.samples);
   const bool last_rows_sample =
       input.sample_rows.empty() || input.sample_rows.front() == num_rows - num_samples;
-  const HeadShape& heads = config_.heads;
-  turns_ = {{}, num_own, heads.head_dim};
+  turns_ = {{}, num_own, 2 * frequencies_.span().size()};
   hidden_ = {{}, num_rows, config_.hidden_size};
-  projected_ = {{}, num_own, heads.query_size() + 2 * heads.key_size()};
+  projected_ = {{}, num_own, projected_size_};
   inner_ = {{}, num_rows, inner_size_};
+  branch_ = {{}, num_rows, branch_size_};
+  mlp_weights_ = {{}, num_rows, 1};
   logits_ = {{}, num_samples, config_.vocab_size};
   sampled_rows_ = {{}, last_rows_sample ? 0 : num_samples, config_.hidden_size};
-  const std::array parts{&turns_, &hidden_, &projected_, &inner_, &logits_, &sampled_rows_};
+  const std::array parts{&turns_,  &hidden_,      &projected_, &inner_,
+                         &branch_, &mlp_weights_, &logits_,    &sampled_rows_};
   const auto room_for = [](const Rows* rows) { return round_up(rows->count * rows->stride, 64); };
   int64_t total = 0;
   for (const Rows* rows : parts) total += room_for(rows);
@@ -95,7 +61,8 @@ void Forward::prepare(const Input& input) {
     rows->data = rest.first(rows->count * rows->stride);
     rest = rest.subspan(room_for(rows));
   }
-  own_rows_ = hidden_.slice(input.first_own_row, num_own);
+  first_own_row_ = input.first_own_row;
+  own_rows_ = hidden_.slice(first_own_row_, num_own);
 
   // Each row is copied as if its halves were a key and a value.
   std::vector<KvMove> moves(sampled_rows_.count);
@@ -110,6 +77,9 @@ void Forward::prepare(const Input& input) {
     if (token >= config_.vocab_size) token = -1;
   }
   tokens_.assign(tokens);
+  if (const auto size = static_cast<int32_t>(branch_size_); size > 0)
+    clearing_.assign(
+        {{.width = size, .num_rows = static_cast<int32_t>(num_rows), .to_stride = size}});
   positions_.assign(input.positions);
   sampler_.prepare(input.samples, input.edits, input.masks);
 }
@@ -118,70 +88,118 @@ void Forward::embed() {
   if (hidden_.count == 0) return;
   device_.embed({embedding_, tokens_.span(), hidden_, members_ * config_.embedding_scale});
   group_.average(hidden_.data);
+  clearing_.run({}, branch_.data);
   if (own_rows_.count == 0) return;
   device_.rotary({positions_.span(), frequencies_.span(), config_.rotary.magnitude, turns_.data});
 }
 
-void Forward::project(int layer) {
-  if (own_rows_.count == 0) return;
-  const Layer& weights = layers_[layer];
-  device_.linear({own_rows_, &weights.attention_norm, weights.query_key_value, Combine::concatenate,
-                  projected_});
+Rows Forward::projected(int layer) const {
+  const int64_t size = config_.projected_size(layer);
+  return {projected_.data.first(projected_.count * size), projected_.count, size};
+}
+
+Rows Forward::project(int layer) {
+  const Rows all = projected(layer);
+  if (all.count == 0) return all;
+  const LayerWeights& weights = layers_[layer];
+  for (int64_t column = 0; const std::vector<Projection>& stack : weights.inputs) {
+    device_.linear(
+        {own_rows_, &weights.attention_norm, stack, Combine::concatenate, all.from_column(column)});
+    for (const Projection& projection : stack) column += projection.matrix.rows;
+  }
+  return all;
+}
+
+RotateArgs Forward::rotation(int layer) const {
+  const LayerWeights& weights = layers_[layer];
+  const int64_t num_factors = key_factors_.span().size() / config_.num_layers();
+  return {.heads = config_.heads,
+          .query_norm = weights.query_norm ? &*weights.query_norm : nullptr,
+          .key_norm = weights.key_norm ? &*weights.key_norm : nullptr,
+          .key_factors = key_factors_.span().subspan(layer * num_factors, num_factors),
+          .has_gates = config_.layers[layer].attention.is_gated,
+          .growth = config_.query_growth};
 }
 
 void Forward::rotate(int layer, int64_t first_row, DeviceSpan<float> queries, const KvRows& kv,
                      DeviceSpan<const int64_t> kv_offsets) {
   const int64_t count = kv_offsets.size();
   if (count == 0) return;
-  const Layer& weights = layers_[layer];
-  const bool rotates = config_.layers[layer].attention.rotates;
-  const int64_t num_factors = key_factors_.span().size() / config_.num_layers();
-  device_.rotate({.heads = config_.heads,
-                  .projected = projected_.slice(first_row, count),
-                  .query_norm = weights.query_norm ? &*weights.query_norm : nullptr,
-                  .key_norm = weights.key_norm ? &*weights.key_norm : nullptr,
-                  .turns = turns_.slice(first_row, rotates ? count : 0).data,
-                  .queries = queries.subspan(first_row * config_.heads.query_size(),
-                                             count * config_.heads.query_size()),
-                  .kv = kv,
-                  .kv_offsets = kv_offsets,
-                  .key_factors = key_factors_.span().subspan(layer * num_factors, num_factors)});
+  const int64_t query_size = config_.heads.query_size();
+  RotateArgs args = rotation(layer);
+  args.projected = projected(layer).slice(first_row, count);
+  if (config_.layers[layer].attention.rotates) args.turns = turns_.slice(first_row, count).data;
+  args.queries = queries.subspan(first_row * query_size, count * query_size);
+  args.kv = kv;
+  args.kv_offsets = kv_offsets;
+  args.positions = positions_.span().subspan(first_row, count);
+  device_.rotate(args);
 }
 
-void Forward::finish_layer(int layer, DeviceSpan<float> partials) {
+void Forward::finish_layer(int layer, DeviceSpan<float> mixed) {
   if (hidden_.count == 0) return;
-  const float scale = members_ * config_.layers[layer].residual_scale;
+  const LayerSpec& spec = config_.layers[layer];
+  const LayerWeights& weights = layers_[layer];
+  const float scale = members_ * spec.residual_scale;
+  const Rows& sums = spec.norms_outputs ? branch_ : hidden_;
   if (own_rows_.count > 0) {
-    const Rows attended{partials, own_rows_.count, partial_size(config_.heads)};
-    device_.linear(
-        {attended, nullptr, {&layers_[layer].output, 1}, Combine::add, own_rows_, scale});
+    const Rows rows{mixed, own_rows_.count, mixed_size(spec.mixer)};
+    if (const int64_t size = config_.heads.head_dim;
+        spec.mixer != Mixer::delta && spec.attention.is_gated) {
+      device_.apply_gates({rows, projected(layer).from_column(size), Activation::sigmoid, size,
+                           config_.heads.num_heads, 2 * size});
+    }
+    device_.linear({rows,
+                    nullptr,
+                    {&weights.output, 1},
+                    Combine::add,
+                    sums.slice(first_own_row_, rows.count),
+                    scale});
   }
-  group_.average(hidden_.data);
-  feed_forward(layer, scale);
-  group_.average(hidden_.data);
+  add_up(weights.attention_output_norm);
+  feed_forward(layer, sums, scale);
+  add_up(weights.mlp_output_norm);
 }
 
-void Forward::feed_forward(int layer, float scale) {
-  const Layer& weights = layers_[layer];
+void Forward::add_up(const std::optional<Norm>& output_norm) {
+  group_.average(output_norm ? branch_.data : hidden_.data);
+  if (output_norm) device_.add_normed({branch_, *output_norm, hidden_});
+}
+
+void Forward::feed_forward(int layer, const Rows& sums, float scale) {
+  const LayerWeights& weights = layers_[layer];
   const LayerSpec& spec = config_.layers[layer];
   const auto mix_experts = [&] {
+    if (!spec.experts) return;
     device_.mix_experts(
-        {hidden_, weights.mlp_norm, *weights.experts, spec.experts->routing, scale});
+        {hidden_, weights.mlp_norm, weights.experts.value(), spec.experts->routing, scale});
   };
-  if (!weights.mlp) {
+  if (!spec.mlp) {
     mix_experts();
     return;
   }
-  const MlpArgs mlp{hidden_,           weights.mlp_norm, weights.mlp->gate_up,
-                    weights.mlp->down, inner_,           scale};
-  if (!weights.experts) {
+  const auto& [gate_up, down, router] = weights.mlp.value();
+  const MlpArgs mlp{hidden_, weights.mlp_norm, std::span(gate_up).first<2>(), down, inner_, scale};
+  if (!spec.experts && !spec.mlp->is_gelu && !spec.norms_outputs) {
     device_.mlp(mlp);
     return;
   }
   // The MLP reads the rows before the experts add to them.
-  device_.linear(mlp.first_half());
+  const int64_t size = spec.mlp->inner_size;
+  const Rows gated = inner_.from_column(spec.mlp->is_gelu ? size : 0);
+  if (spec.mlp->is_gelu) {
+    device_.linear({hidden_, &weights.mlp_norm, gate_up, Combine::concatenate, inner_});
+    device_.apply_gates({gated, inner_, Activation::gelu, size});
+  } else {
+    device_.linear(mlp.first_half());
+  }
+  if (router) {
+    device_.linear({hidden_, &weights.mlp_norm, {&*router, 1}, Combine::concatenate, mlp_weights_});
+    device_.apply_gates(
+        {.values = gated, .gates = mlp_weights_, .run_size = size, .shares_gate = true});
+  }
   mix_experts();
-  device_.linear(mlp.second_half());
+  device_.linear({gated, nullptr, {&down, 1}, Combine::add, sums, scale});
 }
 
 void Forward::unembed(const Rows& rows, const Rows& logits) {

@@ -1,20 +1,21 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <vector>
 
 #include "kernels/device_array.h"
 #include "model/weights.h"
+#include "worker/block_moves.h"
 #include "worker/decoding/sampler.h"
+#include "worker/layer_weights.h"
 
 namespace sfi {
 
-// The model's forward pass, except attention, on the rows of this rank's group. Both kinds of step
+// The model's forward pass, except its mixers, on the rows of this rank's group. Both kinds of step
 // call:
 //
-//   prepare; embed; for each layer { project; rotate; (attend); finish_layer }; sample;
-//   read_samples
+//   prepare; embed; for each layer { project; (rotate and attend, or mix with a state);
+//   finish_layer }; sample; read_samples
 //
 // Only `prepare` and `score` allocate or upload. Only `score` and the reads wait for the device.
 //
@@ -42,13 +43,21 @@ class Forward {
   // The same for any inputs of as many rows for which the calls below queue the same operations.
   int64_t key() const { return sampler_.key(); }
   void embed();
-  void project(int layer);
+  // Returns the own rows' inputs to the layer's mixer, which last until the layer is finished.
+  Rows project(int layer);
+  // What all rotations in a layer have in common.
+  RotateArgs rotation(int layer) const;
+  const DeltaWeights& delta_weights(int layer) const { return layers_[layer].delta.value(); }
   // Applies RoPE to `kv_offsets.size()` own rows from `first_row` on, and writes their queries and
   // KV.
   void rotate(int layer, int64_t first_row, DeviceSpan<float> queries, const KvRows& kv,
               DeviceSpan<const int64_t> kv_offsets);
-  // `partials` is the own rows' attention over the whole context.
-  void finish_layer(int layer, DeviceSpan<float> partials);
+  // The floats of a row that the layer's mixer puts out. For attention, those are a partial result.
+  int64_t mixed_size(Mixer mixer) const {
+    return mixer == Mixer::delta ? config_.delta.output_size() : partial_size(config_.heads);
+  }
+  // `mixed` is what the mixer made of the own rows, over the whole context. It may be changed.
+  void finish_layer(int layer, DeviceSpan<float> mixed);
   void sample();
   std::vector<Sampled> read_samples() { return sampler_.read(); }
   // Downloads the logits from which sample `index` was drawn. Every member must call it.
@@ -57,25 +66,9 @@ class Forward {
   std::vector<Sampled> score(int64_t first_row, std::span<const SampleRow> rows);
 
  private:
-  struct Mlp {
-    std::array<Projection, 2> gate_up;
-    Projection down;
-  };
-
-  struct Layer {
-    Norm attention_norm;
-    std::array<Projection, 3> query_key_value;
-    std::optional<Norm> query_norm, key_norm;
-    Projection output;
-    Norm mlp_norm;
-    std::optional<Mlp> mlp;
-    std::optional<Experts> experts;
-  };
-
-  Norm load_norm(const HostWeight& scale);
-  Experts load_experts(const HostWeights& weights, int layer);
-  Layer load_layer(const HostWeights& weights, int layer);
-  void feed_forward(int layer, float scale);
+  Rows projected(int layer) const;
+  void add_up(const std::optional<Norm>& output_norm);
+  void feed_forward(int layer, const Rows& sums, float scale);
   void unembed(const Rows& rows, const Rows& logits);
 
   Device& device_;
@@ -84,8 +77,9 @@ class Forward {
   const float members_ = static_cast<float>(group_.size());
   Sampler sampler_, scorer_;
   Weight embedding_;
-  std::vector<Layer> layers_;
-  int64_t inner_size_ = 0;  // of the widest MLP that is not an expert
+  std::vector<LayerWeights> layers_;
+  // The most that any layer needs for a row.
+  int64_t projected_size_ = 0, inner_size_ = 0, branch_size_ = 0;
   Norm final_norm_;
   Projection unembedding_;
 
@@ -94,10 +88,14 @@ class Forward {
   DeviceArray<Token> tokens_{device_};
   DeviceArray<int32_t> positions_{device_};
   DeviceArray<KvMove> sample_moves_{device_};  // to `sampled_rows_`, if those are a copy
+  BlockMoves clearing_{device_};               // of `branch_`
   DeviceArray<float> scored_logits_{device_};
   DeviceArray<float> activations_{device_};  // the memory behind the Rows below
   Rows turns_, hidden_, projected_, inner_, logits_;
+  Rows branch_;       // zeros, between the outputs that are normalised before they are added
+  Rows mlp_weights_;  // see MlpSpec::is_weighed
   Rows own_rows_, sampled_rows_;  // within `hidden_`
+  int64_t first_own_row_ = 0;
 };
 
 }  // namespace sfi

@@ -82,7 +82,8 @@ void read_options(const JsonField& object, SfiOptions& options,
   }
 }
 
-void fit_prompt_rows(SfiOptions& options, int num_layers) {
+void fit_prompt_rows(SfiOptions& options, const ModelConfig& config) {
+  const int num_layers = std::max(config.num_layers(Mixer::full), 1);
   if (!options.has_own_prompt_rows)
     options.prompt_rows = std::min({kUsualPromptRows, num_layers, options.recent});
 }

@@ -71,9 +71,9 @@ std::vector<OptionSpec> option_specs(SfiOptions& options);
 void read_options(const JsonField& object, SfiOptions& options,
                   std::span<const std::string_view> others = {});
 
-// Chooses `prompt_rows` unless the user set it. The number of layers caps it, so that one layer's
-// attention logits for the Selector stay small next to the KV cache.
-void fit_prompt_rows(SfiOptions& options, int num_layers);
+// Chooses `prompt_rows` unless the user set it. The number of paged layers caps it, so that one
+// layer's attention logits for the Selector stay small next to the KV cache.
+void fit_prompt_rows(SfiOptions& options, const ModelConfig& config);
 
 // Chooses `recall` unless the user set it, or it is 0. A longer context needs more to stay as near
 // to dense attention.

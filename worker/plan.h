@@ -51,6 +51,7 @@ struct Admission {
   int32_t most_sketched = 0;          // pages of the context that its sketch has room for
   std::vector<int64_t> sketch_pages;  // the ids of those that hold it: see SketchPages
   GrammarId grammar = 0;
+  int64_t num_state_pages = 0;  // that its decoding rank takes: see StateLayout
 };
 
 // A rank reads a new grammar in the background, and its reports say when it is done.
@@ -72,12 +73,21 @@ struct NewPage {
   bool is_in_pool = false;  // the page exists already, in the prefix cache
 };
 
+// A sequence's state at the end of a prompt's page, and the idle pages that hold a copy of it.
+struct SavedState {
+  SequenceId sequence = 0;
+  int32_t position = 0;
+  std::vector<Page> pages;
+};
+
 // One sequence's rows in a slow step: a prefill chunk and then a tail, either of which may be
 // empty. The decoding rank computes the tail, whose last row samples a token. In exact mode the
 // tail may end in drafts to check, and then all of its rows sample.
 struct Span {
   SequenceId sequence = 0;
   // Fast steps made the KV from here to `first_position`. The step first copies it to its pages.
+  // If this is past `first_position`, the rows before it only bring the sequence's state up to
+  // date.
   int32_t first_unstored = 0;
   int32_t first_position = 0;
   int32_t num_rows = 0;
@@ -118,10 +128,12 @@ struct Plan {
   std::vector<std::vector<LogitEdit>> edits;  // their biases and penalties at the first token
   std::vector<WorkingPages> working_pages;
   std::vector<NewPage> pages;
+  std::vector<SavedState> restored;
   bool streams = false;       // whether any rank may have more pages in use than its device holds
   std::vector<Span> spans;    // the slow step
   std::vector<Token> tokens;  // the spans' inputs, drafts included, end to end
-  double run_seconds = 0;     // fast steps go on for this long, and for at least one step
+  std::vector<SavedState> saved;  // in new pages
+  double run_seconds = 0;         // fast steps go on for this long, and for at least one step
   bool traces = false;
 };
 

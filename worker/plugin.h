@@ -16,7 +16,7 @@ using SendToCoordinator = std::function<void(const WorkerMessage&)>;
 
 // One layer of a slow step, once the ranks' results have been merged.
 struct AttendedLayer {
-  int layer;
+  int layer;  // of the model; only those of full attention are shown
   KvRows pool;
   DeviceSpan<float> queries, partials;  // of all ranks' rows, placed as StepLayout says
 };

@@ -35,6 +35,8 @@ struct Sequence {
   bool has_selected = false;  // whether its selection has been written for all layers
   SupportHistogram histogram;
   std::vector<int64_t> working_page_offsets, sketch_page_offsets;
+  // The pages of its state: DeltaNet's, the copy of those that drafts change, and the windows'.
+  std::vector<int64_t> delta_page_offsets, draft_page_offsets, window_page_offsets;
 
   const SfiOptions& options() const { return admission.settings.options; }
   int decoding_rank() const { return admission.decoding_rank; }

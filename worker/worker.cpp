@@ -25,7 +25,8 @@ Worker::Worker(const WorkerParts& parts)
       timeline_(device_, parts.links.ring),
       slow_step_({device_, parts.links.ring, group_, forward_, store_, timeline_}, send_,
                  send_once_),
-      fast_step_(device_, group_, forward_, store_.pool()) {}
+      fast_step_(device_, group_, forward_, store_.pool()),
+      states_(device_, parts.links.ring, store_, parts.config) {}
 
 void Worker::run() {
   for (int64_t number = 0;; ++number) {
@@ -50,6 +51,8 @@ Report Worker::run_round(const Plan& plan) {
   take_in(plan);
 
   const Pulse::Scope step = control_.pulse().watch_step();
+  for (const SavedState& saved : plan.restored)
+    states_.restore(saved, sequences_.at(saved.sequence));
   const Clock::time_point start = Clock::now();
   place_pages(plan);
   if (plan.spans.empty()) {
@@ -58,6 +61,7 @@ Report Worker::run_round(const Plan& plan) {
     run_slow_step(plan, report);
     report.slow_step_seconds = seconds_since(start);
   }
+  for (const SavedState& saved : plan.saved) states_.save(saved, sequences_.at(saved.sequence));
   run_fast_steps(plan.run_seconds, report);
 
   report.group_bytes = group_.sent_bytes() - sent_before;
@@ -90,6 +94,7 @@ void Worker::release(SequenceId id) {
       sequence.support->positions.span().size_bytes() <= kMostKeptBytes)
     spare_tables_.push_back(std::move(*sequence.support));
   set_working_pages(sequence, 0);
+  states_.give_back_pages(sequence);
   sequences_.erase(id);
 }
 
@@ -132,6 +137,7 @@ void Worker::take_in(const Plan& plan) {
     if (spare_tables_.empty()) spare_tables_.emplace_back(device_);
     sequence.support = std::move(spare_tables_.back());
     spare_tables_.pop_back();
+    states_.take_pages(sequence);
   }
   for (const auto& [id, count] : plan.working_pages) {
     Sequence& sequence = sequences_.at(id);
@@ -157,6 +163,7 @@ void Worker::add_page(const NewPage& added) {
 std::vector<Page> Worker::own_pages(SequenceId id, int32_t first, int32_t end) const {
   const PageTable& table = sequences_.at(id).table;
   std::vector<Page> pages;
+  if (first >= end) return pages;
   std::ranges::copy_if(table.pages().first(table.find(end - 1) + 1).subspan(table.find(first)),
                        std::back_inserter(pages),
                        [&](const Page& page) { return page.owner == rank_; });
@@ -173,6 +180,9 @@ void Worker::place_pages(const Plan& plan) {
                          [&](const Page& page) { return !store_.offset(page.id); });
   }
   store_.open(written);
+  if (forward_.config().num_layers(Mixer::full) == 0) {
+    for (const PageId id : written) states_.clear_page(store_.offset(id).value());
+  }
   std::ranges::sort(read, {}, &Page::first_position);
   std::vector<PageId> ids(read.size());
   std::ranges::transform(read, ids.begin(), &Page::id);

@@ -4,6 +4,7 @@
 #include "worker/decoding/grammar_shelf.h"
 #include "worker/fast_step.h"
 #include "worker/slow/slow_step.h"
+#include "worker/state/saved_states.h"
 
 namespace sfi {
 
@@ -57,6 +58,7 @@ class Worker {
   Timeline timeline_;
   SlowStep slow_step_;
   FastStep fast_step_;
+  SavedStates states_;
   // Of sequences that have ended. Freeing one would make a GPU wait, and record its graphs again.
   std::vector<SupportTables> spare_tables_;
   SketchPages sketch_pages_{store_};

@@ -190,7 +190,7 @@ Request read_settings(const JsonField& body, const ServedModel& model, int64_t d
   if (const auto options = body.find("sfi")) {
     read_options(*options, settings.options,
                  std::array<std::string_view, 2>{"trace", "support_bins"});
-    fit_prompt_rows(settings.options, model.checkpoint.config().num_layers());
+    fit_prompt_rows(settings.options, model.checkpoint.config());
     reply.trace = options->boolean_or("trace", false);
     reply.support_bins =
         static_cast<int32_t>(options->integer_or("support_bins", 0, 0, kMaxSupportBins));

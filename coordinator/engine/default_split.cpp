@@ -23,8 +23,8 @@ bool leaves(const ModelOutline& model, const Split& split, std::span<const RankR
 // was measured, and is allowed an eighth of the reserve.
 int64_t useful_kv_bytes(const ModelConfig& config, int num_ranks, std::span<const RankRoom> rooms) {
   const PageLayout layout(config);
-  const int64_t pages =
-      PoolSize{num_ranks}.pages_needed({}, std::min(kUsefulTokens, config.max_context()));
+  const int64_t pages = PoolSize::of(num_ranks, {}, config)
+                            .pages_needed({}, std::min(kUsefulTokens, config.max_context()));
   return pages * layout.page_bytes() + StreamBuffers(layout, {2 * pages, 1}).bytes.device +
          (num_ranks > 1 ? rooms.front().reserve / 8 : 0);
 }

@@ -59,8 +59,8 @@ void Scheduler::settle_drafts(SequenceState& state) const {
 // takes its working set for that. At other times those pages hold context or the prefix cache.
 void Scheduler::plan_drafts(Plan& plan) {
   for (auto& [id, state] : running_) {
-    if (!state.drafter) continue;
-    pages_.catch_up(state);
+    if (!state.drafter || !settings_.has_support) continue;
+    catch_up(id, state, plan);
     const bool may_end_prefill =
         state.is_prefilling() &&
         state.chunk_rows_left() <= settings_.max_chunk_rows * settings_.streamed_chunk_factor;

@@ -30,11 +30,13 @@ void EngineSettings::fit_to(const ModelConfig& config, const HostWeights& weight
   page_bytes = PageLayout(config).page_bytes();
   scheduler.num_ranks = num_ranks / split.head_parts;
   scheduler.split = split;
-  const PoolSize pools = PoolSize::of(scheduler.num_ranks, pages);
+  const PoolSize pools = PoolSize::of(scheduler.num_ranks, pages, config);
   scheduler.pool_pages = pools.pages;
   scheduler.cold_pages = pools.cold_pages;
   scheduler.memory_pages = pages.device + pages.host;
   scheduler.heads = config.heads;
+  scheduler.state = pools.state;
+  scheduler.has_support = config.num_layers(Mixer::full) > 0;
   scheduler.sketches = SketchPlaces::of(config.heads, PageLayout(config).num_lists());
   scheduler.cost = ModelCost::of(config, weights.bytes_per_step(), split);
   // More room for evidence lets more sequences refresh in one step, reading a shared prefix once.
@@ -50,8 +52,11 @@ Engine::Engine(ControlChannel& control, const EngineSettings& settings)
       tracer_(control.size(), settings.trace) {
   run_round(scheduler_.bare_plan());
   expire_pages();
-  if (const int64_t count = scheduler_.num_idle_pages())
-    log_info("found {} stored pages, with {} tokens", count, count * kPageTokens);
+  if (const int64_t count = scheduler_.num_idle_pages()) {
+    log_info("found {} stored pages, with {}", count,
+             settings.scheduler.state.is_empty() ? fmt::format("{} tokens", count * kPageTokens)
+                                                 : "tokens or saved states");
+  }
   publish_progress();
   thread_ = std::thread([this] { run(); });
 }

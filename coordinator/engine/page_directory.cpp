@@ -60,6 +60,9 @@ void PageDirectory::admit(SequenceState& state) {
       state.request.names, [&](int64_t index) { return owner_of(state, index); },
       [&](int64_t index) { return new_page(state, index); }));
   note_use(state.request.names.pages, use_by(state.request));
+  for (int64_t count = std::ssize(state.request.names.pages); count > 0; --count)
+    use_state(state, count * kPageTokens);
+  take_room(state.reservation.decoding_rank, state.reservation.num_state_pages);
 }
 
 void PageDirectory::hold_working_set(SequenceId id, SequenceState& state, bool holds, Plan& plan) {
@@ -109,10 +112,13 @@ AnswerPages PageDirectory::keep_answer(SequenceState& state) {
 }
 
 void PageDirectory::release(SequenceState& state) {
-  num_in_pool_[state.reservation.decoding_rank] -= state.num_working_pages;
+  num_in_pool_[state.reservation.decoding_rank] -=
+      state.num_working_pages + state.reservation.num_state_pages;
   free(state.own_pages);
   note_use(state.request.names.pages, use_by(state.request));
-  free(prefixes_.release(state.request.names));
+  // A saved state makes room just before the page that it follows.
+  free(prefixes_.release(state.request.names,
+                         [&](int64_t index) { use_state(state, (index + 1) * kPageTokens); }));
 }
 
 SharedPage* PageDirectory::frontier(const SequenceState& state) {
@@ -121,19 +127,19 @@ SharedPage* PageDirectory::frontier(const SequenceState& state) {
   return index < std::ssize(names) ? prefixes_.find(names[index]) : nullptr;
 }
 
-void PageDirectory::catch_up(SequenceState& state) {
-  while (const SharedPage* shared = frontier(state)) {
-    const int32_t filled = shared->page.first_position + shared->num_filled;
-    if (filled == state.length) return;
-
-    state.stored = state.length = filled;
+int32_t PageDirectory::first_unfilled(const SequenceState& state) {
+  const std::vector<Digest>& names = state.request.names.pages;
+  for (size_t index = state.length / kPageTokens; index < names.size(); ++index) {
+    const SharedPage& shared = *prefixes_.find(names[index]);
+    if (shared.num_filled < kPageTokens) return shared.page.first_position + shared.num_filled;
   }
+  return static_cast<int32_t>(names.size() * kPageTokens);
 }
 
 int64_t PageDirectory::rows_to_fill(const SequenceState& state, int64_t num_rows) {
   const std::vector<Digest>& names = state.request.names.pages;
   const int64_t end = std::min(std::ssize(names), ceil_div(state.length + num_rows, kPageTokens));
-  for (int64_t index = state.length / kPageTokens + 1; index < end; ++index) {
+  for (int64_t index = state.stored / kPageTokens + 1; index < end; ++index) {
     if (prefixes_.find(names[index])->num_filled > 0) return index * kPageTokens - state.length;
   }
   return num_rows;
@@ -141,7 +147,8 @@ int64_t PageDirectory::rows_to_fill(const SequenceState& state, int64_t num_rows
 
 void PageDirectory::note_written(const SequenceState& state, int64_t end) {
   const PageNames& names = state.request.names;
-  for (int64_t index = state.length / kPageTokens;
+  if (end <= state.stored) return;
+  for (int64_t index = state.stored / kPageTokens;
        index < std::min(std::ssize(names.pages), ceil_div(end, kPageTokens)); ++index) {
     SharedPage& shared = *prefixes_.find(names.pages[index]);
     shared.num_filled =
@@ -178,7 +185,8 @@ void PageDirectory::add_written(const SequenceState& state, const Span& span,
                                 std::set<PageId>& ids) {
   const std::vector<Digest>& names = state.request.names.pages;
   const int64_t end = std::min(std::ssize(names), ceil_div(span.end_position(), kPageTokens));
-  for (int64_t index = span.first_position / kPageTokens; index < end; ++index)
+  const int32_t first = std::max(span.first_position, span.first_unstored);
+  for (int64_t index = first / kPageTokens; index < end; ++index)
     ids.insert(prefixes_.find(names[index])->page.id);
 }
 

@@ -14,8 +14,8 @@ namespace sfi {
 class PageDirectory {
  public:
   // Pages expire `retention` nanoseconds after their last use.
-  PageDirectory(int num_ranks, int64_t pool_pages, int64_t retention)
-      : pool_pages_(pool_pages), retention_(retention), num_in_pool_(num_ranks) {}
+  PageDirectory(int num_ranks, int64_t pool_pages, int64_t retention, const StateLayout& state)
+      : pool_pages_(pool_pages), retention_(retention), state_(state), num_in_pool_(num_ranks) {}
 
   const PrefixIndex& prefixes() const { return prefixes_; }
 
@@ -26,7 +26,7 @@ class PageDirectory {
   // The pages that are not idle on the fullest rank, working sets included.
   int64_t most_in_use() const;
 
-  // Takes the shared pages of the prompt. The reservation must be set.
+  // Takes the shared pages of the prompt, and those of its state. The reservation must be set.
   void admit(SequenceState& state);
   // Takes the pages that are reserved for the working set, or gives them back, if need be.
   void hold_working_set(SequenceId id, SequenceState& state, bool holds, Plan& plan);
@@ -43,12 +43,22 @@ class PageDirectory {
 
   // The shared page that the sequence's next row belongs in, or null if that page is not shared.
   SharedPage* frontier(const SequenceState& state);
-  // Advances the sequence past rows that are in the prefix cache already.
-  void catch_up(SequenceState& state);
-  // How many of the sequence's next `num_rows` come before a page that already has rows in it.
+  // The first position, from the sequence's length on, that is not in the prefix cache already.
+  int32_t first_unfilled(const SequenceState& state);
+  // How many of the sequence's next `num_rows` come before a later page that already has rows in
+  // it.
   int64_t rows_to_fill(const SequenceState& state, int64_t num_rows);
-  // Marks the shared pages as filled from the sequence's current length up to `end`.
+  // Marks the shared pages as filled from what the sequence has stored up to `end`.
   void note_written(const SequenceState& state, int64_t end);
+
+  // The next three are for saved states, whose pages are always idle. This one gives the last
+  // position up to `stored` that has one, or else the sequence's length.
+  int32_t last_saved(const SequenceState& state);
+  // Records a use of the state at `position`, and returns those of its pages that are there.
+  std::vector<Page> use_state(const SequenceState& state, int64_t position);
+  // Returns the new pages, or none if the state is there already or there is no room beside `kept`.
+  std::vector<Page> add_state(const SequenceState& state, int32_t position,
+                              std::span<const Page> kept);
 
   // The next four recover from lost pages. This one drops the idle ones, and returns the others.
   std::set<PageId> forget_idle(const LostPages& lost);
@@ -75,8 +85,12 @@ class PageDirectory {
   Page new_page(const SequenceState& state, int64_t index);
   PageUse use_by(const SequenceRequest& request) const;
   void free(std::span<const Page> pages);
+  // Empty unless the first of its pages is there.
+  std::vector<Digest> find_state(const SequenceState& state, int64_t position);
+  bool has_state(const SequenceState& state, int64_t position);
 
   int64_t pool_pages_, retention_;
+  StateLayout state_;
   std::vector<int64_t> num_in_pool_;  // by rank
   PrefixIndex prefixes_;
   std::vector<Page> freed_;

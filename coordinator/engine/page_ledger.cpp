@@ -18,13 +18,13 @@ int64_t PageLedger::pages_on(int rank, const Reservation& reservation) const {
     return ceil_div(std::max<int64_t>(count - turn, 0), num_ranks());
   };
   return among_first(reservation.num_pages) - among_first(reservation.num_held_by_others) +
-         (rank == reservation.decoding_rank ? reservation.num_working_pages : 0);
+         (rank == reservation.decoding_rank ? reservation.num_decoding_pages() : 0);
 }
 
 int64_t PageLedger::device_pages_on(int rank, const Reservation& reservation) const {
   if (reservation.stays_in_device) return pages_on(rank, reservation);
   return reservation.num_written_pages +
-         (rank == reservation.decoding_rank ? reservation.num_working_pages : 0);
+         (rank == reservation.decoding_rank ? reservation.num_decoding_pages() : 0);
 }
 
 void PageLedger::count(const Reservation& reservation, int64_t sign) {
@@ -41,7 +41,7 @@ std::optional<Reservation> PageLedger::place(Reservation wanted, std::optional<i
       static_cast<int32_t>(std::ranges::min_element(reserved_) - reserved_.begin());
   wanted.first_owner = first_owner.value_or(emptiest);
   Reservation pages = wanted;
-  pages.num_working_pages = 0;
+  pages.num_working_pages = pages.num_state_pages = 0;
   std::optional<int32_t> decoding_rank;
   for (int turn = 0; turn < num_ranks(); ++turn) {
     const int rank = (emptiest + turn) % num_ranks();
@@ -49,7 +49,7 @@ std::optional<Reservation> PageLedger::place(Reservation wanted, std::optional<i
         std::min(pool_pages_ - reserved_[rank] - pages_on(rank, pages),
                  device_pages_ - reserved_in_device_[rank] - device_pages_on(rank, pages));
     if (spare < 0) return std::nullopt;
-    if (spare >= wanted.num_working_pages + sketch_pages[rank] &&
+    if (spare >= wanted.num_decoding_pages() + sketch_pages[rank] &&
         (!decoding_rank || load_of(rank) < load_of(*decoding_rank))) {
       decoding_rank = rank;
     }

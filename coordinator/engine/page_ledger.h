@@ -20,6 +20,9 @@ struct Reservation {
   // Pages of a shared prefix that other reservations count. Set it before each `add` or `remove`.
   int64_t num_held_by_others = 0;
   bool stays_in_device = false;  // all pages need device memory, not only those being written
+  int64_t num_state_pages = 0;
+
+  int64_t num_decoding_pages() const { return num_working_pages + num_state_pages; }
 };
 
 // Counts what is reserved in each rank's pool.

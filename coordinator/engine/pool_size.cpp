@@ -4,8 +4,8 @@
 
 namespace sfi {
 
-PoolSize PoolSize::of(int num_ranks, const ByTier& pages) {
-  return {num_ranks, pool_pages(pages), pool_pages(pages) - pages.device};
+PoolSize PoolSize::of(int num_ranks, const ByTier& pages, const ModelConfig& config) {
+  return {num_ranks, pool_pages(pages), pool_pages(pages) - pages.device, StateLayout(config)};
 }
 
 int64_t PoolSize::context_pages(int64_t length) const {

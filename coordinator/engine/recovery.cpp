@@ -12,19 +12,31 @@ constexpr int kMaxLosses = 5;
 
 std::vector<SequenceId> Scheduler::lose(const LostPages& pages, const Plan& plan) {
   std::set<PageId> lost = pages_.forget_idle(pages);
+  std::set<SequenceId> misled;  // by a saved state that was lost
+  for (const SavedState& restored : plan.restored) {
+    if (std::ranges::find_first_of(restored.pages, pages, {}, &Page::id) != restored.pages.end())
+      misled.insert(restored.sequence);
+  }
   std::vector<SequenceId> spoilt;
-  if (lost.empty()) return spoilt;
+  if (lost.empty() && misled.empty()) return spoilt;
   for (auto& [id, state] : running_) {
     const std::optional<PageId> newest = pages_.newest_used(state, lost);
-    if (!newest) continue;
+    if (!newest && !misled.contains(id)) continue;
     spoilt.push_back(id);
     if (state.length > state.furthest_at_loss) state.num_losses = 0;
     state.furthest_at_loss = std::max(state.furthest_at_loss, state.length);
-    state.num_losses += int{*newest >= 0};
+    state.num_losses += int{newest.value_or(-1) >= 0};
   }
   for (const Span& span : plan.spans) {
     if (std::ranges::binary_search(spoilt, span.sequence))
       pages_.add_written(running_.at(span.sequence), span, lost);
+  }
+  for (const SavedState& saved : plan.saved) {
+    if (!std::ranges::binary_search(spoilt, saved.sequence)) continue;
+    for (const Page& page : saved.pages) {
+      pages_.forget_idle({page.id});
+      lost.insert(page.id);
+    }
   }
   pages_.empty(lost);
   for (const SequenceId id : spoilt) restart(running_.find(id));

@@ -1,6 +1,6 @@
 // Admission, memory and estimates. fair_shares.cpp keeps one client from taking every place,
 // step_builder.cpp chooses the rows of a step, drafting.cpp plans drafts, sketches.cpp finds room
-// for recall, and recovery.cpp deals with failing storage.
+// for recall, states.cpp saves and restores states, and recovery.cpp deals with failing storage.
 #include "coordinator/engine/scheduler.h"
 
 #include <cmath>
@@ -15,7 +15,8 @@ Scheduler::Scheduler(const SchedulerSettings& settings)
     : settings_(settings),
       pools_(settings.pools()),
       ledger_(pools_, settings.split.num_sharers()),
-      pages_(settings.num_ranks, settings.pool_pages, settings.retention_nanoseconds()),
+      pages_(settings.num_ranks, settings.pool_pages, settings.retention_nanoseconds(),
+             settings.state),
       cost_(settings.cost, settings.num_ranks,
             settings.memory_pages * settings.num_ranks * kPageTokens) {
   if (settings.fixed_speeds) cost_.fix(*settings.fixed_speeds);
@@ -81,7 +82,7 @@ int64_t Scheduler::reserved_length(const SequenceState& state) const {
 // The pages that the sequence would need on the fullest rank if it were admitted alone.
 int64_t Scheduler::pages_needed(const SequenceState& state) const {
   return pools_.context_pages(reserved_length(state)) +
-         PoolSize::working_pages(state.options(), state.request.longest()) +
+         pools_.decoding_pages(state.options(), state.request.longest()) +
          settings_.sketch_pages(state.request);
 }
 
@@ -97,7 +98,8 @@ std::optional<Reservation> Scheduler::place(const SequenceState& state,
        .num_working_pages = PoolSize::working_pages(state.options(), request.longest()),
        .num_written_pages = settings_.pools().written_pages(state.options(), request.longest()),
        .num_held_by_others = prefixes.num_held(request.names),
-       .stays_in_device = settings_.keeps_in_device(request)},
+       .stays_in_device = settings_.keeps_in_device(request),
+       .num_state_pages = pools_.state_pages(state.options(), request.longest())},
       prefixes.first_owner(request.names, settings_.num_ranks), sketch_pages);
 }
 
@@ -172,7 +174,8 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
                            request.plugin,
                            request.most_sketched,
                            state.sketch_pages,
-                           request.grammar ? request.grammar->id : 0});
+                           request.grammar ? request.grammar->id : 0,
+                           reservation.num_state_pages});
   pages_.hold_working_set(id, state, state.always_has_working_set(), plan);
   pages_.add_pages(id, state, request.plugin.supplied_tokens, plan);
   state.stored = state.length = request.plugin.supplied_tokens;
@@ -214,6 +217,7 @@ std::optional<Plan> Scheduler::next_plan() {
   plan.released = std::exchange(released_, {});
   plan_drafts(plan);
   build_step(plan);
+  save_states(plan);
   pages_.take_freed(plan);
   plan.streams = streams();
 

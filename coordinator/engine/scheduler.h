@@ -17,6 +17,8 @@ struct SchedulerSettings {
   int64_t memory_pages = INT32_MAX;  // in the tiers above the disk
   HeadShape heads;                   // for the size of evidence
   SketchPlaces sketches;
+  StateLayout state;
+  bool has_support = true;  // false if no layer has full attention
   ModelCost cost;
   // If set, plans use these speeds and ignore measured times, so that a run repeats exactly.
   std::optional<DeviceLimits> fixed_speeds;
@@ -33,13 +35,14 @@ struct SchedulerSettings {
   double page_retention = 7 * 24 * 3600;  // seconds after a page's last use
 
   int64_t retention_nanoseconds() const { return static_cast<int64_t>(page_retention * 1e9); }
-  PoolSize pools() const { return {num_ranks, pool_pages, cold_pages}; }
+  PoolSize pools() const { return {num_ranks, pool_pages, cold_pages, state}; }
   // A sequence whose KV must stay off an existing disk tier is limited to device memory.
   bool keeps_in_device(const SequenceRequest& request) const {
     return request.stays_in_memory && memory_pages < pool_pages;
   }
   PoolSize pools_for(const SequenceRequest& request) const {
-    return keeps_in_device(request) ? PoolSize{num_ranks, pool_pages - cold_pages} : pools();
+    return keeps_in_device(request) ? PoolSize{num_ranks, pool_pages - cold_pages, 0, state}
+                                    : pools();
   }
   // Chooses exact mode's `budget`, unless the request has its own.
   void raise_budget(SequenceRequest& request) const;
@@ -151,6 +154,10 @@ class Scheduler {
   DraftCosts draft_costs(const SequenceState& state) const;
   void settle_drafts(SequenceState& state) const;
   void plan_drafts(Plan& plan);
+  // These three are in states.cpp.
+  bool catch_up(SequenceId id, SequenceState& state, Plan& plan);
+  int64_t next_save(const SequenceState& state) const;
+  void save_states(Plan& plan);
   // These three are in sketches.cpp.
   std::vector<std::span<const int64_t>> find_shared_sketches(const SequenceState& state) const;
   void hold_sketch(SequenceState& state);

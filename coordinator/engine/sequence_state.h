@@ -61,7 +61,9 @@ struct Residence {
   std::vector<Page> own_pages;        // the pages after its shared prefix
   std::vector<int64_t> sketch_pages;  // their ids
   int32_t stored = 0;                 // tokens whose KV is in pages
-  int32_t length = 0;                 // tokens whose KV is in pages or in the working set
+  // Tokens whose KV is in pages or in the working set, and that its state has taken in. So this is
+  // less than `stored` while it goes from a saved state through pages that were cached.
+  int32_t length = 0;
   int32_t num_steps = 0;  // tokens sampled since admission; lags `generated` during a replay
   bool slow_step_due = false;
   bool lacks_pages = false;  // the slow step that is due must wait for pages

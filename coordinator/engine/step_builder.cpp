@@ -12,7 +12,7 @@ class Scheduler::StepBuilder {
       : scheduler_(scheduler), settings_(scheduler.settings_), cost_(scheduler.cost_), plan_(plan) {
     std::set<const SharedPage*> frontiers;
     for (auto& [id, state] : scheduler.running_) {
-      scheduler.pages_.catch_up(state);
+      if (!scheduler.catch_up(id, state, plan)) continue;
       const SharedPage* frontier = scheduler.pages_.frontier(state);
       if (frontier != nullptr && !frontiers.insert(frontier).second)
         continue;  // an older sequence is filling the same shared page
@@ -56,13 +56,16 @@ class Scheduler::StepBuilder {
       if (chunk.num_rows == 0) continue;
       SequenceState& state = state_of(chunk.sequence);
       const int64_t room = rows_with_room(state);
-      const int64_t num_rows =
-          scheduler_.pages_.rows_to_fill(state, std::min(chunk.num_rows, room));
-      // Other ranks' scores must reach rank 0 before the first token does.
-      const bool with_tail = num_rows == chunk.rows_left && state.rows_left() <= room &&
-                             !state.scores_prompt() && try_take_tail(state);
       const int32_t first = state.length;
+      const int64_t rows_to_save = scheduler_.next_save(state) - first;
+      const int64_t num_rows =
+          scheduler_.pages_.rows_to_fill(state, std::min({chunk.num_rows, room, rows_to_save}));
+      // Other ranks' scores must reach rank 0 before the first token does.
+      const bool with_tail = num_rows == chunk.rows_left && num_rows < rows_to_save &&
+                             state.rows_left() <= room && !state.scores_prompt() &&
+                             try_take_tail(state);
       add_span(chunk.sequence, num_rows, with_tail ? state.num_tail_rows() : 0);
+      if (num_rows == rows_to_save) plan_.saved.push_back({chunk.sequence, state.length});
       const int64_t written =
           scheduler_.pools_.context_pages(state.length - first / kPageTokens * kPageTokens);
       if (state.reservation.stays_in_device) continue;
@@ -146,7 +149,8 @@ class Scheduler::StepBuilder {
     work_ = work_ + cost_.rows(state.length, span.num_rows).reading(unread_share(state, span));
     plan_.spans.push_back(span);
     if (state.generated.empty()) state.num_prefilled += span.num_rows;
-    state.stored = state.length = span.end_position();
+    state.length = span.end_position();
+    state.stored = std::max(state.stored, state.length);
     if (span.refreshes && !span.keeps_selection &&
         Candidates(state.options(), span.support_length()).need_scores())
       state.selected_at = span.support_length();

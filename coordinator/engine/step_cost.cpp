@@ -35,7 +35,7 @@ ModelCost ModelCost::of(const ModelConfig& config, int64_t step_bytes, const Spl
       .unchosen_bytes = bytes_each * static_cast<double>(counts.unchosen),
       .unchosen_share = 1 - experts.routing.num_chosen / static_cast<double>(experts.num_experts),
       // The Selector passes about four times over the evidence of two rows.
-      .refresh_bytes = 4.0 * split.head_parts * config.num_layers() *
+      .refresh_bytes = 4.0 * split.head_parts * config.num_layers(Mixer::full) *
                        (2 * config.heads.num_heads + config.heads.num_kv_heads) * sizeof(float)};
 }
 

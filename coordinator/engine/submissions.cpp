@@ -53,7 +53,8 @@ void Engine::check_fits_pools(const SfiOptions& options, int64_t length, int64_t
   check(pools.pages_needed(options, length), pools.pages, "KV",
         "raise --kv-device, --kv-host or --kv-disk, or add ranks");
   check(pools.device_pages_needed(options, length), pools.device_pages(),
-        "device memory for its working set and newest pages",
+        pools.state.is_empty() ? "device memory for its working set and newest pages"
+                               : "device memory for its state, working set and newest pages",
         "raise --kv-device, or lower 'budget'");
 }
 
@@ -71,6 +72,10 @@ void Engine::check_fits_memory(const SfiOptions& options, int64_t length) const 
 
 void Engine::fit(SequenceRequest& request) const {
   SequenceSettings& settings = request.settings;
+  if (!settings_.scheduler.has_support) {  // then a fast step could drop nothing
+    if (settings.options.mode == Mode::sfi) settings.options.mode = Mode::dense;
+    settings.support_bins = {};
+  }
   check_fits(settings.options, request.prompt_end());
   const int64_t longest = settings_.scheduler.pools_for(request).max_length(settings.options);
   const int64_t room = std::min(settings_.max_context, longest) - request.prompt_end();

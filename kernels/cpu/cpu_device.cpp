@@ -1,6 +1,7 @@
 #include "kernels/cpu/cpu_device.h"
 
 #include "kernels/cpu/limits.h"
+#include "kernels/cpu/row_math.h"
 
 namespace sfi::cpu {
 
@@ -11,6 +12,38 @@ std::string CpuDevice::description() const {
 
 DeviceLimits CpuDevice::measure_limits(DeviceBytes scratch) {
   return measure_cpu_limits(*this, scratch, threads(), &kernels_);
+}
+
+void CpuDevice::apply_gates(const GateArgs& args) {
+  threads().for_ranges(args.values.count, kBlockRows, [&](int64_t begin, int64_t end, Scratch&) {
+    for (int64_t i = begin * args.num_runs; i < end * args.num_runs; ++i) {
+      const int64_t row = i / args.num_runs, first = i % args.num_runs * args.run_size;
+      float* values = row_of(args.values, row) + first;
+      const float* gates = row_of(args.gates, row) + args.gate_of(first);
+      if (args.shares_gate) {
+        const float factor = activate(args.activation, *gates);
+        for (float& value : std::span(values, args.run_size)) value *= factor;
+      } else {
+        kernels_.vector.apply_gates(args.activation, gates, args.run_size, values);
+      }
+    }
+  });
+}
+
+void CpuDevice::run_delta(const DeltaArgs& args) {
+  const DeltaShape& shape = args.shape;
+  if (shape.key_dim % kMostLanes != 0 || shape.value_dim % kMostLanes != 0) {
+    PlainDevice::run_delta(args);
+    return;
+  }
+  threads().for_each(
+      args.runs.size() * shape.num_value_heads(), [&](int64_t task, Scratch& scratch) {
+        const DeltaRun& run = args.runs.address()[task / shape.num_value_heads()];
+        if (run.num_rows == 0) return;
+        kernels_.vector.run_delta(kernels_.vector.f32,
+                                  {args, run, static_cast<int32_t>(task % shape.num_value_heads()),
+                                   scratch.get(DeltaTask::room_size(shape))});
+      });
 }
 
 std::vector<KernelSet> supported_kernel_sets() {

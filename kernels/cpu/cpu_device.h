@@ -19,6 +19,8 @@ class CpuDevice : public PlainDevice {
 
   void linear(const LinearArgs& args) override { cpu::linear(context_, args); }
   void mix_experts(const ExpertArgs& args) override { experts_.mix(context_, args); }
+  void apply_gates(const GateArgs& args) override;
+  void run_delta(const DeltaArgs& args) override;
   void attend(const AttentionArgs& args) override;
   void sum_logits(const SumLogitsArgs& call) override;
   void weigh_candidates(const WeighArgs& call) override;

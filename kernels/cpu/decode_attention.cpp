@@ -106,7 +106,10 @@ class DecodeTask {
       const auto& [page, first_token, num_repeated] = runs[run];
       const int64_t seen =
           std::max<int64_t>(visible_tokens(task_.page(page), position) - first_token, 0);
-      for (int64_t step = 0; step < num_repeated; ++step) line[step * kRuns + run] = kMinusInfinity;
+      const int64_t hidden =
+          std::clamp(hidden_tokens(task_.page(page), position, task_.args->window) - first_token,
+                     num_repeated, steps);
+      for (int64_t step = 0; step < hidden; ++step) line[step * kRuns + run] = kMinusInfinity;
       for (int64_t step = seen; step < steps; ++step) line[step * kRuns + run] = kMinusInfinity;
     }
   }

@@ -12,6 +12,7 @@
 
 #include "common/numbers.h"
 #include "kernels/recall_ops.h"
+#include "kernels/state_ops.h"
 
 namespace sfi::cpu {
 
@@ -224,6 +225,22 @@ struct ScanArgs {
   float* guesses;  // written: [num_pages][kPageTokens], the highest of any head
 };
 
+// One value head of one run of a DeltaArgs. Both of the head's sizes are multiples of kMostLanes.
+struct DeltaTask {
+  static constexpr int64_t kChunkRows = 16;
+
+  const DeltaArgs& args;
+  const DeltaRun& run;
+  int32_t index;
+  float* room;  // of `room_size` floats
+
+  // The state is padded there, so that its rows do not fall in a few sets of the cache.
+  static int64_t room_size(const DeltaShape& shape) {
+    return shape.key_dim * (shape.value_dim + kMostLanes) +
+           2 * (shape.num_taps + 2 * kChunkRows) * (shape.num_channels() + 2 * kChunkRows);
+  }
+};
+
 // The rest, always in f32. The Selector's loops work on whole lines of kPageTokens.
 struct VectorKernels {
   const char* name;
@@ -235,6 +252,9 @@ struct VectorKernels {
                        float* words);
   // gates[i] = silu(gates[i]) * ups[i]; both have room for a whole last vector.
   void (*gate)(float* gates, const float* ups, int64_t count);
+  // values[i] *= the activation of gates[i].
+  void (*apply_gates)(Activation activation, const float* gates, int64_t count, float* values);
+  void (*run_delta)(const MatrixKernels& matrix, const DeltaTask& task);
   // Joins rows 2k and 2k + 1 of `rows` into row k of bf16 pairs, in place.
   void (*pair_rows)(float* rows, int64_t num_pairs, int64_t width);
 

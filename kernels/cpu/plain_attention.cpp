@@ -31,7 +31,8 @@ std::vector<SeenToken> see_tokens(const AttentionArgs& args, const AttentionGrou
   std::vector<SeenToken> seen;
   for (int64_t index = 0; index < group.num_pages; ++index) {
     const AttentionPage& page = args.pages.address()[group.first_page + index];
-    for (int64_t token = 0; token < visible_tokens(page, row.position); ++token) {
+    for (int64_t token = hidden_tokens(page, row.position, args.window);
+         token < visible_tokens(page, row.position); ++token) {
       const Bf16* key =
           args.kv.address() + page.offset + kv_head * layout.head_stride + token * row_size;
       const double logit = dot(args.heads, query, key) * args.scale;

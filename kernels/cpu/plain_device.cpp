@@ -16,11 +16,9 @@ namespace {
 constexpr int64_t kHugePageBytes = 2 * kMiB;
 constexpr int64_t kRowsPerTask = 16;
 
-// Rotates the pairs (i, i + head_dim / 2) in place, unless `turns` is null.
-void rotate_head(float* head, const Norm* norm, const float* turns, int64_t head_dim) {
+// Rotates the pairs (i, i + half) in place.
+void rotate_head(float* head, const Norm* norm, const float* turns, int64_t half) {
   if (norm != nullptr) apply_norm(*norm, head, head);
-  if (turns == nullptr) return;
-  const int64_t half = head_dim / 2;
   for (int64_t i = 0; i < half; ++i) {
     const float first = head[i];
     const float second = head[half + i];
@@ -46,18 +44,23 @@ void rotate_row(const RotateArgs& args, int64_t row, float* key) {
   const int64_t size = heads.head_dim;
   const bool mixes = heads.kv_type == KvType::int8;
   const float* projected = row_of(args.projected, row);
-  const float* turns = args.turns.empty() ? nullptr : args.turns.address() + row * size;
-  float* queries = args.queries.address() + row * heads.query_size();
-  std::copy_n(projected, heads.query_size(), queries);
+  const int64_t half = args.num_turned() / 2;
+  const float* turns = args.turns.address() + row * 2 * half;
+  const auto& [rate, period] = args.growth;
+  const int32_t num_periods = rate == 0 ? 0 : args.positions.address()[row] / period;
+  const float growth = 1 + rate * std::log1p(static_cast<float>(num_periods));
   for (int64_t head = 0; head < heads.num_heads; ++head) {
-    rotate_head(queries + head * size, args.query_norm, turns, size);
-    if (mixes) mix_channels(args, head / heads.group_size(), false, queries + head * size);
+    float* query = args.queries.address() + row * heads.query_size() + head * size;
+    std::copy_n(projected + args.column_of(head), size, query);
+    rotate_head(query, args.query_norm, turns, half);
+    for (int64_t i = 0; growth != 1 && i < size; ++i) query[i] *= growth;
+    if (mixes) mix_channels(args, head / heads.group_size(), false, query);
   }
   for (int64_t head = 0; head < heads.num_kv_heads; ++head) {
-    const float* raw_key = projected + heads.query_size() + head * size;
+    const float* raw_key = projected + args.column_of(heads.num_heads + head);
     const float* value = raw_key + heads.key_size();
     std::copy_n(raw_key, size, key);
-    rotate_head(key, args.key_norm, turns, size);
+    rotate_head(key, args.key_norm, turns, half);
     const float squared_norm = sum_of_squares(key, size);
     if (mixes) mix_channels(args, head, true, key);
     Bf16* to = args.kv.data.address() + args.kv_offsets.address()[row] + head * args.kv.head_stride;

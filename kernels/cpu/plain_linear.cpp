@@ -1,3 +1,4 @@
+#include <utility>
 #include <vector>
 
 #include "kernels/cpu/plain_device.h"
@@ -5,11 +6,6 @@
 
 namespace sfi::cpu {
 namespace {
-
-double element(const Weight& weight, int64_t index) {
-  return with_elements(weight.type, weight.data.get(),
-                       [&](const auto* elements) { return to_float(elements[index]); });
-}
 
 double project(const Projection& projection, int64_t output, const std::vector<float>& input) {
   const Weight& matrix = projection.matrix;
@@ -21,7 +17,7 @@ double project(const Projection& projection, int64_t output, const std::vector<f
           double{to_float(elements[output * matrix.columns + i])} * scales.at(output, i) * input[i];
     }
   });
-  return sum + (projection.bias ? element(*projection.bias, output) : 0);
+  return sum + (projection.bias ? element_of(*projection.bias, output) : 0);
 }
 
 }  // namespace
@@ -53,6 +49,26 @@ void PlainDevice::linear(const LinearArgs& args) {
 void PlainDevice::mlp(const MlpArgs& args) {
   linear(args.first_half());
   linear(args.second_half());
+}
+
+void PlainDevice::apply_gates(const GateArgs& args) {
+  for (int64_t row = 0; row < args.values.count; ++row) {
+    for (int64_t i = 0; i < args.num_runs * args.run_size; ++i)
+      row_of(args.values, row)[i] *=
+          activate(args.activation, row_of(args.gates, row)[args.gate_of(i)]);
+  }
+}
+
+void PlainDevice::add_normed(const AddNormedArgs& args) {
+  threads_.for_ranges(args.rows.count, 16, [&](int64_t begin, int64_t end, Scratch&) {
+    for (int64_t row = begin; row < end; ++row) {
+      float* branch = row_of(args.branch, row);
+      float* sums = row_of(args.rows, row);
+      apply_norm(args.norm, branch, branch);
+      for (int64_t i = 0; i < args.norm.scale.columns; ++i)
+        sums[i] += std::exchange(branch[i], 0.0F);
+    }
+  });
 }
 
 }  // namespace sfi::cpu

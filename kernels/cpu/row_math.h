@@ -62,6 +62,30 @@ inline int visible_tokens(const AttentionPage& page, int32_t position) {
   return std::clamp(position - page.first_position + 1, 0, page.num_tokens);
 }
 
+// The page's leading tokens that lie before a row's window.
+inline int hidden_tokens(const AttentionPage& page, int32_t position, int32_t window) {
+  return std::clamp(position - page.first_position + 1 - window, 0, page.num_tokens);
+}
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+inline float activate(Activation activation, float x) {
+  if (activation == Activation::sigmoid) return sigmoid(x);
+  return x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+}
+
+inline float element_of(const Weight& weight, int64_t index) {
+  return with_elements(weight.type, weight.data.get(),
+                       [&](const auto* elements) { return to_float(elements[index]); });
+}
+
+// The share of a DeltaNet head's state that is left after a row.
+inline float kept_share(const DeltaWeights& weights, const DeltaHead& head, const float* inputs) {
+  const float decay = inputs[head.decay] + element_of(weights.decay_bias, head.index);
+  const float softplus = std::max(decay, 0.0F) + std::log1p(std::exp(-std::abs(decay)));
+  return std::exp(-std::exp(element_of(weights.log_rates, head.index)) * softplus);
+}
+
 // One line of a row's evidence for a page.
 inline float* evidence_line(const AttentionArgs& args, const EvidencePlace& place,
                             const AttentionPage& page, int64_t kv_head, int64_t line) {

@@ -35,6 +35,7 @@
 #include "kernels/cpu/simd_math-inl.h"
 #include "kernels/cpu/simd_fp8-inl.h"
 #include "kernels/cpu/simd_matrix-inl.h"
+#include "kernels/cpu/simd_delta-inl.h"
 #include "kernels/cpu/simd_attention-inl.h"
 #include "kernels/cpu/simd_tile-inl.h"
 #include "kernels/cpu/simd_grouped-inl.h"
@@ -56,6 +57,8 @@ std::optional<VectorKernels> vector_kernels() {
               multiply_block, burn},
       .fp8_to_words = fp8_to_words,
       .gate = gate,
+      .apply_gates = apply_gates,
+      .run_delta = run_delta,
       .pair_rows = pair_rows,
       .softmax_line = softmax_line,
       .split_runs = split_runs,

@@ -1,7 +1,8 @@
 // Products with FP8 weights. Included by simd.cpp once for each instruction set.
 //
 // Elements become f32 by way of f16, whose conversion takes subnormal numbers at full speed. They
-// are then kFp8InF16 times too small, which the scales make up for.
+// are then kFp8InF16 times too small, which the scales make up for. On narrow vectors that is too
+// slow to keep up with memory, so a product with few rows moves the bits into place itself.
 
 HWY_BEFORE_NAMESPACE();
 namespace sfi::cpu::HWY_NAMESPACE {
@@ -19,6 +20,37 @@ HWY_INLINE void load_fp8(const Fp8* from, Vec& first, Vec& second) {
   second = hn::PromoteTo(kFloats, hn::BitCast(halves, hn::UpperHalf(half, bits)));
 }
 
+constexpr bool kMovesFp8Bits = kLanes < 16;
+// Bits that are moved give a value 2^120 times too small. The input makes up for half of that, so
+// that no product underflows, and the sum for the rest.
+constexpr float kFp8InputFactor = kMovesFp8Bits ? 0x1p60F : 1;
+constexpr float kFp8SumFactor = kMovesFp8Bits ? 0x1p60F : kFp8InF16;
+constexpr int kFp8Vectors = kMovesFp8Bits ? 4 : 2;  // of elements, in a step of a product
+
+// Each vector of a step takes one byte from every word.
+inline void pack_for_fp8(const float* row, int64_t size, float* packed) {
+  if (!kMovesFp8Bits) return void(std::copy_n(row, size, packed));
+  for (int64_t block = 0; block < size; block += 4 * kLanes) {
+    for (int64_t i = 0; i < 4 * kLanes; ++i)
+      packed[block + i] = row[block + i % kLanes * 4 + i / kLanes] * kFp8InputFactor;
+  }
+}
+
+HWY_INLINE void load_fp8_step(const Fp8* from, Vec (&to)[4]) {
+  if (!kMovesFp8Bits) return load_fp8(from, to[0], to[1]);
+  const hn::Repartition<int16_t, Floats> shorts;
+  const auto pairs = hn::BitCast(shorts, hn::LoadU(hn::Repartition<uint8_t, Floats>(),
+                                                   reinterpret_cast<const uint8_t*>(from)));
+  // As bf16, without the copies of the sign that the shift leaves in the exponent.
+  const auto mask = hn::Set(shorts, static_cast<int16_t>(0x87F0));
+  const auto even = hn::BitCast(kWords, hn::And(hn::ShiftRight<4>(hn::ShiftLeft<8>(pairs)), mask));
+  const auto odd = hn::BitCast(kWords, hn::And(hn::ShiftRight<4>(pairs), mask));
+  to[0] = half_of<0>(even);
+  to[1] = half_of<0>(odd);
+  to[2] = half_of<1>(even);
+  to[3] = half_of<1>(odd);
+}
+
 // Adds the products of the columns from `first` to `end`, which share a scale, to `totals`.
 template <int kInputs>
 HWY_INLINE void dot_fp8_columns(const DotArgs& args, const float* inputs, int64_t step,
@@ -32,16 +64,17 @@ HWY_INLINE void dot_fp8_columns(const DotArgs& args, const float* inputs, int64_
     int64_t at = first;
     do {
       for (int run = 0; run < kAtOnce; ++run) {
-        Vec low, high;
-        load_fp8(static_cast<const Fp8*>(args.runs[first_run + run]) + step * args.size + at, low,
-                 high);
-        for (int i = 0; i < kInputs; ++i) {
-          const float* input = inputs + i * args.size + at;
-          sums[i][run] = hn::MulAdd(low, load(input), sums[i][run]);
-          sums[i][run] = hn::MulAdd(high, load(input + kLanes), sums[i][run]);
+        Vec elements[4];
+        load_fp8_step(static_cast<const Fp8*>(args.runs[first_run + run]) + step * args.size + at,
+                      elements);
+        for (int i = 0; i < kInputs * kFp8Vectors; ++i) {
+          const int input = i % kInputs, part = i / kInputs;
+          sums[input][run] =
+              hn::MulAdd(elements[part], load(inputs + input * args.size + at + part * kLanes),
+                         sums[input][run]);
         }
       }
-      at += 2 * kLanes;
+      at += kFp8Vectors * kLanes;
     } while (at < end);
     for (int run = 0; run < kAtOnce; ++run) {
       const Vec scale = splat(args.scales[first_run + run][scale_index]);
@@ -62,7 +95,7 @@ HWY_INLINE void dot_fp8_step(const DotArgs& args, int64_t first_input, int64_t s
   }
   for (int i = 0; i < kInputs; ++i) {
     hn::StoreU(hn::Mul(sums_of(totals[i][0], totals[i][1], totals[i][2], totals[i][3]),
-                       hn::Set(kFour, kFp8InF16)),
+                       hn::Set(kFour, kFp8SumFactor)),
                kFour, args.output + (first_input + i) * args.output_stride + step * kRuns);
   }
 }

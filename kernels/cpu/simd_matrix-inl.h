@@ -8,6 +8,7 @@ namespace sfi::cpu::HWY_NAMESPACE {
 constexpr int64_t in_threes(int64_t count) { return count - (count % 3 == 1 ? 4 : count % 3); }
 
 inline void pack_input(const float* row, int64_t size, DType type, float* packed) {
+  if (type == DType::fp8) return pack_for_fp8(row, size, packed);
   if (type != DType::bf16) {
     std::copy_n(row, size, packed);
     return;
@@ -192,12 +193,29 @@ inline void multiply_block(const ProductArgs& args, Prefetcher& ahead) {
       });
 }
 
+// value * sigmoid(x).
+HWY_INLINE Vec times_sigmoid(Vec value, Vec x) {
+  return hn::Div(value, hn::Add(splat(1), exp(hn::Min(hn::Neg(x), splat(80)))));
+}
+
 inline void gate(float* gates, const float* ups, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vec x = load(gates + i);
-    const Vec denominator = hn::Add(splat(1), exp(hn::Min(hn::Neg(x), splat(80))));
-    store(hn::Div(hn::Mul(x, load(ups + i)), denominator), gates + i);
+    store(times_sigmoid(hn::Mul(x, load(ups + i)), x), gates + i);
   }
+}
+
+inline void apply_gates(Activation activation, const float* gates, int64_t count, float* values) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    Vec x = load(gates + i), value = load(values + i);
+    if (activation == Activation::gelu) {
+      value = hn::Mul(value, x);
+      x = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), splat(kGeluCubic), splat(kGeluLinear)));
+    }
+    store(times_sigmoid(value, x), values + i);
+  }
+  for (; i < count; ++i) values[i] *= activate(activation, gates[i]);
 }
 
 inline void pair_rows(float* rows, int64_t num_pairs, int64_t width) {

@@ -144,7 +144,7 @@ class TiledTask {
   // `first_token` is the tile's place in its page.
   void add_tile(const AttentionPage& tile, int64_t first_token, const Band& band) {
     const int64_t num_tokens = visible_tokens(tile, band.last_position);
-    if (num_tokens == 0) return;
+    if (num_tokens <= hidden_from(tile, band.first_position)) return;
     for (int64_t part = 0; part < num_parts_; ++part) {
       matrix_.multiply(
           {queries_ + band.first * size_ + part * key_words(), size_, keys_, kLine, logits_, kLine,
@@ -152,7 +152,9 @@ class TiledTask {
           next_keys_);
     }
     write_logits(tile, first_token, band, num_tokens);
-    if (visible_tokens(tile, band.first_position) < kTileTokens) mask(tile, band);
+    if (visible_tokens(tile, band.first_position) < kTileTokens ||
+        hidden_from(tile, band.last_position) > 0)
+      mask(tile, band);
     float* output = output_ + band.first * size_;
     vector_.softmax_tile({logits_, kLine, band.count, uses_pairs() && num_parts_ == 1,
                           &highest_[band.first], sums_ + band.first * kMostLanes, output, size_});
@@ -166,11 +168,16 @@ class TiledTask {
     }
   }
 
+  int hidden_from(const AttentionPage& tile, int32_t position) const {
+    return hidden_tokens(tile, position, task_.args->window);
+  }
+
   void mask(const AttentionPage& tile, const Band& band) const {
     for (int64_t row = 0; row < band.count; ++row) {
       float* line = logits_ + row * kLine;
-      std::fill(line + visible_tokens(tile, task_.row(band.first + row).position),
-                line + kTileTokens, kMinusInfinity);
+      const int32_t position = task_.row(band.first + row).position;
+      std::fill_n(line, hidden_from(tile, position), kMinusInfinity);
+      std::fill(line + visible_tokens(tile, position), line + kTileTokens, kMinusInfinity);
     }
   }
 

@@ -18,9 +18,11 @@ struct Shape {
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kTokenParts = kWarps * kWarpQueries / kQueries;
   static constexpr int kWarpTokens = kTileTokens / kTokenParts;
-  // Tokens whose logits are in registers at once; with a head of 128, a whole tile's would spill.
+  // Tokens whose logits are in registers at once; with a larger head, a whole tile's would spill.
   static constexpr int kPassTokens =
-      kTokenParts == 1 && kDim == 128 ? kWarpTokens / 2 : kWarpTokens;
+      kDim == 256 ? 16 : kWarpTokens / (kTokenParts == 1 && kDim == 128 ? 2 : 1);
+  // With a head of 256 the queries would spill, so 32 KiB of them stay in shared memory.
+  static constexpr int kSharedSteps = kDim == 256 ? 64 / kWarps : 0;
   using KvStages = Stages<kType, kDim, kThreads>;
 };
 
@@ -31,6 +33,12 @@ union Shared {
   float parts[S::kTokenParts == 1 ? 1 : S::kQueries][S::kTokenParts]
              [HeadPartial::packed_size(S::kDim)];
 };
+
+// It follows `Shared`. Each thread has its own part of the queries there.
+template <typename S>
+constexpr size_t kQueriesOffset = (sizeof(Shared<S>) + 15) / 16 * 16;
+template <typename S>
+constexpr size_t kSharedBytes = kQueriesOffset<S> + sizeof(uint4) * S::kSharedSteps * S::kThreads;
 
 struct TileInfo {
   const Bf16* keys;
@@ -53,6 +61,11 @@ class Block {
     wait_for_earlier_kernels();
     if (share_.first < share_.end) start_copy(share_.first);
     warp_.load();
+    SFI_UNROLL
+    for (int step = 0; step < S::kSharedSteps; ++step) {
+      const uint32_t(&own)[4] = warp_.queries[step];
+      shared_queries(step) = {own[0], own[1], own[2], own[3]};
+    }
     for (int tile = share_.first; tile < share_.end; ++tile) {
       wait_for_copies<0>();
       __syncthreads();  // everyone's copies have landed, and everyone has left the other stage
@@ -68,6 +81,10 @@ class Block {
   static constexpr int kSteps = WarpQueries<S::kDim>::kSteps;
 
   __device__ static Shared<S>& shared() { return shared_memory<Shared<S>>(); }
+  __device__ static uint4& shared_queries(int step) {
+    return (&shared_memory<uint4>())[kQueriesOffset<S> / sizeof(uint4) + step * S::kThreads +
+                                     thread_index()];
+  }
   __device__ static int first_token() { return warp_index() % S::kTokenParts * S::kWarpTokens; }
   __device__ static int first_local_query() { return warp_index() / S::kTokenParts * kWarpQueries; }
 
@@ -120,13 +137,17 @@ class Block {
     float logits[S::kPassTokens / 8][4] = {};
     SFI_UNROLL
     for (int step = 0; step < kSteps; ++step) {
+      const uint32_t(&held)[4] = warp_.queries[step];
+      const uint4 words =
+          step < S::kSharedSteps ? shared_queries(step) : uint4{held[0], held[1], held[2], held[3]};
+      const uint32_t queries[4] = {words.x, words.y, words.z, words.w};
       SFI_UNROLL
       for (int n = 0; n < S::kPassTokens / 16; ++n) {
         uint32_t keys[4];
         load_matrices<false>(keys, stage.keys.at(first + n * 16 + lane / 16 * 8 + lane % 8,
                                                  2 * step + lane / 8 % 2));
-        mma(logits[2 * n], warp_.queries[step], keys[0], keys[1]);
-        mma(logits[2 * n + 1], warp_.queries[step], keys[2], keys[3]);
+        mma(logits[2 * n], queries, keys[0], keys[1]);
+        mma(logits[2 * n + 1], queries, keys[2], keys[3]);
       }
     }
 
@@ -220,14 +241,14 @@ void prefill(const Context& context, const AttentionArgs& args, LibraryAttention
   launch(context, prefill_attention_kernel<S>,
          {ceil_div(p.max_queries, S::kQueries) * p.num_splits, args.heads.num_kv_heads,
           args.groups.size()},
-         S::kThreads, sizeof(Shared<S>), p);
+         S::kThreads, kSharedBytes<S>, p);
   combine_splits(context, p);
 }
 
 template <typename S>
 void decode(const Context& context, const AttentionArgs& args, int max_queries) {
   constexpr bool kIsLong = S::kQueries == kPrefillQueries;
-  constexpr int kBlocksPerMultiprocessor = kIsLong ? 1 : 2;
+  constexpr int kBlocksPerMultiprocessor = kIsLong || S::kDim == 256 ? 1 : 2;
   SplitAttention p{
       args, kIsLong ? GroupKind::long_tail : GroupKind::few_queries, max_queries,
       std::max(kBlocksPerMultiprocessor * context.num_multiprocessors / args.heads.num_kv_heads,
@@ -235,7 +256,7 @@ void decode(const Context& context, const AttentionArgs& args, int max_queries) 
   p.results = context.scratch_for<float>(p.results_size());
   launch_early(context, decode_attention_kernel<S>,
                {p.num_splits, args.heads.num_kv_heads, ceil_div(max_queries, S::kQueries)},
-               S::kThreads, sizeof(Shared<S>), p);
+               S::kThreads, kSharedBytes<S>, p);
   combine_splits(context, p);
 }
 
@@ -245,7 +266,7 @@ void attend_with(const Context& context, const AttentionArgs& args, LibraryAtten
   const int longest_tail =
       std::min(args.bounds.group_rows, AttentionGroup::kMaxTailRows) * args.heads.group_size();
   const bool is_alone = args.groups.size() == 1;
-  const bool is_for_hopper = context.is_hopper && kType == KvType::bf16;
+  const bool is_for_hopper = context.is_hopper && kType == KvType::bf16 && kDim <= 128;
   if (args.bounds.group_rows > AttentionGroup::kMaxTailRows) {
     if (is_for_hopper) {
       attend_on_hopper(context, {args, GroupKind::prefill, most});
@@ -271,21 +292,19 @@ void attend_with(const Context& context, const AttentionArgs& args, LibraryAtten
   }
 }
 
-template <KvType kType>
-void attend_to(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
-  (args.heads.head_dim == 64 ? attend_with<kType, 64> : attend_with<kType, 128>)(context, args,
-                                                                                 library);
-}
-
 }  // namespace
 
 void attend(const Context& context, const AttentionArgs& args) {
-  LibraryAttention* library =
-      context.library != nullptr && context.library->is_for(args.heads) ? context.library : nullptr;
-  expect(args.heads.head_dim == 64 || args.heads.head_dim == 128, "a head size that has kernels");
+  const bool suits_library =
+      context.library != nullptr && context.library->is_for(args.heads) && args.window == kNoWindow;
   if (args.groups.empty()) return;
-  (args.heads.kv_type == KvType::int8 ? attend_to<KvType::int8>
-                                      : attend_to<KvType::bf16>)(context, args, library);
+  with_head_size(args.heads.head_dim, [&](auto size) {
+    constexpr int kDim = decltype(size)::value;
+    (args.heads.kv_type == KvType::int8
+         ? attend_with<KvType::int8, kDim>
+         : attend_with<KvType::bf16, kDim>)(context, args,
+                                            suits_library ? context.library : nullptr);
+  });
 }
 
 }  // namespace sfi::cuda

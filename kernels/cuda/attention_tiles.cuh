@@ -20,8 +20,9 @@ struct Tile {
 
   uint4 chunks[kTileTokens * kRowChunks];
 
-  __device__ uint4* at(int token, int chunk) {
-    return &chunks[token * kRowChunks + (chunk ^ (token % 8))];
+  // Written so that chunks eight apart share one computed address, which saves registers.
+  __device__ uint4* at(unsigned token, unsigned chunk) {
+    return &chunks[token * kRowChunks + chunk / 8 * 8 + (chunk % 8 ^ token % 8)];
   }
 };
 
@@ -41,15 +42,20 @@ struct Stages<KvType::bf16, kDim, kThreads> {
   TilePair<kDim> stages[kStages];
 
   __device__ void start_copy(int tile, const Bf16* keys, int num_tokens) {
+    constexpr int kSteps = kTileTokens * kRowChunks / kThreads;
+    constexpr int kAtOnce = kDim == 256 ? 2 : kSteps;  // more addresses would spill
     TilePair<kDim>& stage = stages[tile % kStages];
-    SFI_UNROLL
-    for (int step = 0; step < kTileTokens * kRowChunks / kThreads; ++step) {
-      const int index = step * kThreads + thread_index();
-      const int token = index / kRowChunks;
-      const Bf16* key = keys + index * kChunk;
-      copy_async(stage.keys.at(token, index % kRowChunks), key, token < num_tokens);
-      copy_async(stage.values.at(token, index % kRowChunks), key + kPageTokens * kRowSize,
-                 token < num_tokens);
+    SFI_NO_UNROLL
+    for (int first = 0; first < kSteps; first += kAtOnce) {
+      SFI_UNROLL
+      for (int step = 0; step < kAtOnce; ++step) {
+        const int index = (first + step) * kThreads + thread_index();
+        const int token = index / kRowChunks;
+        const Bf16* key = keys + index * kChunk;
+        copy_async(stage.keys.at(token, index % kRowChunks), key, token < num_tokens);
+        copy_async(stage.values.at(token, index % kRowChunks), key + kPageTokens * kRowSize,
+                   token < num_tokens);
+      }
     }
   }
 
@@ -100,13 +106,18 @@ struct Stages<KvType::int8, kDim, kThreads> {
   // A copy may end inside the first absent row, but before its tail, so that row's scale is zero.
   __device__ void widen(int tile) {
     const auto& stage = stages[tile % kStages];
-    SFI_UNROLL_4
-    for (int step = 0; step < kTileTokens * kRowChunks / kThreads; ++step) {
-      const int index = step * kThreads + thread_index();
-      const int token = index / kRowChunks;
-      const int chunk = index % kRowChunks;
-      *widened.keys.at(token, chunk) = widen_chunk(stage.keys[token], chunk);
-      *widened.values.at(token, chunk) = widen_chunk(stage.values[token], chunk);
+    constexpr int kSteps = kTileTokens * kRowChunks / kThreads;
+    constexpr int kAtOnce = kDim == 256 ? 1 : std::min(kSteps, 4);
+    SFI_NO_UNROLL
+    for (int first = 0; first < kSteps; first += kAtOnce) {
+      SFI_UNROLL
+      for (int step = 0; step < kAtOnce; ++step) {
+        const int index = (first + step) * kThreads + thread_index();
+        const int token = index / kRowChunks;
+        const int chunk = index % kRowChunks;
+        *widened.keys.at(token, chunk) = widen_chunk(stage.keys[token], chunk);
+        *widened.values.at(token, chunk) = widen_chunk(stage.values[token], chunk);
+      }
     }
     __syncthreads();  // every row is widened
   }

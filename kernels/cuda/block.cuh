@@ -47,6 +47,15 @@ void launch_early(const Context& context, void (*kernel)(Args), Grid grid, int64
   launch(context, kernel, grid, threads, shared_bytes, args, true);
 }
 
+// Calls `visit` with the head size as a compile-time constant.
+template <typename Visit>
+void with_head_size(int head_dim, Visit visit) {
+  if (head_dim == 64) return visit(std::integral_constant<int, 64>());
+  if (head_dim == 128) return visit(std::integral_constant<int, 128>());
+  expect(head_dim == 256, "a head size that has kernels");
+  visit(std::integral_constant<int, 256>());
+}
+
 // For a kernel that is launched early and has nothing to do meanwhile.
 __device__ inline void take_turn() {
   let_next_kernel_start();
@@ -101,6 +110,7 @@ inline constexpr float kLog2E = 1.44269504F;
 // Its relative error grows with the argument, to 1e-5 where the result underflows.
 __device__ inline float quick_exp(float value) { return fast_exp2(value * kLog2E); }
 
+__device__ inline float sigmoid(float value) { return 1 / (1 + expf(-value)); }
 __device__ inline float silu(float value) { return value / (1 + expf(-value)); }
 
 __device__ inline float log_add(float a, float b) {

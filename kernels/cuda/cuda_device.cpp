@@ -7,12 +7,13 @@
 #include <cstring>
 
 #include "common/parallel.h"
-#include "kernels/gpu_room.h"
+#include "kernels/gpu_limits.h"
 
 namespace sfi::cuda {
 namespace {
 
 constexpr size_t kStagingBytes = 32 * kMiB;
+constexpr size_t kSharedBytesForWideHeads = 161 * kKiB;
 constexpr int64_t kLargestPowerBucket = 16;
 
 }  // namespace
@@ -23,6 +24,7 @@ CudaDevice::CudaDevice(const cudaDeviceProp& properties)
                                format_bytes(static_cast<int64_t>(properties.totalGlobalMem)))),
       num_multiprocessors_(properties.multiProcessorCount),
       total_bytes_(static_cast<int64_t>(properties.totalGlobalMem)),
+      shared_bytes_(properties.sharedMemPerBlockOptin),
       is_hopper_(properties.major == 9 && properties.minor == 0),
       blas_(*this, stream()) {
   void* staging = nullptr;
@@ -36,14 +38,23 @@ CudaDevice::~CudaDevice() {
   cudaStreamSynchronize(stream_.get());
 }
 
+bool CudaDevice::takes_head_size(int head_dim) const {
+  return head_dim <= 128 || shared_bytes_ >= kSharedBytesForWideHeads;
+}
+
 void CudaDevice::check_supports(const ModelConfig& config) const {
-  if (gpu_takes_head_size(config.heads.head_dim)) return;
-  refuse("the model's head size is {}, and the CUDA kernels take 64 or 128: use --device cpu",
-         config.heads.head_dim);
+  if (const auto obstacle = find_gpu_obstacle(config)) refuse("{}: use --device cpu", *obstacle);
+  if (!takes_head_size(config.heads.head_dim)) {
+    refuse(
+        "the model's heads of {} need {} of shared memory, as an A100 or an H100 has, and this GPU "
+        "has {}: use --device cpu",
+        config.heads.head_dim, format_bytes(kSharedBytesForWideHeads),
+        format_bytes(static_cast<int64_t>(shared_bytes_)));
+  }
 }
 
 std::string CudaDevice::prepare_attention(const HeadShape& heads) {
-  if (heads.kv_type != KvType::bf16 || is_hopper_) return {};
+  if (heads.kv_type != KvType::bf16 || is_hopper_ || heads.head_dim > 128) return {};
   try {
     if (!library_ || !library_->is_for(heads)) {
       library_.reset();

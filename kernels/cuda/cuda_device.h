@@ -25,6 +25,7 @@ class CudaDevice : public Device {
 
   std::string description() const override { return description_; }
   void check_supports(const ModelConfig& config) const override;
+  bool takes_head_size(int head_dim) const override;
   std::string prepare_attention(const HeadShape& heads) override;
   DeviceTuning tuning() const override;
   std::optional<GpuMemory> own_memory() const override;
@@ -72,6 +73,7 @@ class CudaDevice : public Device {
   std::string description_;
   int num_multiprocessors_;
   int64_t total_bytes_;
+  size_t shared_bytes_;  // that a block may have
   bool is_hopper_;
   bool can_start_early_ = kernels_can_start_early();
   Stream stream_ = make_stream();

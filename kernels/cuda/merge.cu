@@ -131,10 +131,13 @@ void combine_splits(const Context& context, const SplitAttention& attention) {
                                   : attention.num_splits;
   const auto query_warps =
       std::min(static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(usual_count, 6))), kCombineWarps);
-  launch_early(context, args.heads.head_dim == 64 ? combine_kernel<64> : combine_kernel<128>,
-               {ceil_div(int64_t{attention.max_queries} * query_warps, kCombineWarps),
-                args.heads.num_kv_heads, args.groups.size()},
-               kCombineWarps * kWarpSize, sizeof(CombineRoom<128>), {attention, query_warps});
+  with_head_size(args.heads.head_dim, [&](auto size) {
+    constexpr int kDim = decltype(size)::value;
+    launch_early(context, combine_kernel<kDim>,
+                 {ceil_div(int64_t{attention.max_queries} * query_warps, kCombineWarps),
+                  args.heads.num_kv_heads, args.groups.size()},
+                 kCombineWarps * kWarpSize, sizeof(CombineRoom<kDim>), {attention, query_warps});
+  });
 }
 
 void merge(const Context& context, const MergeArgs& call) {

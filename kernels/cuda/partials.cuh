@@ -34,7 +34,7 @@ template <int kDim>
 struct Merged {
   static constexpr int kCount = kDim / kWarpSize;
 
-  struct alignas(kCount * sizeof(float)) Channels {
+  struct alignas(kCount == 2 ? 8 : 16) Channels {
     float values[kCount];
   };
 

@@ -106,9 +106,11 @@ class RunScan {
       for (float& guess : best[i]) guess = kMinusInfinity;
     }
     mark_support();
-    const float4 spreads = has_channels()
-                               ? widened(args_.spreads_of(task_, first_page_) + 4 * lane_index())
-                               : float4{};
+    float4 spreads[kQuads];
+    SFI_UNROLL
+    for (int i = 0; i < kQuads; ++i)
+      spreads[i] = has_channels() ? widened(args_.spreads_of(task_, first_page_) + 4 * quad_of(i))
+                                  : float4{};
     wait_for_earlier_kernels();
     SFI_NO_UNROLL
     for (int first = 0; first < group_size_; first += kWordHeads) {
@@ -123,6 +125,9 @@ class RunScan {
   }
 
  private:
+  static constexpr int kQuads = (kDim / 4 + kWarpSize - 1) / kWarpSize;  // of channels, for a lane
+
+  __device__ static int quad_of(int i) { return i * kWarpSize + lane_index(); }
   __device__ static int page_of(int i) { return warp_index() * kWarpPages + i; }
   __device__ static bool has_channels() { return lane_index() < kDim / 4; }
   __device__ static ScanRoom<kDim>& room() { return shared_memory<ScanRoom<kDim>>(); }
@@ -139,42 +144,57 @@ class RunScan {
         });
   }
 
-  // A warp takes a head, and a lane four channels. Heads past the group's end repeat its last.
-  __device__ void make_tables(int first_head, const float4& spreads) const {
+  // A warp takes a head, and a lane four channels at a time. Heads past the group's end repeat its
+  // last.
+  __device__ void make_tables(int first_head, const float4 (&spreads)[kQuads]) const {
     const int byte = warp_index();
     const int head = Min()(first_head + byte, group_size_ - 1);
     const float lse = lse_[head];
     const auto* query = reinterpret_cast<const float4*>(queries_ + head * kDim);
-    const float4 q = has_channels() ? query[lane_index()] : float4{};
-    const float weights[] = {q.x * spreads.x, q.y * spreads.y, q.z * spreads.z, q.w * spreads.w};
+    float4 weights[kQuads];
     float largest = SketchLayout::kLeastScale;
     SFI_UNROLL
-    for (const float weight : weights) largest = fmaxf(largest, fabsf(weight));
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 q = has_channels() ? query[quad_of(i)] : float4{};
+      if (has_channels()) room().queries[byte][quad_of(i)] = q;
+      const float4& w = weights[i] = {q.x * spreads[i].x, q.y * spreads[i].y, q.z * spreads[i].z,
+                                      q.w * spreads[i].w};
+      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(w.x), fabsf(w.y)), fmaxf(fabsf(w.z), fabsf(w.w))));
+    }
     largest = warp_reduce(largest, Max());
+    int sizes = 0;
+    SFI_UNROLL
+    for (int i = 0; i < kQuads; ++i) {
+      if (has_channels())
+        sizes += fill_table(quad_of(i), weights[i], ChooseRecalledArgs::kMostWeight / largest);
+    }
+    sizes = warp_reduce(sizes, Add());
+    if (lane_index() != 0) return;
+    const float unit = args_.scale * largest / ChooseRecalledArgs::kMostWeight;
+    room().factors[byte] = 2 * unit;
+    room().offsets[byte] = -static_cast<float>(sizes) * unit - lse;
+  }
+
+  // Returns the sum of the four weights' sizes, once they are whole numbers.
+  __device__ static int fill_table(int quad, const float4& four, float factor) {
+    const float weights[] = {four.x, four.y, four.z, four.w};
     int above[4], below[4];
     int sizes = 0;
     SFI_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float whole = rintf(weights[i] * (ChooseRecalledArgs::kMostWeight / largest));
+      const float whole = rintf(weights[i] * factor);
       above[i] = static_cast<int>(fmaxf(whole, 0));
       below[i] = static_cast<int>(fmaxf(-whole, 0));
       sizes += above[i] + below[i];
     }
-    sizes = warp_reduce(sizes, Add());
-    if (!has_channels()) return;
-    const float unit = args_.scale * largest / ChooseRecalledArgs::kMostWeight;
-    if (lane_index() == 0) {
-      room().factors[byte] = 2 * unit;
-      room().offsets[byte] = -static_cast<float>(sizes) * unit - lse;
-    }
-    room().queries[byte][lane_index()] = q;
     SFI_UNROLL
     for (int entry = 0; entry < 16; ++entry) {
       int sum = 0;
       SFI_UNROLL
       for (int i = 0; i < 4; ++i) sum += (entry >> i & 1) != 0 ? above[i] : below[i];
-      room().tables[lane_index()][entry][byte] = static_cast<uint8_t>(sum);
+      room().tables[quad][entry][warp_index()] = static_cast<uint8_t>(sum);
     }
+    return sizes;
   }
 
   // The lanes whose tokens share a mean divide its channels.
@@ -407,8 +427,11 @@ void choose_recalled(const Context& context, const ChooseRecalledArgs& args) {
   p.all.guesses = reinterpret_cast<float*>(p.all.finalists + num_tokens);
   p.all.good_cells = reinterpret_cast<int*>(p.all.guesses + num_tokens);
   p.all.grades = reinterpret_cast<uint16_t*>(p.all.good_cells + num_cells);
-  launch_early(context, layer.heads.head_dim == 64 ? scan_kernel<64> : scan_kernel<128>,
-               {p.num_runs(), num_heads}, kScanThreads, sizeof(ScanRoom<128>), p);
+  with_head_size(layer.heads.head_dim, [&](auto size) {
+    constexpr int kDim = decltype(size)::value;
+    launch_early(context, scan_kernel<kDim>, {p.num_runs(), num_heads}, kScanThreads,
+                 sizeof(ScanRoom<kDim>), p);
+  });
   launch_early(context, choose_kernel, {layer.rows.size(), num_heads}, kChooseThreads,
                sizeof(ChooseRoom), p);
 }

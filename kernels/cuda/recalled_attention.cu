@@ -30,7 +30,7 @@ struct alignas(16) PartRoom {
   float weights[kWarps][kPartTokens];
 };
 
-// A lane takes the channels whose codes share bytes `lane`, and for a head of 128, `lane + 32`.
+// A lane takes the channels whose codes share the bytes `lane`, `lane + 32` and so on.
 template <int kDim>
 __device__ void expand_row(const Bf16* sketch, int token, bool of_value,
                            float (&to)[kDim / kWarpSize]) {
@@ -151,7 +151,8 @@ void attend_with(const Context& context, const AttendRecalledArgs& args) {
 }  // namespace
 
 void attend_recalled(const Context& context, const AttendRecalledArgs& args) {
-  (args.layer.heads.head_dim == 64 ? attend_with<64> : attend_with<128>)(context, args);
+  with_head_size(args.layer.heads.head_dim,
+                 [&](auto size) { attend_with<decltype(size)::value>(context, args); });
 }
 
 }  // namespace sfi::cuda

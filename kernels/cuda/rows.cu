@@ -147,6 +147,36 @@ __global__ void gate_kernel(GateLaunch p) {
   value = silu(value) * row_of(p.ups, blockIdx.x)[column];
 }
 
+__global__ void apply_gates_kernel(GateArgs args) {
+  take_turn();
+  const int64_t column = own_column();
+  if (column >= args.num_runs * args.run_size) return;
+  const float x = row_of(args.gates, blockIdx.x)[args.gate_of(column)];
+  row_of(args.values, blockIdx.x)[column] *=
+      args.activation == Activation::sigmoid ? sigmoid(x)
+                                             : x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+}
+
+struct AddNormedLaunch {
+  Rows branch, rows;
+  int64_t size;
+  NormView norm;
+};
+
+// A block for each row.
+__global__ void __launch_bounds__(kMaxRowThreads) add_normed_kernel(AddNormedLaunch p) {
+  take_turn();
+  float* branch = row_of(p.branch, blockIdx.x);
+  float squares = 0;
+  for (int64_t i = thread_index(); i < p.size; i += block_size()) squares += branch[i] * branch[i];
+  const float factor =
+      p.norm.factor(block_reduce(squares, Add(), shared_memory<ReduceRoom>()), p.size);
+  for (int64_t i = thread_index(); i < p.size; i += block_size()) {
+    row_of(p.rows, blockIdx.x)[i] += branch[i] * factor * p.norm.scale[i];
+    branch[i] = 0;
+  }
+}
+
 struct GateBf16Launch {
   const uint4* gates_and_ups;
   int64_t num_pieces;  // of eight elements, in a row of the output
@@ -189,27 +219,42 @@ __global__ void rotary_kernel(RotaryArgs args) {
 struct RotateLaunch {
   RotateArgs args;
   NormView query_norm, key_norm;
-  bool rotates;
+  int num_turned;
 };
 
-// Turns the pairs (i, i + head_dim / 2), unless `turns` is null.
+// Turns the pairs of a lane's elements j and j + kHalf.
+template <int kHalf, int kCount>
+__device__ void turn(WarpRow<kCount>& x, const float* turns) {
+  SFI_UNROLL
+  for (int j = 0; j < kHalf; ++j) {
+    const float cosine = turns[channel_of(j)];
+    const float sine = turns[channel_of(kHalf + j)];
+    const float first = x[j];
+    const float second = x[kHalf + j];
+    x[j] = first * cosine - second * sine;
+    x[kHalf + j] = second * cosine + first * sine;
+  }
+}
+
 template <int kCount>
-__device__ void norm_and_turn(WarpRow<kCount>& x, const NormView& norm, const float* turns) {
+__device__ void norm_and_turn(WarpRow<kCount>& x, const RotateLaunch& p, bool is_query) {
+  const NormView norm = is_query ? p.query_norm : p.key_norm;
   if (norm.applies()) {
     const float factor = norm.factor(sum_of_squares(x), kCount * kWarpSize);
     SFI_UNROLL
     for (int j = 0; j < kCount; ++j) x[j] = x[j] * factor * norm.scale[channel_of(j)];
   }
-  if (turns == nullptr) return;
-  SFI_UNROLL
-  for (int j = 0; j < kCount / 2; ++j) {
-    const float cosine = turns[channel_of(j)];
-    const float sine = turns[channel_of(kCount / 2 + j)];
-    const float first = x[j];
-    const float second = x[kCount / 2 + j];
-    x[j] = first * cosine - second * sine;
-    x[kCount / 2 + j] = second * cosine + first * sine;
+  const float* turns = p.args.turns.address() + int64_t{blockIdx.x} * p.num_turned;
+  if (p.num_turned == kCount * kWarpSize) {
+    turn<kCount / 2>(x, turns);
+  } else if (p.num_turned > 0) {
+    turn<1>(x, turns);
   }
+  const QueryGrowth& growth = p.args.growth;
+  if (!is_query || growth.rate == 0) return;
+  const int num_periods = p.args.positions.address()[blockIdx.x] / growth.period;
+  SFI_UNROLL
+  for (float& value : x) value *= 1 + growth.rate * log1pf(static_cast<float>(num_periods));
 }
 
 // A warp for each query, key and value head of each row: norm, rotation and the write of KV in one.
@@ -230,11 +275,10 @@ __global__ void rotate_kernel(RotateLaunch p) {
   WarpRow<kCount> x;
   SFI_UNROLL
   for (int j = 0; j < kCount; ++j)
-    x[j] = row_of(p.args.projected, row)[head * kDim + channel_of(j)];
+    x[j] = row_of(p.args.projected, row)[p.args.column_of(head) + channel_of(j)];
   float squared_norm = 0;
   if (!is_value) {
-    const NormView norm = is_query ? p.query_norm : p.key_norm;
-    norm_and_turn(x, norm, p.rotates ? p.args.turns.address() + row * kDim : nullptr);
+    norm_and_turn(x, p, is_query);
     if (is_int8 && !is_query) squared_norm = sum_of_squares(x);
     if (is_int8) mix_channels(x, p.args.key_factors.address() + kv_head * (kDim / 2), !is_query);
   }
@@ -308,6 +352,18 @@ void gate(const Context& context, Rows ups, int64_t size, Rows output) {
   launch(context, gate_kernel, element_grid(output.count, size), kThreads, 0, {ups, size, output});
 }
 
+void apply_gates(const Context& context, const GateArgs& args) {
+  launch_early(context, apply_gates_kernel,
+               element_grid(args.values.count, args.num_runs * args.run_size), kThreads, 0, args);
+}
+
+void add_normed(const Context& context, const AddNormedArgs& args) {
+  const int64_t size = args.norm.scale.columns;
+  launch_early(context, add_normed_kernel, {args.rows.count},
+               std::min<int64_t>(round_up(size, kWarpSize), kMaxRowThreads), sizeof(ReduceRoom),
+               {args.branch, args.rows, size, NormView(&args.norm)});
+}
+
 void gate_bf16(const Context& context, const Bf16* gates_and_ups, int64_t num_rows, int64_t size,
                Bf16* output) {
   const int64_t num_pieces = size * int64_t{sizeof(Bf16)} / int64_t{sizeof(uint4)};
@@ -322,11 +378,16 @@ void rotary(const Context& context, const RotaryArgs& args) {
 }
 
 void rotate(const Context& context, const RotateArgs& args) {
-  expect(args.heads.head_dim == 64 || args.heads.head_dim == 128, "a head size that has kernels");
+  if (args.projected.count == 0) return;
+  const auto num_turned = static_cast<int>(args.num_turned());
+  expect(num_turned == 0 || num_turned == 2 * kWarpSize || num_turned == args.heads.head_dim,
+         "a rotation that has kernels");
   const int64_t num_heads = args.heads.num_heads + 2 * args.heads.num_kv_heads;
-  launch_early(context, args.heads.head_dim == 64 ? rotate_kernel<64> : rotate_kernel<128>,
-               element_grid(args.projected.count, num_heads * kWarpSize), kThreads, 0,
-               {args, NormView(args.query_norm), NormView(args.key_norm), !args.turns.empty()});
+  with_head_size(args.heads.head_dim, [&](auto size) {
+    launch_early(context, rotate_kernel<decltype(size)::value>,
+                 element_grid(args.projected.count, num_heads * kWarpSize), kThreads, 0,
+                 {args, NormView(args.query_norm), NormView(args.key_norm), num_turned});
+  });
 }
 
 // Rows of int8 are aligned to only four bytes.

@@ -132,16 +132,14 @@ void sketch_with(const Context& context, const SketchArgs& args) {
          sizeof(typename SketchMaker<kType, kDim>::Room), args);
 }
 
-template <KvType kType>
-void sketch_of(const Context& context, const SketchArgs& args) {
-  (args.heads.head_dim == 64 ? sketch_with<kType, 64> : sketch_with<kType, 128>)(context, args);
-}
-
 }  // namespace
 
 void sketch(const Context& context, const SketchArgs& args) {
-  (args.heads.kv_type == KvType::int8 ? sketch_of<KvType::int8> : sketch_of<KvType::bf16>)(context,
-                                                                                           args);
+  with_head_size(args.heads.head_dim, [&](auto size) {
+    constexpr int kDim = decltype(size)::value;
+    (args.heads.kv_type == KvType::int8 ? sketch_with<KvType::int8, kDim>
+                                        : sketch_with<KvType::bf16, kDim>)(context, args);
+  });
 }
 
 }  // namespace sfi::cuda

@@ -105,7 +105,7 @@ class WarpQueries {
   __device__ void weigh(float (&logits)[kOctets][4], const Columns& columns) {
     keep_logits<0>(logits, columns);
     keep_logits<1>(logits, columns);
-    if ((columns.begin > 0) | (columns.end < 8 * kOctets) |
+    if ((columns.begin > 0) | (columns.end < 8 * kOctets) | (p_.args.window != kNoWindow) |
         (columns.first_position + (8 * kOctets - 1) > least_position_)) {
       mask<0>(logits, columns);
       mask<1>(logits, columns);
@@ -175,9 +175,9 @@ class WarpQueries {
 
   template <int kHalf, int kOctets>
   __device__ void mask(float (&logits)[kOctets][4], const Columns& columns) const {
-    const int begin = columns.begin - column();
-    const int end =
-        Min()(rows_[kHalf].position + 1 - columns.first_position, columns.end) - column();
+    const int past_row = rows_[kHalf].position + 1 - columns.first_position;
+    const int begin = Max()(past_row - p_.args.window, columns.begin) - column();
+    const int end = Min()(past_row, columns.end) - column();
     SFI_UNROLL
     for (int i = 0; i < 2 * kOctets; ++i) {
       const int at = i / 2 * 8 + i % 2;

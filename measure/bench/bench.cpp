@@ -186,8 +186,10 @@ class Bench {
     const int64_t weight_passes = (slow_steps + fast_steps) / row.batch * decoding_ranks;
     const int64_t of_sketch = recalled_bytes(options, model_.whole.heads, row.context) *
                               PageLayout(model_.whole).num_lists();
-    row.bytes = static_cast<double>(weight_passes * model_.weights.bytes_per_step() +
-                                    tokens_read * token_bytes_ + fast_steps * of_sketch);
+    row.bytes =
+        static_cast<double>(weight_passes * model_.weights.bytes_per_step() +
+                            tokens_read * token_bytes_ + fast_steps * of_sketch +
+                            (slow_steps + fast_steps) * state_bytes(model_.whole, row.context));
     row.seconds.push_back(seconds_between(start, end));
     timed_from_ = start;
     timed_to_ = end;

@@ -9,14 +9,14 @@ constexpr int64_t kDeviceShare = 10;  // one in this many pages stays on the dev
 KvSizes sizes_for(const BenchRow& row, const SequenceSettings& settings, const ModelConfig& config,
                   int num_ranks) {
   const PageLayout layout(config);
-  const PoolSize pools{.num_ranks = num_ranks, .cold_pages = 1};
+  const PoolSize pools{.num_ranks = num_ranks, .cold_pages = 1, .state = StateLayout(config)};
   const int64_t length = row.context + 1 + settings.max_tokens;
   const int64_t pages = row.batch * pools.context_pages(length);
   const int64_t sketch =
       SketchPlaces::of(config.heads, layout.num_lists())
           .num_pool_pages(count_sketched_pages(settings.options, config.heads, length));
   const int64_t device =
-      row.batch * (pools.working_pages(settings.options, length) + sketch) +
+      row.batch * (pools.decoding_pages(settings.options, length) + sketch) +
       std::max({pages / kDeviceShare, row.batch * pools.written_pages(settings.options, length),
                 int64_t{2}});
   const ByTier each = bytes_per_page(layout);

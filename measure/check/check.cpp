@@ -51,7 +51,8 @@ std::vector<TokenLogprob> run_model(Device& device, ControlChannel& control, Lin
                           .max_queued_requests = num_ranks};
   const int64_t sketch_pages = SketchPlaces::of(config.heads, PageLayout(config).num_lists())
                                    .num_pool_pages(num_ranks + own_pages);
-  const ByTier pages{.device = num_ranks + 2 * own_pages + 2 + sketch_pages};
+  const ByTier pages{.device = num_ranks + 2 * own_pages + 2 + sketch_pages +
+                               StateLayout(config).live_pages(kMaxPositions, false)};
   settings.fit_to(config, weights, control.size(), pages, share.split);
   const Vocabulary vocabulary{std::vector<bool>(model.config().vocab_size - 1), {}};
   Instruments instruments(device, config);
@@ -93,7 +94,8 @@ void try_ring_kernels(Device& device, const HeadShape& heads) {
 }  // namespace
 
 std::map<std::string, Agreement> check_kernels(const CheckedRanks& ranks, const CheckSize& size) {
-  RandomModel model(size.heads, size.num_layers, size.has_experts, ranks.group_size);
+  RandomModel model(size.heads, size.num_layers, size.has_experts, ranks.group_size,
+                    size.first_mixer);
   if (size.is_fp8) model.store_in_fp8();
   const std::unique_ptr<Links> links =
       ranks.connect(Split::required(model.config(), ranks.control.size(), ranks.group_size));

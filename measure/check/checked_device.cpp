@@ -205,6 +205,38 @@ void CheckedDevice::mix_experts(const ExpertArgs& args) {
   compare("experts", args.rows.data, plain.rows.data, kAfterProducts);
 }
 
+void CheckedDevice::apply_gates(const GateArgs& args) {
+  Mirror mirror(*this);
+  const GateArgs plain = mirror.run(&Device::apply_gates, args);
+  compare("gates and output norms", args.values.data, plain.values.data, kInF32);
+}
+
+void CheckedDevice::add_normed(const AddNormedArgs& args) {
+  Mirror mirror(*this);
+  const AddNormedArgs plain = mirror.run(&Device::add_normed, args);
+  compare("gates and output norms", args.rows.data, plain.rows.data, kInF32);
+  compare("gates and output norms", args.branch.data, plain.branch.data, 0);
+}
+
+void CheckedDevice::run_delta(const DeltaArgs& args) {
+  Mirror mirror(*this);
+  const DeltaArgs plain = mirror.run(&Device::run_delta, args);
+  compare("DeltaNet", args.outputs.data, plain.outputs.data, kInF32);
+  for (const DeltaRun& run : on_host(plain.runs)) {
+    for (int32_t head = 0; run.to >= 0 && head < args.shape.num_value_heads(); ++head) {
+      const int64_t first = plain.states.piece(run.to, head) - plain.states.memory.address();
+      compare("DeltaNet", args.states.memory.subspan(first, args.states.piece_size),
+              plain.states.memory.subspan(first, args.states.piece_size), kInF32);
+    }
+  }
+}
+
+void CheckedDevice::copy_blocks(const CopyBlocksArgs& args) {
+  Mirror mirror(*this);
+  const CopyBlocksArgs plain = mirror.run(&Device::copy_blocks, args);
+  count("copies of states", has_bytes_of(inner(), args.to, plain.to));
+}
+
 void CheckedDevice::rotary(const RotaryArgs& args) {
   Mirror mirror(*this);
   const RotaryArgs plain = mirror.run(&Device::rotary, args);

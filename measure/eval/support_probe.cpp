@@ -20,7 +20,7 @@ void SupportProbe::start(const SpanLayout& span) {
 }
 
 void SupportProbe::add_layer(const SpanLayout& span, const AttendedLayer& layer) {
-  if (layer.layer == 0) start(span);
+  if (config_.place_of(layer.layer) == 0) start(span);
   const HeadShape& heads = config_.heads;
   const int64_t size = partial_size(heads);
   args_.queries = layer.queries;
@@ -41,11 +41,11 @@ void SupportProbe::add_layer(const SpanLayout& span, const AttendedLayer& layer)
 
 void SupportProbe::on_layer(const SpanLayout& span, const AttendedLayer& layer) {
   if (span.span->num_drafts == 0) return;
-  if (layer.layer == 0) sums_.assign(span.span->num_drafts, 0);
+  const int place = config_.place_of(layer.layer), num_layers = config_.num_layers(Mixer::full);
+  if (place == 0) sums_.assign(span.span->num_drafts, 0);
   if (span.sequence->is_decoded_here()) add_layer(span, layer);
-  if (layer.layer + 1 < config_.num_layers()) return;
-  const int num_summed =
-      config_.num_layers() * config_.heads.num_heads * group_.share().split.head_parts;
+  if (place + 1 < num_layers) return;
+  const int num_summed = num_layers * config_.heads.num_heads * group_.share().split.head_parts;
   Observation means{span.span->sequence, span.span->first_position,
                     std::vector<float>(sums_.size())};
   for (const std::vector<double>& sums : group_.tell_all(sums_)) {

@@ -67,6 +67,7 @@ Bounds::Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware
       all_hosts_(hardware.num_hosts(num_ranks)),
       num_groups_(num_ranks / split.group_size),
       num_layers_(own.num_layers()),
+      paged_layers_(own.num_layers(Mixer::full)),
       whole_heads_(model.config.heads),
       whole_parameters_(model.parameters()),
       context_(as_real(work.context)),
@@ -79,8 +80,9 @@ Bounds::Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware
       num_hosts_(std::min(all_hosts_, num_ranks_)),
       heads_(own.heads),
       parameters_(ParameterCounts::of(own)),
-      token_bytes_(as_real(PageLayout(own).token_bytes())),
-      pair_flops_(attention_flops(own)) {}
+      token_bytes_(paged_layers_ == 0 ? 0 : as_real(PageLayout(own).token_bytes())),
+      pair_flops_(attention_flops(own)),
+      state_bytes_(as_real(state_bytes(own, work.context))) {}
 
 // The matrix products of rows that sample, on one of `parts` ranks that reads `bytes`.
 // The rows may all choose the same experts.
@@ -125,6 +127,10 @@ Bound Bounds::attention(double num_tokens, int32_t num_rows) const {
                      {flops / hardware_.peak, "arithmetic"}});
 }
 
+Bound Bounds::states(double num_sequences) const {
+  return {num_sequences * state_bytes_ / hardware_.memory_bandwidth, "KV"};
+}
+
 // The counts are for all ranks together. What is on disk is among the cold.
 Bound Bounds::streaming(double cold_tokens, double disk_tokens) const {
   return longest_of(
@@ -157,7 +163,7 @@ int64_t Bounds::ring_bytes(Mode mode) const {
         heads_.num_heads * kFloatBytes + heads_.num_kv_heads * int64_t{sizeof(SelectorSums)};
     bytes += num_ranks_ * sums + candidate_bytes();
   }
-  return bytes * num_layers_ * (num_ranks_ - 1) * split_.head_parts;
+  return bytes * paged_layers_ * (num_ranks_ - 1) * split_.head_parts;
 }
 
 double Bounds::slowest_bandwidth() const {
@@ -182,16 +188,16 @@ double Bounds::lap_seconds(double bytes) const {
 // them. When every rank has rows, each waits for all the queries before it attends.
 double Bounds::ring_seconds() const {
   const double row_bytes = as_real(query_bytes());
-  if (work_.batch < num_ranks_) return num_layers_ * lap_seconds(row_bytes);
+  if (work_.batch < num_ranks_) return paged_layers_ * lap_seconds(row_bytes);
   const double bytes = row_bytes * std::floor(batch_ / num_ranks_);
   const bool is_direct = route_for(num_ranks_, std::llround(bytes)) == LinkRoute::direct;
-  return num_layers_ * lap_seconds(bytes) * (is_direct ? 1 : 2.0 * (num_ranks_ - 1) / num_ranks_);
+  return paged_layers_ * lap_seconds(bytes) * (is_direct ? 1 : 2.0 * (num_ranks_ - 1) / num_ranks_);
 }
 
 // A decoding rank takes in every other rank's candidates, and other hosts' over the network.
 double Bounds::collect_seconds() const {
   const double bytes =
-      as_real(candidate_bytes()) * num_layers_ * std::max(std::floor(batch_ / num_ranks_), 1.0);
+      as_real(candidate_bytes()) * paged_layers_ * std::max(std::floor(batch_ / num_ranks_), 1.0);
   const double last_link = num_hosts_ == 1
                                ? hardware_.link_bandwidth
                                : std::max(hardware_.link_bandwidth, hardware_.network_bandwidth);
@@ -212,8 +218,8 @@ Bound Bounds::prefill(const ByTier& pages) const {
       as_real(work_.max_chunk_rows.value_or(default_chunk_rows(hardware_.is_gpu, num_ranks_)) *
               (may_stream ? kStreamedChunkFactor : 1));
   const double num_chunks = std::ceil(context_ / chunk_rows);
-  const double whole_layers = num_layers_ - 1;
-  const double share = whole_layers / num_layers_;
+  const double whole_layers = std::max(paged_layers_ - 1, 0);
+  const double share = whole_layers / std::max(paged_layers_, 1);
 
   const double weight_bytes =
       num_chunks * as_real(parameters_.layers - parameters_.last_layer) * layer_weight_bytes_;
@@ -242,10 +248,12 @@ Bounds::Costs Bounds::slow_step(Mode mode, const ByTier& pages, int32_t num_rows
   const Costs chain{own_weights(group_rows),
                     reductions(group_rows, num_layers_),
                     attention(batch_ * own_tokens, num_rows),
+                    states(std::max(std::floor(batch_ / num_ranks_), 1.0)),
                     {ring_seconds() + (selects(mode) ? collect_seconds() : 0), "links"}};
 
   const double rows_on_a_link = num_rows * (batch_ - std::ceil(batch_ / num_ranks_));
-  const double link_bytes = num_layers_ * rows_on_a_link * as_real(query_bytes() + partial_bytes());
+  const double link_bytes =
+      paged_layers_ * rows_on_a_link * as_real(query_bytes() + partial_bytes());
   const auto tokens_past = [&](int64_t num_pages) {
     return std::max(batch_ * context_ - as_real(num_pages) * kPageTokens * num_ranks_, 0.0);
   };
@@ -263,11 +271,11 @@ Bounds::Costs Bounds::fast_step(Mode mode) const {
   SfiOptions options = work_.options;
   options.mode = mode;
   const double sketch =
-      as_real(recalled_bytes(options, heads_, work_.context)) * num_layers_ * heads_.num_kv_heads;
+      as_real(recalled_bytes(options, heads_, work_.context)) * paged_layers_ * heads_.num_kv_heads;
   Bound reading = attention(num_rows * support);
   reading.seconds += num_rows * sketch / hardware_.memory_bandwidth;
   const double group_rows = std::ceil(batch_ / num_groups_);
-  return {own_weights(group_rows), reductions(group_rows, num_layers_), reading};
+  return {own_weights(group_rows), reductions(group_rows, num_layers_), reading, states(num_rows)};
 }
 
 // With the count of fast steps' drafts that is quickest, which may be none.
@@ -305,6 +313,7 @@ Speed Bounds::tensor_parallel() const {
   };
   const Costs token{weights(batch_, bytes, parts),
                     longest_of({attention(num_tokens / parts), {kv_seconds, "KV"}}),
+                    states(batch_ * split_.head_parts / parts),
                     {2 * num_layers_ * reduce(batch_), "links"}};
   return {longest_of({{prefill_flops_ / parts / hardware_.peak, "arithmetic"},
                       weights(1, bytes, parts),

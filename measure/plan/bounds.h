@@ -60,6 +60,7 @@ class Bounds {
   double step_bytes(const ParameterCounts& counts) const;
   Bound own_weights(double num_rows) const;
   Bound attention(double num_tokens, int32_t num_rows = 1) const;
+  Bound states(double num_sequences) const;
   Bound streaming(double cold_tokens, double disk_tokens) const;
 
   int64_t query_bytes() const;
@@ -82,6 +83,7 @@ class Bounds {
   const Workload& work_;
   const Split split_;
   const int all_ranks_, all_hosts_, num_groups_, num_layers_;
+  const int paged_layers_;  // those of full attention
   const HeadShape whole_heads_;
   const ParameterCounts whole_parameters_;
   const double context_, batch_;
@@ -90,7 +92,7 @@ class Bounds {
   const int num_ranks_, num_hosts_;
   const HeadShape heads_;
   const ParameterCounts parameters_;
-  const double token_bytes_, pair_flops_;
+  const double token_bytes_, pair_flops_, state_bytes_;
 };
 
 }  // namespace sfi

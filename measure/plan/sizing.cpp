@@ -5,7 +5,7 @@
 #include "common/error.h"
 #include "coordinator/engine/default_split.h"
 #include "coordinator/engine/pool_size.h"
-#include "kernels/gpu_room.h"
+#include "kernels/gpu_limits.h"
 
 namespace sfi {
 namespace {
@@ -21,11 +21,8 @@ void check_question(const SizingQuestion& question) {
            work.gap, work.options.max_gap);
   }
   const Hardware& hardware = question.hardware;
-  const int head_dim = question.model.config.heads.head_dim;
-  if (hardware.is_gpu && !gpu_takes_head_size(head_dim)) {
-    refuse("the CUDA kernels do not take the model's head size of {}: use --hardware cpu",
-           head_dim);
-  }
+  if (const auto obstacle = find_gpu_obstacle(question.model.config); obstacle && hardware.is_gpu)
+    refuse("{}: use --hardware cpu", *obstacle);
   for (const auto& [flag, bytes] : {std::pair{"--gpu-memory", hardware.gpu_memory},
                                     {"--host-memory", hardware.host_memory},
                                     {"--disk-space", hardware.disk_space},
@@ -104,7 +101,7 @@ struct PagesWanted {
     sketch = SketchPlaces::of(config.heads, PageLayout(config).num_lists())
                  .num_pool_pages(count_sketched_pages(options, config.heads, work.context));
     const int64_t working = ceil_div(work.batch, pool.num_ranks) *
-                            (PoolSize::working_pages(options, work.context) + sketch);
+                            (pool.decoding_pages(options, work.context) + sketch);
     all = working + pool.context_pages(work.batch * round_up(work.context, kPageTokens));
     in_device = working + work.batch * pool.written_pages(options, work.context);
   }
@@ -176,9 +173,9 @@ std::optional<int> fewest_useful_ranks(const std::vector<Estimate>& all, Bound S
 Estimate estimate(const SizingQuestion& asked, int num_ranks, const Split& split) {
   const int64_t weight_bytes = member_weight_bytes(asked.model, split);
   const ByTier pages = tier_pages_for(asked, asked.kv, num_ranks, split, weight_bytes);
-  const PoolSize pool = PoolSize::of(num_ranks / split.head_parts, pages);
   SizingQuestion question = asked;
   question.model.config = Share{split}.cut(asked.model.config);
+  const PoolSize pool = PoolSize::of(num_ranks / split.head_parts, pages, question.model.config);
   question.work.options.recall = recall_for(question, pool);
   const Bounds bounds(asked.model, question.hardware, question.work, num_ranks, split);
   const PagesWanted wanted(question, Mode::sfi, pool);

@@ -255,6 +255,8 @@ std::string sizing_json(const std::string& model_name, const Sizing& sizing) {
        {"parameters", model.parameters().total},
        {"weight_bytes", model.weight_bytes()},
        {"kv_bytes_per_token", PageLayout(model.config).token_bytes()},
+       {"state_bytes", sizing.asked.budget.state_bytes},
+       {"saved_state_bytes", sizing.asked.budget.saved_state_bytes},
        {"checkpoint_context", model.config.max_context()},
        {"hardware", hardware_json(sizing.question.hardware)},
        {"context", work.context},

@@ -53,14 +53,14 @@ void check_full_attention(const JsonField& config, const FamilyDefaults& default
     for (const JsonField& type : layer_types->elements()) {
       if (type.string() == "full_attention" || type.string() == "attention") continue;
       type.reject_as_not(
-          "full_attention (sliding-window, Mamba and other recurrent layers are not supported)");
+          "full_attention (this family's sliding-window and Mamba layers are not supported)");
     }
     return;
   }
   for (const std::string key : {"sliding_window", "attention_chunk_size"}) {
     if (defaults.has_window_switch && key == "sliding_window") continue;
     if (config.integer_or(key, max_context, INT64_MIN, INT64_MAX) < max_context)
-      config.at(key).reject("is set, and sliding-window models are not supported");
+      config.at(key).reject("is set, and this family's sliding-window layers are not supported");
   }
 }
 
@@ -92,15 +92,16 @@ int read_num_experts(const JsonField& config) {
   return count;
 }
 
-void read_positions(const ConfigFile& config, double rope_theta, ModelConfig& model) {
+void read_positions(const ConfigFile& config, const FamilyDefaults& defaults, ModelConfig& model) {
   const int64_t claimed = config.at("max_position_embeddings").integer(2, kMaxPositions);
   int64_t trained = claimed;
   if (const auto dual_chunk = config.find("dual_chunk_attention_config")) {
     trained = std::min(
         claimed, dual_chunk->at("original_max_position_embeddings").integer(2, kMaxPositions));
   }
-  model.rotary =
-      read_rotary(config, {model.heads.head_dim, trained, rope_theta}, config.rope_scaling);
+  model.rotary = read_rotary(
+      config, {model.heads.head_dim, trained, defaults.rope_theta, defaults.turned_share},
+      config.rope_scaling);
   if (model.max_context() >= claimed) return;
   model.max_context_reason = fmt::format(
       "the context is capped at {} tokens: the checkpoint reaches {} only with dual chunk "
@@ -122,8 +123,8 @@ ModelConfig read_decoder(const ConfigFile& config, const FamilyDefaults& default
   model.heads = read_heads(config, model.hidden_size, defaults);
   model.norm_epsilon = static_cast<float>(config.number_or("rms_norm_eps", 1e-6, 0, 1));
   model.tied_embeddings = config.boolean_or("tie_word_embeddings", defaults.tied_embeddings);
-  read_positions(config, defaults.rope_theta, model);
-  check_full_attention(config, defaults, model.max_context());
+  read_positions(config, defaults, model);
+  if (!defaults.has_other_mixers) check_full_attention(config, defaults, model.max_context());
   model.end_tokens = read_end_tokens(config);
 
   const bool bias = config.boolean_or("attention_bias", false);
@@ -145,8 +146,32 @@ ExpertSpec read_experts(const ConfigFile& config, const std::string& width_key, 
           {read_int(config, "num_experts_per_tok", num_experts), normalize}};
 }
 
+void read_mixers(const ConfigFile& config, Mixer other, int64_t interval, ModelConfig& model) {
+  const std::string name = other == Mixer::window ? "sliding_attention" : "linear_attention";
+  const std::optional<JsonField> types = config.find("layer_types");
+  if (types && types->size() != model.layers.size())
+    types->reject("must have an entry for each layer");
+  for (int index = 0; index < model.num_layers(); ++index) {
+    bool is_full = interval > 0 && (index + 1) % interval == 0;
+    if (types) {
+      const JsonField type = types->element(index);
+      is_full = type.string() == "full_attention";
+      if (!is_full && type.string() != name) type.reject_as_not("full_attention or " + name);
+    }
+    model.layers[index].mixer = is_full ? Mixer::full : other;
+  }
+}
+
+void set_window(int64_t window, ModelConfig& model) {
+  if (window >= model.max_context() && !model.window_rotary) {
+    for (LayerSpec& layer : model.layers) layer.mixer = Mixer::full;
+  }
+  if (model.has_state()) model.window = static_cast<int32_t>(std::min(window, model.max_context()));
+}
+
 void refuse_sliding_window(const ConfigFile& config) {
-  config.at("use_sliding_window").reject("is set, and sliding-window models are not supported");
+  config.at("use_sliding_window")
+      .reject("is set, and this family's sliding-window layers are not supported");
 }
 
 }  // namespace sfi

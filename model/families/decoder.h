@@ -24,6 +24,8 @@ struct FamilyDefaults {
   bool tied_embeddings = false;
   // Whether `sliding_window` counts only with `use_sliding_window`, which the family then checks.
   bool has_window_switch = false;
+  bool has_other_mixers = false;       // then the family reads the layers' types and the window
+  std::optional<double> turned_share;  // see RotaryBasis
 };
 
 // Reads the sizes and the rotary settings, and gives each layer Llama's attention. The family adds
@@ -33,6 +35,14 @@ ModelConfig read_decoder(const ConfigFile& config, const FamilyDefaults& default
 // `width_key` names the inner size.
 MlpSpec read_mlp(const ConfigFile& config, const std::string& width_key, bool bias = false);
 ExpertSpec read_experts(const ConfigFile& config, const std::string& width_key, bool normalize);
+
+// Sets the layers' mixers from `layer_types`, where `other` may stand beside full attention.
+// Without that list, every `interval`th layer has full attention, or with 0, none.
+void read_mixers(const ConfigFile& config, Mixer other, int64_t interval, ModelConfig& model);
+// Call it after read_mixers. A window that covers the whole context makes its layers full ones.
+void set_window(int64_t window, ModelConfig& model);
+// Gives the layers their experts or MLPs, as Qwen's mixtures of experts have them.
+void add_qwen_experts(const ConfigFile& config, bool normalize, ModelConfig& model);
 
 // For a config whose `use_sliding_window` gives some layer a window.
 [[noreturn]] void refuse_sliding_window(const ConfigFile& config);

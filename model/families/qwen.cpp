@@ -48,8 +48,13 @@ ModelConfig read_qwen3_moe(const ConfigFile& config) {
   ModelConfig model = read_decoder(config, {.has_window_switch = true});
   // Its window covers every layer, whatever the other settings say.
   if (config.boolean_or("use_sliding_window", false)) refuse_sliding_window(config);
-  const ExpertSpec experts =
-      read_experts(config, "moe_intermediate_size", config.boolean_or("norm_topk_prob", false));
+  add_qwen_experts(config, config.boolean_or("norm_topk_prob", false), model);
+  for (LayerSpec& layer : model.layers) layer.attention.qk_norm = true;
+  return model;
+}
+
+void add_qwen_experts(const ConfigFile& config, bool normalize, ModelConfig& model) {
+  const ExpertSpec experts = read_experts(config, "moe_intermediate_size", normalize);
   const int64_t step = config.integer_or("decoder_sparse_step", 1, 1, kMaxLayers);
   for (int64_t index = step - 1; index < model.num_layers(); index += step)
     model.layers[index].experts = experts;
@@ -58,11 +63,9 @@ ModelConfig read_qwen3_moe(const ConfigFile& config) {
       model.layers[index].experts.reset();
   }
   for (LayerSpec& layer : model.layers) {
-    layer.attention.qk_norm = true;
     if (!layer.experts) layer.mlp = read_mlp(config, "intermediate_size");
   }
   name_qwen_experts(model.tensor_names);
-  return model;
 }
 
 }  // namespace sfi

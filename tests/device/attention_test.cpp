@@ -167,6 +167,27 @@ TEST_P(Attention, ChecksAnyNumberOfDrafts) {
   }
 }
 
+TEST_P(Attention, AWindowHidesEarlierTokens) {
+  for (const int32_t window : {1, 21, 256, 300}) {
+    const Problem problem({4, 2, 64}, {{1, 1100}, {3, 513}, {40, 620}, {150, 600}, {1, 7}});
+    EXPECT_TRUE(matches_plain([&](Bench& bench) {
+      bench->prepare_attention({4, 2, 64});
+      AttentionArgs args = problem.upload(bench);
+      args.window = window;
+      bench->attend(args);
+      return problem.results(bench, args);
+    })) << window;
+  }
+}
+
+TEST_P(Attention, TakesHeadsOf256) {
+  if (!Bench(GetParam())->takes_head_size(256)) GTEST_SKIP() << "too little shared memory";
+  for (const KvType type : {KvType::bf16, KvType::int8}) {
+    for (const int num_rows : {1, 7, 13, 20, 70})
+      EXPECT_TRUE(matches_plain(Problem({4, 1, 256, type}, {{num_rows, 300, true}}))) << num_rows;
+  }
+}
+
 TEST_P(Attention, ManyFullPages) {
   EXPECT_TRUE(matches_plain(Problem({3, 1, 64}, {{2, 37 * kPageTokens + 1, true}})));
 }

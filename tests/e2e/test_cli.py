@@ -95,7 +95,7 @@ def cut_off(folder):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda f: edit_config(f, model_type="mistral"), "mistral"),
+        (lambda f: edit_config(f, model_type="gemma4"), "gemma4"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "awq"),
         (lambda f: edit_config(f, layer_types=["sliding_attention"] * 3), "sliding"),
         (lambda f: edit_config(f, head_dim=32), "q_proj.weight has shape [384, 96]"),

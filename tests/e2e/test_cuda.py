@@ -193,7 +193,7 @@ def test_a_pool_or_a_head_size_that_the_gpu_cannot_take(probe_model, tmp_path):
     too_large = run("run", "--model", probe_model, "--kv-device", "100G", "x", env=EMULATED)
     assert "lower --kv-device" in only_error(too_large)
     odd_heads = run("run", "--model", write_random_model(tmp_path, head_dim=32), "x", env=EMULATED)
-    assert "64 or 128" in only_error(odd_heads)
+    assert "64, 128 or 256" in only_error(odd_heads)
 
 
 def test_auto_says_why_it_chose_the_cpu(probe_model):
@@ -232,9 +232,9 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
         [code for code in sass.split("Function : ") if name in code.split("\n")[0]]
         for name in ("attention_kernel", "expert_tile_kernel")
     )
-    # Two head sizes and two KV types; for decoding with 16 to 128 queries, and for prefill.
-    assert len(attention) == 20
-    assert len(experts) == 6  # bf16, f16 and int8, with and without the gate
+    # Three head sizes and two KV types; for decoding with 16 to 128 queries, and for prefill.
+    assert len(attention) == 30
+    assert len(experts) == 8  # bf16, f16, int8 and FP8, with and without the gate
     for code in attention + experts:
         assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\w+", code))
     assert not re.search(r"\b(STL|LDL)\b", sass)

@@ -3,6 +3,7 @@
 SFI_TEST_TEXTS may name a folder of further .txt files, such as books, to compare on.
 """
 
+import json
 import os
 import random
 import unicodedata
@@ -110,6 +111,36 @@ def train(style):
     return tokenizer
 
 
+def train_with_marks(style):
+    """As SentencePiece's tokenizers are converted. Rare characters fall back to their bytes."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    rng, groups = random.Random(1), unicode_14()
+    corpus = [random_text(rng, groups, 200) for _ in range(300)]
+    corpus += [path.read_text() for path in sorted(ROOT.glob("docs/*.md"))]
+    trainer = trainers.BpeTrainer(vocab_size=4000, limit_alphabet=500, show_progress=False)
+    tokenizer.train_from_iterator([*corpus, "\n" * 500], trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    merges = [("▁", "▁"), ("e", "▁"), ("e▁", "t"), *map(tuple, model["merges"])]
+    more = ["▁▁", "e▁", "e▁t", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {token: id_ for id_, token in enumerate(dict.fromkeys([*model["vocab"], *more]))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True, fuse_unk=True))
+    marking = normalizers.Replace(" ", "▁")
+    if style == "gemma":
+        tokenizer.normalizer = marking
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    elif style == "prepend":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), marking])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.add_tokens(
+        [AddedToken("[pad]", lstrip=True, rstrip=True, normalized=False), "<tool>"]
+    )
+    return tokenizer
+
+
 def compare(folder):
     theirs = Tokenizer.from_file(f"{folder}/tokenizer.json")
     rng, groups = random.Random(0), unicode_14()
@@ -141,6 +172,18 @@ def compare(folder):
 @pytest.mark.parametrize("style", ["gpt2", "qwen", "llama3"])
 def test_trained_tokenizer(tmp_path, style):
     compare(write_random_model(tmp_path, tokenizer=train(style), vocab_size=6100))
+
+
+@pytest.mark.parametrize("style", ["gemma", "prepend", "first", "always"])
+def test_a_tokenizer_with_byte_fallback(tmp_path, style):
+    theirs, rng, groups = train_with_marks(style), random.Random(0), unicode_14()
+    texts = [random_text(rng, groups, 100) for _ in range(200)]
+    texts += ["", " ", "▁a", "a <tool>", "<tool> a", "<0x41>", (ROOT / "README.md").read_text()]
+    with Server(write_random_model(tmp_path, tokenizer=theirs, vocab_size=4400)) as server:
+        for text in texts:
+            assert server.post("/tokenize", prompt=text)["tokens"] == theirs.encode(text).ids, text
+        ids = theirs.encode(texts[-1] + "\U0001f40b<|end|>").ids
+        assert server.post("/detokenize", tokens=ids)["prompt"] == theirs.decode(ids, False)
 
 
 def test_real_tokenizer(real_model):

@@ -1,9 +1,11 @@
 """Forced and strict tool calls in each template's format, and calls in XML."""
 
 import json
+import re
 
 import jsonschema
 import pytest
+from tokenizers import Tokenizer
 
 from support.processes import Server
 from support.random_schemas import CLOSING, bias, random_schema
@@ -16,6 +18,7 @@ MARKS = {
     "listed": "<|tool_call|>",
     "bare": "ipython",
     "xml": "<tool_call><function=f><parameter=p>",
+    "named": "[TOOL_CALLS][ARGS]",
 }
 ASK = {"messages": [{"role": "user", "content": "Go"}], "temperature": 1, "max_tokens": 3000}
 
@@ -109,3 +112,37 @@ def test_values_in_xml_take_their_types_from_the_schema(tmp_path):
         calls = calls_of(server, ASK | {"tools": [tool("ls", schema)], "temperature": 0})
     expected = {"path": "12", "depth": 3, "all": True, "note": None, "text": written["text"]}
     assert calls == [("ls", expected)]
+
+
+def test_mistrals_control_tokens_give_reasoning_and_calls(tmp_path):
+    pieces = ["[THINK]", "Hm.", "[/THINK]", "[TOOL_CALLS]", "ls", "[ARGS]", '{"all": true}']
+    folder = write_scripted_model(tmp_path, {"Go": pieces})
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([piece for piece in pieces if piece[0] == "["])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{{ messages[1:] | tojson }}<|Go|>{# [THINK][/THINK][TOOL_CALLS][ARGS] #}"
+    with Server(folder, "--chat-template", template) as server:
+        body = ASK | {"tools": [tool("ls", {})], "temperature": 0}
+        assert calls_of(server, body) == [("ls", {"all": True})]
+        message = server.post("/v1/chat/completions", **body)["choices"][0]["message"]
+        assert (message["reasoning_content"], message["content"]) == ("Hm.", None)
+        tools = [{"name": "ls", "input_schema": {}}]
+        blocks = server.post("/v1/messages", **(body | {"tools": tools}))["content"]
+        assert blocks[-1]["input"] == {"all": True}
+        tools = [{"type": "function", "name": "ls", "parameters": {}}]
+        items = server.post("/v1/responses", input="Go", tools=tools, temperature=0)["output"]
+        assert [item["type"] for item in items] == ["reasoning", "function_call"]
+        ids = server.post("/tokenize", messages=[*ASK["messages"], message])["tokens"]
+        assert '[{"type": "thinking", "thinking": "Hm."}' in tokenizer.decode(ids)
+
+
+def test_mistrals_older_templates_get_ids_of_nine_characters(grammar_model):
+    template = "{{ messages[0].tool_calls[0].id }},{{ messages[1].tool_call_id }}{# [TOOL_CALLS] #}"
+    call = {"id": "call_" + "7" * 24, "type": "function", "function": {"name": "ls"}}
+    messages = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": ""},
+    ]
+    with Server(grammar_model, "--chat-template", template) as server:
+        ids = server.post("/tokenize", messages=messages)["tokens"]
+        assert re.fullmatch(r"(\w{9}),\1", server.post("/detokenize", tokens=ids)["prompt"])

@@ -129,6 +129,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->uuid.bytes[0] = static_cast<char>(physical_gpu(device));
   properties->major = suffers("old-gpu") ? 7 : 8 + int{is_hopper()};
   properties->multiProcessorCount = only_lists_launches() ? 132 : 4;
+  properties->sharedMemPerBlockOptin = most_shared_bytes();
   properties->totalGlobalMem = Gpu::total_bytes();
   return cudaSuccess;
 }

@@ -41,7 +41,8 @@ void replay(const std::filesystem::path& folder) {
   expect(device != nullptr, "a kind of device from --list");
   const ClusterSettings settings{
       .num_ranks = device->is_plentiful() ? static_cast<int>(given.at("ranks").integer(1, 16)) : 1,
-      .pool_pages = 2 * ceil_div(length, kPageTokens),
+      .pool_pages = 2 * ceil_div(length, kPageTokens) +
+                    StateLayout(checkpoint.config()).live_pages(length, true),
       .weights =
           given.at("weight_dtype").string() == "int8" ? WeightType::int8 : WeightType::stored,
       .device = *device,

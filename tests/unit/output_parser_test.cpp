@@ -44,6 +44,15 @@ TEST(OutputParser, ReasoningStartsFromThePromptsState) {
   EXPECT_EQ(parse({Reasoning::none}, "<think>hm</think>"), "|<think>hm</think>|");
 }
 
+TEST(OutputParser, NamedCalls) {
+  const OutputFormat named{.tools = ToolFormat::named};
+  EXPECT_EQ(parse(named, R"(So.<tool_call>f[ARGS]{"a": ["}<"]}<tool_call> g[ARGS] {})"),
+            R"(|So.|f({"a": ["}<"]})g({}))");
+  EXPECT_EQ(parse(named, "<tool_call>no\ncall"), "|<tool_call>no\ncall|");
+  EXPECT_EQ(parse(named, "<tool_call>[ARGS]{}"), "|<tool_call>[ARGS]{}|");
+  EXPECT_EQ(parse(named, "<tool_call>f[AR"), "|<tool_call>f[AR|");
+}
+
 TEST(OutputParser, XmlCalls) {
   const OutputFormat xml{
       .tools = ToolFormat::xml,

@@ -38,7 +38,7 @@ TEST(Splits, EachElementIsOnOneMemberButForSharedHeadsNormsAndRouters) {
     for (size_t i = 0; i < whole.size(); ++i) {
       const Role role = whole[i].role;
       int copies = role >= Role::query && role <= Role::output ? split.num_sharers() : 1;
-      if (whole[i].is_norm() || role == Role::router) copies = split.group_size;
+      if (whole[i].is_vector() || role == Role::router) copies = split.group_size;
       EXPECT_EQ(sizes[i], copies * whole[i].size());
     }
   }

@@ -123,9 +123,12 @@ Part call_part(const OutputFormat& format, const std::string& name) {
                                  kinds == format.value_kinds.end() ? ValueKinds() : kinds->second),
          literal(kFunctionClosing)});
   }
+  const Part arguments = of_ebnf(arguments_schema(is_free ? "{}" : given->second).ebnf());
+  if (format.tools == ToolFormat::named)
+    return in_turn({literal(name + std::string(kArgumentsOpening)), arguments});
   const char* key = format.tools == ToolFormat::bare ? "parameters" : "arguments";
-  return in_turn({literal(fmt::format(R"({{"name": {}, "{}": )", dump_json(name), key)),
-                  of_ebnf(arguments_schema(is_free ? "{}" : given->second).ebnf()), literal("}")});
+  return in_turn({literal(fmt::format(R"({{"name": {}, "{}": )", dump_json(name), key)), arguments,
+                  literal("}")});
 }
 
 // What follows a call's opening tag. For bare calls, it is the whole message.
@@ -136,6 +139,7 @@ Part after_opening(const OutputFormat& format) {
                             [&] { return call_part(format, name); }));
   }
   const Part call = any_of(calls);
+  if (format.tools == ToolFormat::named) return any_of(calls);
   if (format.tools == ToolFormat::bare) return one_or_more(call, "; ");
   if (format.tools == ToolFormat::listed)
     return in_turn({literal("["), one_or_more(call, ", "), literal("]")});
@@ -145,7 +149,8 @@ Part after_opening(const OutputFormat& format) {
 Part only_calls(const OutputFormat& format) {
   if (format.tools == ToolFormat::bare) return after_opening(format);
   const Part tagged = in_turn({literal(kCallOpening), after_opening(format)});
-  return format.tools == ToolFormat::listed ? tagged : one_or_more(tagged, "\n");
+  if (format.tools == ToolFormat::listed) return in_turn({tagged});
+  return one_or_more(tagged, format.tools == ToolFormat::named ? "" : "\n");
 }
 
 Part text_or_calls(const OutputFormat& format) {

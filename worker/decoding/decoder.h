@@ -20,6 +20,8 @@ class Decoder {
   // The next fast step's input.
   Token next_token() const { return next_token_; }
   int32_t next_position() const { return next_position_; }
+  // Whether a fast step has drafted since the last slow step.
+  bool has_drafted() const { return num_drafted_ > 0; }
 
   // Append this sequence's sampling requests to `input`: one for a fast step, and for a slow step
   // one plus one for each draft.

@@ -24,7 +24,7 @@ void RingAttention::project(int layer) {
   const DeviceSpan<float> queries =
       layout_->gathered.of(gathered_.span(), parts_.communicator.rank());
   parts_.forward.project(layer);
-  parts_.forward.rotate(layer, 0, queries, pool_.layer(layer), local_kv_offsets_.span());
+  parts_.forward.rotate(layer, 0, queries, kv_of(layer), local_kv_offsets_.span());
   parts_.forward.rotate(layer, local_kv_offsets_.span().size(), queries, travelling_kv(),
                         travelling_kv_offsets_.span());
 }
@@ -45,13 +45,13 @@ AttendedLayer RingAttention::attend(int layer, DeviceSpan<float> evidence) {
     attend_locally(layer, 0, evidence);
     in_ring([&] { parts_.communicator.merge_partials(heads_, partials_.span(), layout_->rows); });
   }
-  return {layer, pool_.layer(layer), gathered_.span(), partials_.span()};
+  return {layer, kv_of(layer), gathered_.span(), partials_.span()};
 }
 
 void RingAttention::copy_travelling_kv(int layer) {
   if (layout_->travelling_kv_moves.empty()) return;
   parts_.device.copy_kv(
-      {heads_.kv_row_size(), travelling_kv(), pool_.layer(layer), travelling_kv_moves_.span()});
+      {heads_.kv_row_size(), travelling_kv(), kv_of(layer), travelling_kv_moves_.span()});
 }
 
 void RingAttention::in_ring(const std::function<void()>& enqueue) {
@@ -72,9 +72,9 @@ void RingAttention::attend_locally(int layer, size_t part, DeviceSpan<float> evi
     args.scale = parts_.forward.config().layers[layer].attention.scale;
     parts_.timeline.run(Phase::attention, [&] { parts_.device.attend(args); });
   };
-  call(tables_[part].in_pool(), pool_.layer(layer).data, false);
+  call(tables_[part].in_pool(), kv_of(layer).data, false);
   if (layout_->is_relayed()) return;
-  call(shared_tables_.in_pool(), pool_.layer(layer).data, true);
+  call(shared_tables_.in_pool(), kv_of(layer).data, true);
   for (int64_t batch = 0; batch < stream_.batches_per_layer(); ++batch) {
     DeviceSpan<const Bf16> staged;
     parts_.timeline.run(Phase::streaming, [&] { staged = stream_.next_batch(); });

@@ -37,6 +37,7 @@ class RingAttention {
   }
 
  private:
+  KvRows kv_of(int layer) const { return pool_.layer(parts_.forward.config().place_of(layer)); }
   KvRows travelling_kv() const;
   void copy_travelling_kv(int layer);
   void attend_locally(int layer, size_t part, DeviceSpan<float> evidence);

@@ -7,34 +7,47 @@ namespace sfi {
 
 std::vector<SequenceTraffic> SlowStep::run(const Plan& plan, Sequences& sequences) {
   const ModelConfig& config = parts_.forward.config();
-  const int num_layers = config.num_layers();
+  const int num_paged = config.num_layers(Mixer::full);
   // If no row samples or scores, only the KV of the last layer is needed.
-  const bool has_output = std::ranges::any_of(
-      plan.spans, [](const Span& span) { return span.num_tail_rows > 0 || span.scores; });
-  const int num_attending = num_layers - (has_output ? 0 : 1);
+  const bool skips_last = config.layers.back().mixer == Mixer::full &&
+                          std::ranges::none_of(plan.spans, [](const Span& span) {
+                            return span.num_tail_rows > 0 || span.scores;
+                          });
 
-  locate_pages(plan, sequences, num_attending);
+  locate_pages(plan, sequences, num_paged - int{skips_last});
   StepLayout layout(
       plan, sequences, config,
       {parts_.communicator.rank(), parts_.communicator.size(), parts_.group.sharers()},
       parts_.device.can_overlap() && !plan.streams);
   parts_.forward.prepare(layout.input);
   attention_.prepare(layout);
+  states_.prepare(layout);
   const int layers_at_once = refresh_.prepare(layout, plan.streams);
 
   refresh_.store_fast_rows();
   parts_.forward.embed();
-  for (int first = 0; first < num_layers; first += layers_at_once) {
-    const Range layers{first, std::min(layers_at_once, num_layers - first)};
-    run_layers(layout, layers, num_attending);
-    refresh_.select(layers);
-    if (plan.streams) refresh_.gather(layers);  // while the layer is still staged
+  Range pass;  // the paged layers since the Selector last ran
+  for (int layer = 0; layer < config.num_layers(); ++layer) {
+    if (skips_last && layer + 1 == config.num_layers()) {
+      const Traffic before = parts_.communicator.traffic();
+      attention_.project(layer);
+      attention_.store_kv(layer);
+      layout.layer_traffic += parts_.communicator.traffic() - before;
+      break;
+    }
+    run_layer(layout, layer, refresh_.evidence(pass.count));
+    if (config.layers[layer].mixer != Mixer::full) continue;
+    if (++pass.count < layers_at_once && pass.end() < num_paged) continue;
+    refresh_.select(pass);
+    if (plan.streams) refresh_.gather(pass);  // while the layer is still staged
+    pass = {pass.end(), 0};
   }
   send_(parts_.store.take_lost());
 
   score_prompts(layout);
   sample(layout);
-  if (!plan.streams) refresh_.gather({0, num_layers});
+  states_.keep_accepted();
+  if (!plan.streams) refresh_.gather({0, num_paged});
   send_histograms(layout);
   return layout.traffic();
 }
@@ -64,23 +77,21 @@ void SlowStep::locate_pages(const Plan& plan, Sequences& sequences, int num_laye
   }
 }
 
-void SlowStep::run_layers(StepLayout& layout, const Range& layers, int num_attending) {
-  const Blocks partials = layout.rows.times(partial_size(parts_.forward.config().heads));
+void SlowStep::run_layer(StepLayout& layout, int layer, DeviceSpan<float> evidence) {
+  const ModelConfig& config = parts_.forward.config();
   const Traffic before = parts_.communicator.traffic();
-  for (auto layer = static_cast<int>(layers.first); layer < layers.end(); ++layer) {
+  if (config.layers[layer].mixer == Mixer::full) {
     attention_.project(layer);
-    if (layer >= num_attending) {
-      attention_.store_kv(layer);
-      continue;
-    }
-    const AttendedLayer attended =
-        attention_.attend(layer, refresh_.evidence(layer - layers.first));
+    const AttendedLayer attended = attention_.attend(layer, evidence);
     for (const SpanLayout* span : layout.sampling) {
       if (span->sequence->observer) span->sequence->observer->on_layer(*span, attended);
     }
+    const Blocks partials = layout.rows.times(partial_size(config.heads));
     parts_.forward.finish_layer(layer, partials.of(attended.partials, parts_.communicator.rank()));
+  } else {
+    parts_.forward.finish_layer(layer, states_.mix(layer));
   }
-  layout.attention_bytes += (parts_.communicator.traffic() - before).ring_bytes;
+  layout.layer_traffic += parts_.communicator.traffic() - before;
 }
 
 void SlowStep::score_prompts(const StepLayout& layout) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/slow/state_layers.h"
 #include "worker/slow/support_refresh.h"
 
 namespace sfi {
@@ -18,7 +19,7 @@ class SlowStep {
 
  private:
   void locate_pages(const Plan& plan, Sequences& sequences, int num_layers);
-  void run_layers(StepLayout& layout, const Range& layers, int num_attending);
+  void run_layer(StepLayout& layout, int layer, DeviceSpan<float> evidence);
   void score_prompts(const StepLayout& layout);
   void sample(const StepLayout& layout);
   void send_histograms(const StepLayout& layout);
@@ -27,6 +28,7 @@ class SlowStep {
   SendToCoordinator send_, send_once_;
   PageStream stream_{parts_.store};
   RingAttention attention_{parts_, stream_};
+  StateLayers states_{parts_};
   SupportRefresh refresh_{parts_, stream_, attention_};
 };
 

@@ -38,6 +38,7 @@ std::vector<Row> list_rows(const Plan& plan, std::vector<SpanLayout>& spans) {
       const Token next = i + 1 < span.num_rows ? plan.tokens.at(rows.size() + 1) : span.next_token;
       Row row{&layout, plan.tokens.at(rows.size()), next,          position,
               page,    table.pages()[page].owner,   RowKind::chunk};
+      if (position < span.first_unstored) row.kind = RowKind::taken_over;
       if (i >= span.num_chunk_rows()) {
         row.owner = layout.sequence->decoding_rank();
         row.kind = i + 1 + span.num_drafts >= span.num_rows ? RowKind::samples : RowKind::tail;
@@ -56,7 +57,7 @@ void even_out(std::vector<Row>& rows, int num_ranks) {
   for (const Row& row : rows) ++counts[row.owner];
   int taker = 0;
   for (Row& row : rows) {
-    if (row.kind != RowKind::chunk || counts[row.owner] <= share) continue;
+    if (row.kind > RowKind::taken_over || counts[row.owner] <= share) continue;
     while (counts[taker] >= share) ++taker;
     --counts[std::exchange(row.owner, taker)];
     ++counts[taker];
@@ -133,6 +134,14 @@ void add_kv_moves(const Row& row, const PageLayout& pages, StepLayout& layout) {
         {row.kv_offset + head * packed_stride,
          row.span->sequence->page_row(pages, row.page_index, head, row.position)});
   }
+}
+
+void add_to_runs(const Row& row, int32_t own_index) {
+  std::vector<RowRun>& runs = row.span->runs;
+  if (runs.empty() || runs.back().owner != row.owner ||
+      runs.back().first_own_row + runs.back().num_rows != own_index)
+    runs.push_back({row.owner, row.position - row.span->span->first_position, own_index, 0});
+  ++runs.back().num_rows;
 }
 
 void add_pages(SpanLayout& span, int rank, AttentionTables& tables) {
@@ -224,7 +233,9 @@ std::vector<SequenceTraffic> StepLayout::traffic() const {
   std::vector<SequenceTraffic> all;
   for (const SpanLayout& each : spans) {
     all.push_back({each.span->sequence, each.traffic});
-    all.back().traffic.ring_bytes += attention_bytes * each.span->num_rows / rows.total();
+    all.back().traffic.ring_bytes += layer_traffic.ring_bytes * each.span->num_rows / rows.total();
+    all.back().traffic.gather_bytes +=
+        layer_traffic.gather_bytes * each.span->num_rows / rows.total();
   }
   return all;
 }
@@ -248,7 +259,10 @@ StepLayout::StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig
   for (const Row* row : by_rank[rank]) add_own_row(*row, pages, *this);
   for (const Row& row : all) {
     const bool page_is_here = row.span->sequence->table.pages()[row.page_index].owner == rank;
-    if (row.kind != RowKind::chunk && page_is_here) add_kv_moves(row, pages, *this);
+    if (row.kind != RowKind::chunk && page_is_here &&
+        row.position >= row.span->span->first_unstored)
+      add_kv_moves(row, pages, *this);
+    add_to_runs(row, static_cast<int32_t>(row.index - rows.starts[row.owner]));
   }
 
   const auto by_prefix = find_sharers(spans);

@@ -14,6 +14,12 @@ namespace sfi {
 // Rows are not spread more thinly than this per rank, since reading the weights would dominate.
 inline constexpr int64_t kMinShareRows = 16;
 
+// Rows that follow each other both in a span and among their owner's rows.
+struct RowRun {
+  int owner;
+  int32_t first_in_span, first_own_row, num_rows;
+};
+
 // One span's part in the step, on this rank.
 struct SpanLayout {
   const Span* span;
@@ -27,6 +33,7 @@ struct SpanLayout {
   // The span's first sampling row: its index among all rows, and its query's offset in `gathered`.
   int64_t first_sample_row = 0, first_sample_query = 0;
   Traffic traffic;  // what this rank has sent for this span alone
+  std::vector<RowRun> runs;
 };
 
 // Consecutive rows of this group that give log-probabilities of prompt tokens.
@@ -44,15 +51,15 @@ struct RingPlace {
 };
 
 // A rank's rows are, in order: the chunk rows of its own pages, chunk rows taken over from busier
-// ranks, and its tail rows, with those that sample last. Its block of the gathered buffer holds the
-// rows' queries, and then the "travelling" KV: that of the last two kinds of row, whose pages may
-// be on other ranks.
+// ranks or whose KV is stored already, and its tail rows, with those that sample last. Its block of
+// the gathered buffer holds the rows' queries, and then the "travelling" KV: that of the last two
+// kinds of row, whose pages may be on other ranks.
 struct StepLayout {
   StepLayout(const Plan& plan, Sequences& sequences, const ModelConfig& config,
              const RingPlace& place, bool may_relay);
 
   bool is_relayed() const { return parts.size() > 1; }
-  // The bytes sent for each span, with `attention_bytes` divided in proportion to rows.
+  // The bytes sent for each span, with `layer_traffic` divided in proportion to rows.
   std::vector<SequenceTraffic> traffic() const;
 
   std::vector<SpanLayout> spans;
@@ -74,7 +81,7 @@ struct StepLayout {
 
   // Floats of evidence (attention logits for the Selector) in one layer; the same on every rank.
   int64_t evidence_size = 0;
-  int64_t attention_bytes = 0;  // what this rank has sent round the ring
+  Traffic layer_traffic;  // what this rank has sent for the layers' mixers
 };
 
 // Floats of evidence in one layer, for `num_rows` selecting rows and a rank's `num_pages`.

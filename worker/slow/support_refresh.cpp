@@ -13,7 +13,7 @@ int SupportRefresh::prepare(StepLayout& layout, bool streams) {
   }
   best_.resize(best_by_span_.total());
   const int num_layers = layers_per_pass(parts_.communicator.tuning(), layout.evidence_size,
-                                         streams ? 1 : config_.num_layers());
+                                         streams ? 1 : num_layers_);
   evidence_.resize(num_layers * layout.evidence_size);
   return num_layers;
 }
@@ -21,7 +21,7 @@ int SupportRefresh::prepare(StepLayout& layout, bool streams) {
 void SupportRefresh::store_fast_rows() {
   for (SpanLayout& layout : layout_->spans) {
     const Span& span = *layout.span;
-    if (span.first_unstored == span.first_position) continue;
+    if (span.first_unstored >= span.first_position) continue;
     parts_.timeline.run(Phase::gather, [&] {
       layout.traffic += gather_.store(*layout.sequence, span.first_unstored, span.first_position);
     });
@@ -32,7 +32,7 @@ DeviceSpan<RankedCandidate> SupportRefresh::best_of(const SpanLayout& span,
                                                     const Range& layers) const {
   const DeviceSpan<RankedCandidate> all =
       best_by_span_.of(best_.span(), static_cast<int>(&span - layout_->spans.data()));
-  const Range part = layers.times(all.size() / config_.num_layers());
+  const Range part = layers.times(all.size() / num_layers_);
   return all.subspan(part.first, part.count);
 }
 
@@ -115,8 +115,7 @@ DeviceSpan<const RankedCandidate> SupportRefresh::finish_selection(const SpanLay
   const int64_t layer_size = int64_t{config_.heads.num_kv_heads} * options.budget;
   const Range part = layers.times(layer_size);
   const DeviceSpan<RankedCandidate> selection =
-      sequence.support->selection.resize(config_.num_layers() * layer_size)
-          .subspan(part.first, part.count);
+      sequence.support->selection.resize(num_layers_ * layer_size).subspan(part.first, part.count);
   if (span.span->keeps_selection) return selection;
   if (sequence.admission.settings.support_bins.count > 0)
     sequence.histogram.add(download(parts_.device, best), options.budget);
@@ -130,7 +129,7 @@ DeviceSpan<const RankedCandidate> SupportRefresh::finish_selection(const SpanLay
        .end_candidate = Candidates(options, span.span->support_length()).end,
        .best = best,
        .selection = selection});
-  sequence.has_selected |= layers.end() == config_.num_layers();
+  sequence.has_selected |= layers.end() == num_layers_;
   return selection;
 }
 

@@ -39,6 +39,8 @@ class SupportRefresh {
   StepParts parts_;
   const RingAttention& attention_;
   const ModelConfig& config_ = parts_.forward.config();
+  // Here, layers are those that the pages have.
+  const int num_layers_ = static_cast<int>(parts_.store.pool().layout().num_layers);
   StepLayout* layout_ = nullptr;
   Gather gather_;
   Sketcher sketcher_;

@@ -109,6 +109,9 @@ void OutputParser::step(char c, Delta& out) {
     case State::xml:
       step_in_xml(c, out);
       break;
+    case State::name:
+      step_in_name(c, out);
+      break;
     case State::after_call:
       step_after_call(c, out);
       break;
@@ -121,7 +124,10 @@ void OutputParser::step(char c, Delta& out) {
 }
 
 void OutputParser::step_before_call(char c, Delta& out) {
-  if (c == '{') {
+  if (format_.tools == ToolFormat::named) {
+    if (!is_space(c)) state_ = State::name;
+    object_start_ = held_.size() - 1;
+  } else if (c == '{') {
     state_ = State::head;
     object_start_ = held_.size() - 1;
     nesting_ = {.depth = 1};
@@ -164,6 +170,22 @@ void OutputParser::step_in_xml(char c, Delta& out) {
   if (!more.arguments.empty()) out.append(more);
 }
 
+// The arguments are then read as if they stood in a call's object.
+void OutputParser::step_in_name(char c, Delta& out) {
+  constexpr size_t kMostNameBytes = 1024;
+  const std::string_view text = std::string_view(held_).substr(object_start_);
+  if (c == '\n' || text == kArgumentsOpening || (text.size() > kMostNameBytes && is_space(c))) {
+    give_up_call(out);
+  } else if (text.ends_with(kArgumentsOpening)) {
+    out.calls.push_back({num_calls_++, new_id("call_"),
+                         std::string(text.substr(0, text.size() - kArgumentsOpening.size()))});
+    held_.clear();
+    nesting_ = {.depth = 1};
+    skips_space_ = true;
+    state_ = State::arguments;
+  }
+}
+
 // Llama 3 puts a semicolon between calls, and some models put a list of them between the tags.
 void OutputParser::step_after_call(char c, Delta& out) {
   const bool is_tagged = format_.has_call_tags();
@@ -197,7 +219,9 @@ void OutputParser::step_in_object(char c, Delta& out) {
     if (meets_tag) step(c, out);
   } else if (state_ == State::arguments) {
     out.append(ToolCall{.index = num_calls_ - 1, .arguments = {c}});
-    if (nesting_.depth == 1) state_ = State::rest;
+    if (nesting_.depth > 1) return;
+    state_ = State::rest;
+    if (format_.tools == ToolFormat::named) end_call();
   }
 }
 

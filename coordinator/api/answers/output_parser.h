@@ -41,6 +41,7 @@ class OutputParser {
     rest,          // in the object, after its arguments
     function_tag,  // in the tag that names an XML call
     xml,           // in its arguments
+    name,          // of a call in ToolFormat::named
     after_call,
     plain,  // nothing more is looked for
     done,
@@ -63,6 +64,7 @@ class OutputParser {
   void step_in_object(char c, Delta& out);
   void step_in_function_tag(char c, Delta& out);
   void step_in_xml(char c, Delta& out);
+  void step_in_name(char c, Delta& out);
   void give_up_call(Delta& out);
   void step_after_call(char c, Delta& out);
   bool try_start_call(const std::string& object, bool is_whole, Delta& out);

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "common/sha256.h"
 #include "coordinator/api/dialects/chat_tools.h"
 #include "coordinator/engine/engine.h"
 #include "text/jinja/dict.h"
@@ -183,10 +184,10 @@ class ConversationReader {
     const std::optional<JsonField> content =
         is_assistant ? message.find("content") : message.at("content");
     items.emplace_back("content", Value::quoted(content ? read_content(*content) : ""));
-    for (const char* key : {"name", "tool_call_id"}) {
-      if (const auto field = message.find(key))
-        items.emplace_back(key, Value::quoted(field->string()));
-    }
+    if (const auto name = message.find("name"))
+      items.emplace_back("name", Value::quoted(name->string()));
+    if (const auto id = message.find("tool_call_id"))
+      items.emplace_back("tool_call_id", call_id(id->string()));
     for (const char* key : {"function_call", "audio"}) {
       if (const auto field = message.find(key)) field->reject("is not supported: leave it out");
     }
@@ -195,6 +196,12 @@ class ConversationReader {
     if (reasoning) {
       const Value text = Value::quoted(reasoning->string());
       items.insert(items.end(), {{"reasoning", text}, {"reasoning_content", text}});
+      // Mistral's templates take it only as a part of the content.
+      if (is_assistant && template_.mentions(kMistralThinkOpening)) {
+        items[1].second =
+            Value::list({Value::dict({{"type", word("thinking")}, {"thinking", text}}),
+                         Value::dict({{"type", word("text")}, {"text", items[1].second}})});
+      }
     }
     std::vector<Value> calls;
     if (const auto given = message.find("tool_calls")) {
@@ -208,7 +215,8 @@ class ConversationReader {
       return message_of(std::move(items));
     }
     style_matters_ |= !content || calls.size() > 1;
-    if (!content && style_.keeps_null_content) items.emplace_back("content", Value::none());
+    if (!content && style_.keeps_null_content && !items[1].second.is<jinja::List>())
+      items.emplace_back("content", Value::none());
     items.emplace_back("tool_calls", Value::list(std::move(calls)));
     return message_of(std::move(items));
   }
@@ -255,6 +263,14 @@ class ConversationReader {
     }
   }
 
+  // Mistral's older templates refuse an id of any other length than nine.
+  Value call_id(const std::string& id) const {
+    constexpr size_t kMistralSize = 9;
+    const bool must_change = id.size() != kMistralSize && format_ == ToolFormat::listed &&
+                             template_.mentions(kMistralCallOpening);
+    return Value::quoted(must_change ? sha256_hex(id).substr(0, kMistralSize) : id);
+  }
+
   Value read_call(const JsonField& call, size_t message_index, size_t index) {
     const JsonField function = call.at("function");
     Value arguments = Value::dict({});
@@ -265,7 +281,7 @@ class ConversationReader {
       arguments = parse_arguments(*given);
     }
     return Value::dict(
-        {{"id", Value::quoted(call.string_or("id", ""))},
+        {{"id", call_id(call.string_or("id", ""))},
          {"type", Value::text("function")},
          {"function", Value::dict({{"name", Value::quoted(function.at("name").string())},
                                    {"arguments", arguments}})}});
@@ -289,8 +305,9 @@ Reasoning reasoning_after(const QuotedText& prompt, const ServedModel& model) {
   if (!prompt.quoted.empty()) end.remove_prefix(prompt.quoted.back().end);
   end = end.substr(0, end.find_last_not_of(" \t\r\n") + 1);
   if (end.ends_with(kThinkOpening)) return Reasoning::open;
-  const bool reasons =
-      model.chat_template->mentions(kThinkClosing) || model.tokenizer().find_added(kThinkOpening);
+  const bool reasons = model.chat_template->mentions(kThinkClosing) ||
+                       model.tokenizer().find_added(kThinkOpening) ||
+                       model.chat_template->mentions(kMistralThinkClosing);
   return reasons && !end.ends_with(kThinkClosing) ? Reasoning::may_open : Reasoning::none;
 }
 

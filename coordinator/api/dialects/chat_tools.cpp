@@ -38,7 +38,7 @@ void add_callable(const JsonField& function, const jinja::Value& schema, OutputF
 
 void bar_calls(const Tokenizer& tokenizer, ChatPrompt& prompt) {
   for (const std::string_view opening :
-       {kCallOpening, kCallListOpening, std::string_view("<|python_tag|>")}) {
+       {kCallOpening, kCallListOpening, kMistralCallOpening, std::string_view("<|python_tag|>")}) {
     if (const std::optional<Token> token = tokenizer.find_added(opening))
       prompt.barred.push_back(*token);
   }
@@ -51,6 +51,9 @@ ToolFormat tool_format_of(const ChatTemplate& chat_template) {
     return chat_template.mentions(kValueOpening) ? ToolFormat::xml : ToolFormat::none;
   if (chat_template.mentions(kCallOpening)) return ToolFormat::tagged;
   if (chat_template.mentions(kCallListOpening)) return ToolFormat::listed;
+  // Some of Mistral's templates put an id between a call's name and its arguments.
+  if (chat_template.mentions(kMistralCallOpening) && !chat_template.mentions("[CALL_ID]"))
+    return chat_template.mentions(kArgumentsOpening) ? ToolFormat::named : ToolFormat::listed;
   return chat_template.mentions("ipython") ? ToolFormat::bare : ToolFormat::none;
 }
 
@@ -66,7 +69,8 @@ jinja::Value read_tools(const RequestBody& body, const ServedModel& model, ChatP
   if (format == ToolFormat::none) {
     if (!choice.may_call) return jinja::Value::none();
     tools->reject(
-        "needs a chat template that calls tools as Qwen's, Granite's or Llama 3's does, and this "
+        "needs a chat template that calls tools as Qwen's, Granite's, Mistral's or Llama 3's does, "
+        "and this "
         "model's does not: leave it out, or start the server with --chat-template");
   }
   jinja::Value in_order = body.in_order().member("tools");

@@ -1,5 +1,6 @@
 """Checkpoints in FP8, in the layouts that are published, each with its dequantised copy."""
 
+import re
 import shutil
 
 import torch
@@ -53,7 +54,7 @@ def quantise(matrix, block, scale_type):
 
 
 def is_usually_quantised(name):
-    return ".layers." in name and not is_router(name)
+    return ".layers." in name and not is_router(name) and not re.search("conv1d|_[ab]+\\.", name)
 
 
 def write_fp8(model, folder, layout="blocks", takes=is_usually_quantised, copy_type=torch.float32):

@@ -37,6 +37,7 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+ADD_ONE = ("gemma3", "qwen3_5", "qwen3_next")  # to the weights of their norms
 
 
 def download(name, weights=True):
@@ -64,7 +65,10 @@ def write_random_model(
         for name, tensor in model.named_parameters():
             gain = 2 if "q_proj" in name or "q_norm" in name or "lm_head" in name else 1
             if "norm" in name:
-                tensor.uniform_(0.7 * gain, 1.3 * gain)
+                is_added_to_one = model_type.startswith(ADD_ONE) and "linear_attn" not in name
+                tensor.uniform_(0.7 * gain, 1.3 * gain).sub_(int(is_added_to_one))
+            elif "A_log" in name:  # from heads that remember a few tokens to those that keep most
+                tensor.copy_(torch.linspace(-6, -1, len(tensor)))
             else:
                 tensor.normal_(0, 0.3 if "bias" in name else gain * tensor.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -97,7 +101,7 @@ def space_out_routers(folder, count):
         for name, tensor in weights.items():
             if "embed_tokens" in name:
                 tensor[:, :count] = (torch.rand(len(tensor), count).argsort() - count / 2) / 16
-            elif re.search("o_proj|down_proj|output_linear", name):
+            elif re.search("o_proj|out_proj|down_proj|output_linear", name):
                 (tensor[:, :count] if tensor.dim() == 3 else tensor[:count]).zero_()
             elif "post_attention_layernorm" in name:
                 tensor[:count] = 1
@@ -117,7 +121,7 @@ def rounded_copy(model, folder, columns=lambda _name, size: [size]):
 
     def round_rows(weights):
         for name, tensor in weights.items():
-            if tensor.dim() < 2 or is_router(name):
+            if tensor.dim() < 2 or is_router(name) or re.search("conv1d|expert_gate", name):
                 continue
             parts = tensor.float().split(columns(name, tensor.shape[-1]), -1)
             weights[name] = torch.cat([rounded(part) for part in parts], -1)
