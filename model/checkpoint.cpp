@@ -26,6 +26,16 @@ GenerationConfig load_generation_config(const fs::path& folder) {
   return read_generation_config({parsed, path.string()});
 }
 
+// Qwen3.5's configs do not name the token that ends its turns, and its tokenizer does.
+std::optional<Token> find_tokenizers_end(const fs::path& folder, const Tokenizer& tokenizer) {
+  const fs::path path = folder / kTokenizerConfigFile;
+  if (!fs::exists(path)) return std::nullopt;
+  const Json parsed = read_json_file(path);
+  const std::optional<JsonField> token = JsonField(parsed, path.string()).find("eos_token");
+  if (!token) return std::nullopt;
+  return tokenizer.find_added((token->is_string() ? *token : token->at("content")).string());
+}
+
 }  // namespace
 
 ModelConfig load_model_config(const fs::path& folder,
@@ -50,6 +60,8 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
         "came with the weights",
         folder.string(), tokenizer_.size(), config_.vocab_size);
   }
+  if (const auto token = find_tokenizers_end(folder, tokenizer_))
+    generation_.end_tokens.push_back(*token);
   // A token that the tokenizer lacks is never sampled.
   std::erase_if(generation_.banned,
                 [&](const auto& tokens) { return tokens.back() >= tokenizer_.size(); });

@@ -105,8 +105,9 @@ class CachedRepository {
     }
     load_model_config(snapshot());  // refuses an unsupported model before its weights are fetched
     fetch_required("tokenizer.json");
-    for (const char* name : {"generation_config.json", kTokenizerConfigFile, kSpecialTokensFile,
-                             kChatTemplateFile, kDefaultTemplateFile, kToolUseTemplateFile}) {
+    for (const char* name :
+         {"generation_config.json", kTokenizerConfigFile, kSpecialTokensFile, kChatTemplateFile,
+          kDefaultTemplateFile, kToolUseTemplateFile, kProcessorTemplateFile}) {
       fetch(name);
     }
     if (!fs::exists(snapshot() / kWeightsIndexFile) && fetch(kWeightsFile)) return publish();

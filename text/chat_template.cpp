@@ -86,8 +86,9 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
     result.tool_use_ = from_file(kToolUseTemplateFile);
   }
   // As in transformers, a template in a file hides all of the config's.
-  if (!result.default_ && !result.tool_use_) {
-    result.read_variants(config.member("chat_template"), (folder / kTokenizerConfigFile).string());
+  for (const fs::path& path : {folder / kTokenizerConfigFile, folder / kProcessorTemplateFile}) {
+    if (!result.default_ && !result.tool_use_)
+      result.read_variants(read_settings(path).member("chat_template"), path.string());
   }
   if (!result.default_ && !result.tool_use_) return std::nullopt;
   add_special_tokens(config, result.special_tokens_);

@@ -14,6 +14,8 @@
 namespace sfi {
 
 inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
+// Where the multimodal checkpoints of transformers 4 keep it, as a `chat_template` member.
+inline constexpr const char* kProcessorTemplateFile = "chat_template.json";
 // Of the named templates, a request can select only these two.
 inline constexpr const char* kDefaultTemplateFile = "additional_chat_templates/default.jinja";
 inline constexpr const char* kToolUseTemplateFile = "additional_chat_templates/tool_use.jinja";

@@ -61,7 +61,11 @@ std::vector<SequenceId> Engine::lose(const LostPages& pages, const Plan& plan) {
   if (pages.empty()) return {};
   std::vector<SequenceId> spoilt = scheduler_.lose(pages, plan);
   Metrics::add(metrics_.recomputed, std::ssize(spoilt));
-  if (!spoilt.empty()) {
+  // A plan may make room with the pages of a state that it restores, which is no fault of a disk.
+  const auto was_freed = [&](PageId id) {
+    return std::ranges::count(plan.freed, id, &Page::id) > 0;
+  };
+  if (!spoilt.empty() && !std::ranges::all_of(pages, was_freed)) {
     log_warning(
         "{} page(s) of KV were damaged or could not be stored: {} sequence(s) compute them again",
         pages.size(), spoilt.size());

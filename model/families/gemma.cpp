@@ -48,6 +48,11 @@ ModelConfig read_gemma3_text(const ConfigFile& given) {
                                             .rope_theta = 1e6,
                                             .tied_embeddings = true,
                                             .has_other_mixers = true});
+  // Its stated length includes its own scaling, so only the user's stretches it.
+  const int64_t stated = config.at("max_position_embeddings").integer(2, kMaxPositions);
+  model.rotary.max_positions =
+      model.max_context() * stated /
+      read_rotary(config, {model.heads.head_dim, stated, 1e6}, std::nullopt).max_positions;
   const Json local{{"rope_parameters", rope_of(given, "sliding_attention")}};
   model.window_rotary = read_rotary(given.with(local),
                                     {model.heads.head_dim, model.max_context(),

@@ -65,11 +65,12 @@ class Judge:
 
 
 def family_cases():
-    """Each family has one layout in CI, and each layout one family on the emulator."""
-    for index, family in enumerate(ALL_FAMILIES):
-        for turn, layout in enumerate(LAYOUTS):
+    """CI runs each layout once on the CPU, and one of them on the emulator."""
+    usual = {"granitemoe": (2, 2), "llama": (4, 4), "qwen3": (4, 2)}
+    for family in ALL_FAMILIES:
+        for layout in LAYOUTS:
             for device in ("cpu", "cuda"):
-                is_usual = turn == index % 3 and (device == "cpu" or family == "qwen3_moe")
+                is_usual = usual.get(family) == layout and (device == "cpu" or layout == (2, 2))
                 marks = [pytest.mark.heavy if is_usual else pytest.mark.long]
                 marks += [needs_cuda] if device == "cuda" else []
                 name = f"{family}-{layout[0]} ranks in groups of {layout[1]}-{device}"

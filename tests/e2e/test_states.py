@@ -17,6 +17,7 @@ from support.models import edit_config, edit_weights, rounded_copy
 from support.oracle import Yardstick
 from support.processes import EMULATED, only_error, run
 from support.replay import replay
+from support.scripted import write_scripted_model
 from support.stateful import STATEFUL, YARN, write_stateful
 from support.yardsticks import DENSE, FORCED, MOST_KL, PROMPT, mean_kl
 from test_groups import FEW, Judge, in_groups
@@ -252,3 +253,21 @@ def test_a_key_that_would_not_be_obeyed_is_refused_by_name(checkpoint, tmp_path,
     shutil.copy(checkpoint(family)[0] / "config.json", tmp_path)
     edit_config(tmp_path, **changes)
     assert next(iter(changes)) in only_error(run("plan", "--model", tmp_path))
+
+
+def test_gemmas_stated_context_includes_its_own_scaling(checkpoint):
+    def limit(*flags):
+        plan = run("plan", "--model", checkpoint("gemma3_text")[0], "--json", *flags)
+        return json.loads(plan.stdout)["checkpoint_context"]
+
+    assert limit() == 8192
+    assert limit("--rope-scaling", '{"rope_type": "linear", "factor": 16}') == 16384
+
+
+def test_the_tokenizer_may_name_the_end_and_the_processor_hold_the_template(tmp_path):
+    folder = write_scripted_model(tmp_path, {"Go": ["Yes.", "<|im_end|>", "More."]})
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    template = folder / "chat_template.jinja"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    assert run("run", "--model", folder, "--temperature", 0, "Go").stdout.strip() == "Yes."

@@ -7,6 +7,7 @@ namespace sfi {
 // Each of `pages` is for one page of a slot, and so is each of `kv_offsets`.
 struct WindowAttention::Tables {
   std::vector<AttentionGroup> groups;
+  std::vector<AttentionRow> rows;  // one wave after another
   std::vector<std::vector<AttentionPage>> pages;
   std::vector<std::vector<int64_t>> kv_offsets;
 };
@@ -23,7 +24,8 @@ void WindowAttention::add_group(const Run& run, int32_t first_row, Wave& wave,
   const int32_t end = run.first_position + run.num_rows;
   const int32_t start =
       std::max(run.first_position + 1 - config_.window, 0) / kPageTokens * kPageTokens;
-  tables.groups.push_back({first_row, run.num_rows, static_cast<int32_t>(tables.pages[0].size()),
+  tables.groups.push_back({static_cast<int32_t>(wave.table_rows.count), run.num_rows,
+                           static_cast<int32_t>(tables.pages[0].size()),
                            static_cast<int32_t>(ceil_div(end - start, kPageTokens))});
   for (int64_t part = 0; part < state_.slot_pages; ++part) {
     const auto offset_of = [&](int32_t position) {
@@ -38,20 +40,21 @@ void WindowAttention::add_group(const Run& run, int32_t first_row, Wave& wave,
           pool_.layout().row_offset(0, run.first_position % kPageTokens + i);
     }
   }
+  for (int32_t row = first_row; row < first_row + run.num_rows; ++row)
+    tables.rows.push_back(
+        {row * config_.heads.query_size(), row, run.first_position + row - first_row});
+  wave.table_rows.count += run.num_rows;
   ++wave.groups.count;
   if (wave.rows.empty() || wave.rows.back().end() != first_row) wave.rows.push_back({first_row, 0});
   wave.rows.back().count += run.num_rows;
 }
 
 void WindowAttention::prepare(std::span<const Run> runs) {
-  const int64_t query_size = config_.heads.query_size();
-  std::vector<AttentionRow> rows;
   std::vector<int32_t> positions;
   std::vector<std::vector<std::pair<Run, int32_t>>> by_wave;
   for (const auto& [sequence, first, count] : runs) {
     for (int32_t position = first; position < first + count; ++position) {
-      const auto row = static_cast<int32_t>(rows.size());
-      rows.push_back({row * query_size, row, position});
+      const auto row = static_cast<int32_t>(positions.size());
       positions.push_back(position);
       if (position > first && position % kPageTokens != 0) continue;
       const size_t wave = position / kPageTokens - first / kPageTokens;
@@ -62,13 +65,14 @@ void WindowAttention::prepare(std::span<const Run> runs) {
     }
   }
   waves_.clear();
-  if (rows.empty()) return;
+  if (positions.empty()) return;
 
   Tables tables;
   tables.pages.resize(state_.slot_pages);
-  tables.kv_offsets.resize(state_.slot_pages, std::vector<int64_t>(rows.size()));
+  tables.kv_offsets.resize(state_.slot_pages, std::vector<int64_t>(positions.size()));
   for (const auto& parts : by_wave) {
-    Wave& wave = waves_.emplace_back(Wave{.groups = {std::ssize(tables.groups), 0}});
+    Wave& wave = waves_.emplace_back(
+        Wave{.groups = {std::ssize(tables.groups), 0}, .table_rows = {std::ssize(tables.rows), 0}});
     for (const auto& [run, first_row] : parts) add_group(run, first_row, wave, tables);
     wave.bounds = bounds_of(std::span(tables.groups).subspan(wave.groups.first));
     wave.bounds.group_pages = static_cast<int32_t>(state_.num_slots);
@@ -78,7 +82,7 @@ void WindowAttention::prepare(std::span<const Run> runs) {
     places_[part].kv_offsets.assign(tables.kv_offsets[part]);
   }
   groups_.assign(tables.groups);
-  queries_.resize(rows_.assign(rows).size() * query_size);
+  queries_.resize(rows_.assign(tables.rows).size() * config_.heads.query_size());
   turns_.resize(positions_.assign(positions).size() * 2 * frequencies_.span().size());
 }
 
@@ -105,7 +109,7 @@ void WindowAttention::attend(int layer, const Rows& projected, DeviceSpan<float>
                     .queries = queries.data,
                     .kv = rotation.kv.data,
                     .groups = groups_.span().subspan(wave.groups.first, wave.groups.count),
-                    .rows = rows_.span(),
+                    .rows = rows_.span().subspan(wave.table_rows.first, wave.table_rows.count),
                     .pages = places.pages.span(),
                     .bounds = wave.bounds,
                     .partials = partials,

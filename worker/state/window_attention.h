@@ -31,7 +31,7 @@ class WindowAttention {
   // A window has room for one page's new rows, so wave number N takes the Nth page of every run.
   struct Wave {
     std::vector<Range> rows;
-    Range groups;
+    Range groups, table_rows;
     AttentionBounds bounds;
   };
   // The tables that differ between the layers that lie in different pages of a slot.

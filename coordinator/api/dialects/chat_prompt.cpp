@@ -118,8 +118,9 @@ class ConversationReader {
     if (messages.empty()) given.reject("is empty: give at least one message");
     if (continues(fields)) {
       Value::Items last = messages.back().items();
-      const std::string content = read_content(given.element(given.size() - 1).at("content"));
-      last.emplace_back("content", Value::quoted(content + std::string(kContinueMark)));
+      const JsonField message = given.element(given.size() - 1);
+      last.emplace_back("content", content_of(message, read_content(message.at("content")) +
+                                                           std::string(kContinueMark)));
       messages.back() = Value::dict(std::move(last));
     }
     conversation.messages =
@@ -178,12 +179,27 @@ class ConversationReader {
     role.reject_as_not("system, developer, user, assistant or tool");
   }
 
+  static std::optional<JsonField> reasoning_of(const JsonField& message) {
+    return message.find(message.find("reasoning") ? "reasoning" : "reasoning_content");
+  }
+
+  // Mistral's templates take reasoning only as a part of the content.
+  Value content_of(const JsonField& message, const std::string& text) {
+    const std::optional<JsonField> reasoning = reasoning_of(message);
+    if (!reasoning || message.at("role").string() != "assistant" ||
+        !template_.mentions(kMistralThinkOpening))
+      return Value::quoted(text);
+    return Value::list({Value::dict({{"type", word("thinking")},
+                                     {"thinking", Value::quoted(reasoning->string())}}),
+                        Value::dict({{"type", word("text")}, {"text", Value::quoted(text)}})});
+  }
+
   Value read_message(const JsonField& message, size_t index) {
     Value::Items items{{"role", read_role(message.at("role"))}};
     const bool is_assistant = message.at("role").string() == "assistant";
     const std::optional<JsonField> content =
         is_assistant ? message.find("content") : message.at("content");
-    items.emplace_back("content", Value::quoted(content ? read_content(*content) : ""));
+    items.emplace_back("content", content_of(message, content ? read_content(*content) : ""));
     if (const auto name = message.find("name"))
       items.emplace_back("name", Value::quoted(name->string()));
     if (const auto id = message.find("tool_call_id"))
@@ -191,17 +207,9 @@ class ConversationReader {
     for (const char* key : {"function_call", "audio"}) {
       if (const auto field = message.find(key)) field->reject("is not supported: leave it out");
     }
-    std::optional<JsonField> reasoning = message.find("reasoning");
-    if (!reasoning) reasoning = message.find("reasoning_content");
-    if (reasoning) {
+    if (const std::optional<JsonField> reasoning = reasoning_of(message)) {
       const Value text = Value::quoted(reasoning->string());
       items.insert(items.end(), {{"reasoning", text}, {"reasoning_content", text}});
-      // Mistral's templates take it only as a part of the content.
-      if (is_assistant && template_.mentions(kMistralThinkOpening)) {
-        items[1].second =
-            Value::list({Value::dict({{"type", word("thinking")}, {"thinking", text}}),
-                         Value::dict({{"type", word("text")}, {"text", items[1].second}})});
-      }
     }
     std::vector<Value> calls;
     if (const auto given = message.find("tool_calls")) {
