@@ -24,7 +24,7 @@ class Bpe {
   bool has_fallback() const { return has_fallback_; }
   // The bytes that a token's spelling in tokenizer.json stands for. Empty if it has a character
   // that stands for none.
-  std::optional<std::string> bytes_of(std::string_view spelling) const;
+  std::optional<std::string> bytes_of(std::string_view text) const;
   // With byte fallback: the size of the shortest start of `text` that no merge can reach past.
   size_t word_size(std::string_view text) const;
 

@@ -72,7 +72,7 @@ class StateRoutes::Builder {
 
   void route_rows(const Task& task, int worker) {
     const Range& units = task.key_heads;
-    const auto input_size = static_cast<int32_t>(routes_.input_size / num_units_ * units.count);
+    const auto row_size = static_cast<int32_t>(routes_.input_size / num_units_ * units.count);
     const Range columns = units.times(routes_.output_size / num_units_);
     for (const RowRun& run : task.span->runs) {
       if (rank_ != run.owner && rank_ != worker) continue;
@@ -80,7 +80,7 @@ class StateRoutes::Builder {
         const int64_t count = run.num_rows * size;
         return Range{rank_ == worker ? of_task + run.first_in_span * size : take(count), count};
       };
-      const Range inputs = place(task.inputs, input_size);
+      const Range inputs = place(task.inputs, row_size);
       const Range outputs = place(task.outputs, columns.count);
       add_message(run.owner, worker, inputs, outputs);
       if (rank_ != run.owner) continue;
@@ -88,7 +88,7 @@ class StateRoutes::Builder {
         routes_.inputs_in.push_back(
             {run.first_own_row * routes_.input_size + before * num_units_ + units.first * width,
              inputs.first + before * units.count, static_cast<int32_t>(units.count * width),
-             run.num_rows, static_cast<int32_t>(routes_.input_size), input_size});
+             run.num_rows, static_cast<int32_t>(routes_.input_size), row_size});
         before += width;
       }
       const auto width = static_cast<int32_t>(columns.count);
