@@ -65,6 +65,8 @@ void check_command(Job& job, const NodeSettings& settings) {
         CheckSize{.heads = {4, 2, 64},
                   .num_layers = 2,
                   .prompt_tokens = 70,
+                  .has_experts = true,
+                  .is_mxfp4 = true,
                   .first_mixer = Mixer::window},
         CheckSize{.heads = {4, 2, widest},
                   .num_layers = 2,

@@ -122,6 +122,7 @@ void Node::check_device() {
        .has_experts = has_experts,
        .weights = settings_.weight_type,
        .is_fp8 = checkpoint_->config().fp8.has_value(),
+       .is_mxfp4 = has_experts && checkpoint_->config().experts()->is_mxfp4,
        .first_mixer = first_mixer});
   control_.agree([&] { require_agreement(*device_, agreements); });
 }

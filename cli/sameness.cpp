@@ -44,8 +44,8 @@ void require_same_weights(const Assembly& ranks, const Mesh& mesh, int rank,
                           const Checkpoint& checkpoint, const HostWeights& own,
                           const Digest& identity) {
   std::string text(identity.begin(), identity.end());
-  for (const auto& [spec, values, bias, scales] : own.tensors) {
-    if (!spec.makes_kv()) text += sha256_hex(as_text(values.bytes));
+  for (const HostWeight& weight : own.tensors) {
+    if (!weight.spec.makes_kv()) text += sha256_hex(as_text(weight.values.bytes));
   }
   if (mesh.split().is_whole()) {
     ranks.require_same("its checkpoint's weights", short_hash(text), kRemedy);

@@ -23,6 +23,7 @@ struct Weight {
   int scale_shift = kScalePerRow;
 
   Scales scales() const { return Scales::of(type, data.get(), rows, columns, scale_shift); }
+  Fp4Scales fp4_scales() const { return Fp4Scales::of(data.get(), rows, columns); }
 };
 
 struct Projection {
@@ -91,18 +92,25 @@ enum class Activation : uint8_t { sigmoid, gelu };
 // GELU's tanh form is x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x)).
 inline constexpr float kGeluLinear = 1.5957691F, kGeluCubic = 0.07135482F;
 
-// Multiplies values by the activation of their gates. A row's values are runs that lie end to end.
+// A row's values are runs that lie end to end.
+struct GateRuns {
+  int64_t size = 0;
+  int64_t count = 1;
+  int64_t gate_stride = 0;  // from one run's gates to the next's
+  bool share_gate = false;  // whether a run has one gate for all its values
+
+  constexpr int64_t num_values() const { return count * size; }
+  constexpr int64_t gate_of(int64_t column) const {
+    return column / size * gate_stride + (share_gate ? 0 : column % size);
+  }
+};
+
+// Multiplies values by the activation of their gates.
 struct GateArgs {
   Rows values, gates;
   Activation activation = Activation::sigmoid;
-  int64_t run_size = 0;
-  int64_t num_runs = 1;
-  int64_t gate_stride = 0;   // from one run's gates to the next's
-  bool shares_gate = false;  // whether a run has one gate for all its values
-
-  constexpr int64_t gate_of(int64_t column) const {
-    return column / run_size * gate_stride + (shares_gate ? 0 : column % run_size);
-  }
+  GateRuns runs;
+  std::optional<Weight> thresholds;  // for runs that share a gate: each is taken from its run's
 };
 
 // rows += norm(branch), and then branch = 0.
@@ -112,13 +120,14 @@ struct AddNormedArgs {
   Rows rows;
 };
 
-// The weights of one mixture-of-experts layer. Each vector comes from one `load_stack`, and has one
-// matrix of the same shape for each expert. All three vectors have the same type, and
-// within a vector all have the same `scale_shift`. The router has no scales.
+// The weights of one mixture-of-experts layer. A vector has a projection of the same shape for each
+// expert. Its matrices come from one `load_stack` and have one `scale_shift`; its biases, if it has
+// any, come from another. All matrices have the same type, but the router's has no scales.
 struct Experts {
-  Weight router;                   // [experts, hidden]
-  std::vector<Weight> gates, ups;  // [inner, hidden]
-  std::vector<Weight> downs;       // [hidden, inner]
+  Projection router;                   // [experts, hidden]
+  std::vector<Projection> gates, ups;  // [inner, hidden]
+  std::vector<Projection> downs;       // [hidden, inner]
+  Gating gating;
 };
 
 // rows += the weighted sum of the MLPs of the experts that each row is routed to. The router's

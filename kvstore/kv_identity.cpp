@@ -15,12 +15,12 @@ constexpr int kKvRevision = 1;
 // A null stands for a bias, or a norm of queries or keys, that the model lacks.
 std::vector<const HostTensor*> tensors_of(const HostWeights& weights) {
   std::vector<const HostTensor*> tensors;
-  for (const auto& [spec, values, bias, scales] : weights.tensors) {
+  for (const auto& [spec, values, bias, scales, interleaving] : weights.tensors) {
     if (!spec.makes_kv()) continue;
     if (spec.role == Role::query && weights.find(Role::query_norm, spec.layer) == nullptr)
       tensors.insert(tensors.end(), 2, nullptr);
     tensors.push_back(&values);
-    if (spec.is_projection()) tensors.push_back(bias ? &*bias : nullptr);
+    if (spec.is_projection() || bias) tensors.push_back(bias ? &*bias : nullptr);
   }
   return tensors;
 }
@@ -29,8 +29,11 @@ std::vector<const HostTensor*> tensors_of(const HostWeights& weights) {
 // alone.
 std::string describe_settings(const ModelConfig& config) {
   std::string text;
-  if (const ExpertSpec* experts = config.experts())
+  if (const ExpertSpec* experts = config.experts()) {
     text += fmt::format(" routing {} {}", experts->routing.num_chosen, experts->routing.normalize);
+    if (const Gating& gating = experts->gating; gating != Gating())
+      text += fmt::format(" gating {} {} {}", gating.gain, gating.limit, gating.up_offset);
+  }
   if (config.embedding_scale != 1) text += fmt::format(" embedding {}", config.embedding_scale);
   if (const auto& [rate, period] = config.query_growth; rate != 0)
     text += fmt::format(" growth {} {}", rate, period);

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "common/random.h"
 #include "common/sizes.h"
 #include "measure/random_model.h"
 
@@ -46,11 +45,19 @@ RandomCheckpoint::RandomCheckpoint(const ModelConfig& config, bool shares_memory
   std::vector<int64_t> starts;
   int64_t num_unit = 0;
   int64_t num_small = 0;
+  int64_t num_codes = 0;
   for (const TensorSpec& spec : specs) {
     int64_t& count = has_unit_values(spec) ? num_unit : num_small;
     starts.push_back(shares_memory ? kTensorAlignment * std::ssize(starts) : count);
-    count = std::max(count, round_up(starts.back() + spec.size(), kTensorAlignment));
+    const int64_t size = is_quantized(spec) ? spec.rows : spec.size();
+    count = std::max(count, round_up(starts.back() + size, kTensorAlignment));
+    if (is_quantized(spec)) num_codes = std::max(num_codes, spec.size());
   }
+  // In FP8, magnitudes from 0.5 to 2. In MXFP4, up to 6.
+  codes_ =
+      config.fp8 ? random_bytes(num_codes, 0x30, 0x8F, 0) : random_bytes(num_codes, 0, 0xFF, 0);
+  fp8_scale_ = 1 / std::sqrt(static_cast<float>(config.hidden_size));
+  exponents_.assign(num_codes / kFp4Block, static_cast<std::byte>(126 + std::ilogb(fp8_scale_)));
   unit_values_ = repeated_noise(num_unit, 1);
   small_values_ = repeated_noise(num_small, 1 / std::sqrt(static_cast<double>(config.hidden_size)));
   for (size_t i = 0; i < specs.size(); ++i) {
@@ -60,31 +67,31 @@ RandomCheckpoint::RandomCheckpoint(const ModelConfig& config, bool shares_memory
       return HostTensor{DType::bf16, rows, columns,
                         std::as_bytes(values.subspan(starts[i], rows * columns))};
     };
-    weights_.tensors.push_back({spec, tensor(spec.rows, spec.columns)});
-    if (config.fp8 && spec.is_projection()) store_in_fp8(weights_.tensors.back());
+    weights_.tensors.push_back(
+        is_quantized(spec) ? quantized(spec) : HostWeight{spec, tensor(spec.rows, spec.columns)});
     if (spec.has_bias) weights_.tensors.back().bias = tensor(1, spec.rows);
   }
 }
 
-// It is copied before it runs, so all such matrices can share their bytes.
-void RandomCheckpoint::store_in_fp8(HostWeight& weight) {
-  if (fp8_values_.empty()) {
-    int64_t most = 0;
-    for (const TensorSpec& spec : list_tensors(config_))
-      most = std::max(most, spec.is_projection() ? spec.size() : 0);
-    // Magnitudes from 0.5 to 2, of either sign.
-    for (int64_t i = 0; i < most; ++i)
-      fp8_values_.push_back({static_cast<uint8_t>(0x30U | (random_bits(0, i) & 0x8FU))});
-    fp8_scale_ = 1 / std::sqrt(static_cast<float>(config_.hidden_size));
+bool RandomCheckpoint::is_quantized(const TensorSpec& spec) const {
+  return config_.fp8 ? spec.is_projection() : spec.expert && config_.experts()->is_mxfp4;
+}
+
+HostWeight RandomCheckpoint::quantized(const TensorSpec& spec) const {
+  const DType type = config_.fp8 ? DType::fp8 : DType::mxfp4;
+  HostWeight weight{
+      spec, {type, spec.rows, spec.columns, std::span(codes_).first(size_of(type, spec.size()))}};
+  if (config_.fp8) {
+    weight.scales = {{DType::f32, 1, 1, std::as_bytes(std::span(&fp8_scale_, 1))},
+                     spec.rows,
+                     spec.columns,
+                     0,
+                     config_.fp8->scale_shift()};
+  } else {
+    weight.scales = {{DType::int8, spec.rows, spec.columns / kFp4Block, exponents_}};
+    weight.interleaving.emplace();
   }
-  const TensorSpec& spec = weight.spec;
-  weight.values = {DType::fp8, spec.rows, spec.columns,
-                   std::as_bytes(std::span(fp8_values_).first(spec.size()))};
-  weight.scales = {{DType::f32, 1, 1, std::as_bytes(std::span(&fp8_scale_, 1))},
-                   spec.rows,
-                   spec.columns,
-                   0,
-                   config_.fp8.value().scale_shift()};
+  return weight;
 }
 
 std::unique_ptr<Checkpoint> RandomCheckpoint::open() const {

@@ -6,7 +6,7 @@
 
 namespace sfi {
 
-// Random bf16 or FP8 weights in a model's shape, so that it can be timed without its files.
+// Random bf16, FP8 or MXFP4 weights in a model's shape, so that it can be timed without its files.
 class RandomCheckpoint {
  public:
   // With `shares_memory`, tensors overlap in host memory. That suits a device that copies them, and
@@ -17,12 +17,14 @@ class RandomCheckpoint {
   std::unique_ptr<Checkpoint> open() const;
 
  private:
-  void store_in_fp8(HostWeight& weight);
+  bool is_quantized(const TensorSpec& spec) const;
+  HostWeight quantized(const TensorSpec& spec) const;
 
   ModelConfig config_;
   std::vector<Bf16> unit_values_;   // for the embedding and the norms
   std::vector<Bf16> small_values_;  // for matrices, so that their products stay near 1
-  std::vector<Fp8> fp8_values_;
+  // Quantised matrices are copied before they run, so all can share these.
+  std::vector<std::byte> codes_, exponents_;
   float fp8_scale_ = 1;
   HostWeights weights_;
 };

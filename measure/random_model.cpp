@@ -22,6 +22,11 @@ void add_window(ModelConfig& config) {
   config.query_growth = {0.1F, 100};
   for (LayerSpec& layer : config.layers)
     layer.norms_outputs = layer.mlp.value().is_gelu = !layer.experts;
+  std::optional<ExpertSpec>& experts = config.layers[0].experts;
+  if (!experts) return;
+  experts->gating = {1.7F, 1.25F, 1};
+  experts->bias = true;
+  for (LayerSpec& layer : config.layers) layer.attention.has_sinks = true;
 }
 
 void add_delta_layer(ModelConfig& config) {
@@ -53,6 +58,13 @@ std::vector<float> random_floats(int64_t count, double spread, uint64_t seed) {
   return values;
 }
 
+std::vector<std::byte> random_bytes(int64_t count, uint8_t least, uint8_t mask, uint64_t seed) {
+  std::vector<std::byte> bytes(count);
+  for (int64_t i = 0; i < count; ++i)
+    bytes[i] = static_cast<std::byte>(least + (random_bits(seed, i) & mask));
+  return bytes;
+}
+
 std::vector<Token> random_prompt(int64_t length, uint64_t seed, int64_t num_tokens) {
   std::vector<Token> prompt(length);
   for (int64_t i = 0; i < length; ++i)
@@ -63,6 +75,10 @@ std::vector<Token> random_prompt(int64_t length, uint64_t seed, int64_t num_toke
 HostTensor RandomModel::tensor(int64_t rows, int64_t columns, double spread) {
   values_.push_back(random_bf16(rows * columns, spread, values_.size()));
   return {DType::bf16, rows, columns, std::as_bytes(std::span(values_.back()))};
+}
+
+std::span<const std::byte> RandomModel::bytes(int64_t count, uint8_t least, uint8_t mask) {
+  return bytes_.emplace_back(random_bytes(count, least, mask, bytes_.size() + 1));
 }
 
 RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size,
@@ -99,16 +115,23 @@ RandomModel::RandomModel(const HeadShape& heads, int num_layers, bool has_expert
 
 void RandomModel::store_in_fp8() {
   constexpr Fp8Blocks kBlocks{16, 64};
-  for (auto& [spec, values, bias, scales] : weights_.tensors) {
+  for (auto& [spec, values, bias, scales, interleaving] : weights_.tensors) {
     if (!spec.is_projection()) continue;
-    std::vector<Fp8>& elements = fp8_values_.emplace_back(spec.size());
     // Magnitudes below 2, subnormal ones among them.
-    for (uint64_t i = 0; Fp8 & element : elements)
-      element.bits = static_cast<uint8_t>(random_bits(fp8_values_.size(), i++) & 0xBFU);
-    values = {DType::fp8, spec.rows, spec.columns, std::as_bytes(std::span(elements))};
+    values = {DType::fp8, spec.rows, spec.columns, bytes(spec.size(), 0, 0xBF)};
     scales = {tensor(ceil_div(spec.rows, kBlocks.rows), ceil_div(spec.columns, kBlocks.columns),
                      1.5 / std::sqrt(static_cast<double>(spec.columns))),
               kBlocks.rows, kBlocks.columns, 0, kBlocks.scale_shift()};
+  }
+}
+
+void RandomModel::store_in_mxfp4() {
+  for (auto& [spec, values, bias, scales, interleaving] : weights_.tensors) {
+    if (!spec.expert) continue;
+    values = {DType::mxfp4, spec.rows, spec.columns, bytes(spec.size() / 2, 0, 0xFF)};
+    const int64_t width = spec.columns / kFp4Block;
+    scales = {{DType::int8, spec.rows, width, bytes(spec.rows * width, 119, 3)}};
+    interleaving.emplace();
   }
 }
 

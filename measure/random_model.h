@@ -11,6 +11,8 @@ namespace sfi {
 std::vector<Bf16> random_bf16(int64_t count, double spread, uint64_t seed);
 // The same values, widened.
 std::vector<float> random_floats(int64_t count, double spread, uint64_t seed);
+// Each is `least` plus the bits of `mask`, at random.
+std::vector<std::byte> random_bytes(int64_t count, uint8_t least, uint8_t mask, uint64_t seed);
 // Ids below `num_tokens`.
 std::vector<Token> random_prompt(int64_t length, uint64_t seed, int64_t num_tokens);
 
@@ -20,7 +22,7 @@ class RandomModel {
  public:
   // Only its first layer may have experts, and its second does not rotate. Its MLPs and vocabulary
   // grow with `group_size`, so that each member's share suits the usual kernels.
-  // With another `first_mixer`, it also has the rest of what Gemma or Qwen's hybrids add.
+  // With another `first_mixer`, it also has the rest of what Gemma, gpt-oss or Qwen's hybrids add.
   RandomModel(const HeadShape& heads, int num_layers, bool has_experts, int group_size = 1,
               Mixer first_mixer = Mixer::full);
   RandomModel(const RandomModel&) = delete;
@@ -28,15 +30,18 @@ class RandomModel {
 
   // Replaces the layers' matrices with others in FP8, whose scales differ from block to block.
   void store_in_fp8();
+  // The same for the experts' matrices and MXFP4.
+  void store_in_mxfp4();
 
   const ModelConfig& config() const { return config_; }
   const HostWeights& weights() const { return weights_; }
 
  private:
   HostTensor tensor(int64_t rows, int64_t columns, double spread);
+  std::span<const std::byte> bytes(int64_t count, uint8_t least, uint8_t mask);
 
   std::deque<std::vector<Bf16>> values_;
-  std::deque<std::vector<Fp8>> fp8_values_;
+  std::deque<std::vector<std::byte>> bytes_;
   ModelConfig config_;
   HostWeights weights_;
 };

@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "model/families/families.h"
+#include "text/output_format.h"
 
 namespace sfi {
 namespace {
@@ -61,6 +62,9 @@ Checkpoint::Checkpoint(const fs::path& folder, const std::optional<std::string>&
         folder.string(), tokenizer_.size(), config_.vocab_size);
   }
   if (const auto token = find_tokenizers_end(folder, tokenizer_))
+    generation_.end_tokens.push_back(*token);
+  // gpt-oss's first releases do not name the token that ends a tool call.
+  if (const auto token = tokenizer_.find_added("<|call|>"); token && has_channels(tokenizer_))
     generation_.end_tokens.push_back(*token);
   // A token that the tokenizer lacks is never sampled.
   std::erase_if(generation_.banned,

@@ -60,7 +60,8 @@ struct AttentionSpec {
   bool qk_norm = false;
   bool qkv_bias = false;
   bool output_bias = false;
-  bool is_gated = false;  // each query head is followed by a gate, whose sigmoid scales its output
+  bool is_gated = false;   // each query head is followed by a gate, whose sigmoid scales its output
+  bool has_sinks = false;  // each head has a logit that joins its softmax and has no value
 };
 
 // Queries are multiplied by 1 + rate * ln(1 + position / period), with a whole quotient.
@@ -107,11 +108,28 @@ struct MlpSpec {
   bool is_weighed = false;  // beside experts: the sigmoid of one more output multiplies it
 };
 
-// A mixture of experts. Each expert is a gated MLP with SiLU and no biases.
+// An expert's activation is g * sigmoid(gain * g) * (u + up_offset), where the gate g is at most
+// `limit`, and so is the size of u. The defaults give SiLU(g) * u.
+struct Gating {
+  float gain = 1;
+  float limit = INFINITY;
+  float up_offset = 0;
+
+  bool operator==(const Gating& other) const = default;
+
+  // Both keep a NaN.
+  constexpr float gate(float g) const { return g > limit ? limit : g; }
+  constexpr float up(float u) const { return up_offset - gate(-gate(u)); }
+};
+
+// A mixture of experts. Each expert is a gated MLP.
 struct ExpertSpec {
   int num_experts = 0;
   int64_t inner_size = 0;
   Routing routing;
+  Gating gating;
+  bool bias = false;      // in the router and in every expert
+  bool is_mxfp4 = false;  // by the tensors where they are at hand, and else by config.json
 };
 
 // A mixer and then a feed-forward part, each after an RMSNorm and each added to the row.

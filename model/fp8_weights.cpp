@@ -71,7 +71,8 @@ Fp8Blocks read_quantization(const JsonField& quantization) {
   if (method == "compressed-tensors") return read_compressed_tensors(quantization);
   if (method != "fp8" && method != "fbgemm_fp8") {
     quantization.reject(
-        fmt::format("says that the weights are quantised ({}), and only FP8 is supported: {}",
+        fmt::format("says that the weights are quantised ({}), and only FP8 and gpt-oss's MXFP4 "
+                    "are supported: {}",
                     excerpt(method), kUseAnother));
   }
   if (quantization.string_or("fmt", "e4m3") != "e4m3") quantization.at("fmt").reject_as_not("e4m3");

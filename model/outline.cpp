@@ -18,6 +18,15 @@ DType read_weight_type(const JsonField& config) {
   named->reject_as_not("bfloat16, float16 or float32");
 }
 
+int64_t tensor_bytes(const ModelOutline& model, const TensorSpec& tensor) {
+  const ModelConfig& config = model.config;
+  if (tensor.expert && config.experts()->is_mxfp4)
+    return matrix_bytes(DType::mxfp4, tensor.rows, tensor.columns);
+  if (config.fp8 && tensor.is_projection())
+    return matrix_bytes(DType::fp8, tensor.rows, tensor.columns, config.fp8->scale_shift());
+  return size_of(model.weight_type, tensor.size());
+}
+
 }  // namespace
 
 ModelOutline ModelOutline::load(const std::filesystem::path& config_file,
@@ -30,20 +39,26 @@ ModelOutline ModelOutline::load(const std::filesystem::path& config_file,
 }
 
 double ModelOutline::layer_weight_bytes() const {
-  if (!config.fp8) return static_cast<double>(size_of(weight_type));
-  const int64_t columns = config.fp8->columns == 0 ? config.hidden_size : config.fp8->columns;
-  return 1 + static_cast<double>(sizeof(float)) / static_cast<double>(columns);
+  int64_t bytes = 0;
+  for (const TensorSpec& tensor : list_tensors(config)) {
+    if (tensor.layer != kNoLayer && !tensor.is_vector() && !tensor.is_unchosen)
+      bytes += tensor_bytes(*this, tensor);
+  }
+  return static_cast<double>(bytes) / static_cast<double>(parameters().layers);
 }
 
 int64_t ModelOutline::weight_bytes() const {
-  int64_t bytes = parameters().total * size_of(weight_type);
-  if (!config.fp8) return bytes;
-  for (const TensorSpec& tensor : list_tensors(config)) {
-    if (!tensor.is_projection()) continue;
-    bytes += matrix_bytes(DType::fp8, tensor.rows, tensor.columns, config.fp8->scale_shift()) -
-             tensor.size() * size_of(weight_type);
-  }
+  int64_t bytes = 0;
+  for (const TensorSpec& tensor : list_tensors(config))
+    bytes +=
+        tensor_bytes(*this, tensor) + (tensor.has_bias ? size_of(weight_type, tensor.rows) : 0);
   return bytes;
+}
+
+bool ModelOutline::is_copied() const {
+  return weight_type == DType::int8 || config.fp8 ||
+         (config.experts() != nullptr &&
+          config.tensor_names.at(Role::expert_gate).front().is_interleaved);
 }
 
 }  // namespace sfi

@@ -19,12 +19,12 @@ struct ModelOutline {
                            const std::optional<std::string>& rope_scaling, KvType kv_type);
 
   ParameterCounts parameters() const { return ParameterCounts::of(config); }
-  // Of each weight in the layers' matrices. An FP8 checkpoint is taken to have all of those in FP8,
-  // and nothing else.
+  // Of each weight in the layers' matrices that a row is multiplied by, on average. An FP8
+  // checkpoint is taken to have all of those in FP8, and nothing else.
   double layer_weight_bytes() const;
   int64_t weight_bytes() const;
   // Whether a rank needs its own copy of the weights, even if they are not split.
-  bool is_copied() const { return weight_type == DType::int8 || config.fp8; }
+  bool is_copied() const;
 };
 
 }  // namespace sfi

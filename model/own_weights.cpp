@@ -6,6 +6,7 @@
 #include "common/mapped_memory.h"
 #include "common/parallel.h"
 #include "common/sizes.h"
+#include "model/interleaved_weights.h"
 
 namespace sfi {
 namespace {
@@ -38,29 +39,36 @@ HostTensor plus_one(const HostTensor& vector, std::span<std::byte> bytes) {
 
 // The size of a weight's copy, or 0 if it needs none.
 int64_t copied_bytes(const HostWeight& weight, const OwnWeights::Options& options) {
-  const auto& [spec, values, bias, scales] = weight;
-  if (spec.is_router() || spec.is_vector())
-    return scales || spec.adds_one ? spec.size() * size_of(DType::f32) : 0;
-  const bool is_int8 = options.type == WeightType::int8;
-  if (!scales && !is_int8 && options.share.split.is_whole()) return 0;
+  const auto& [spec, values, bias, scales, interleaving] = weight;
   const Slice slice = options.share.slice(spec);
-  if (scales) {
-    return matrix_bytes(DType::fp8, slice.rows.count, slice.columns.count,
-                        fp8_scale_shift(*scales, slice.columns));
+  if (spec.is_router() || spec.is_vector()) {
+    if (scales || spec.adds_one) return spec.size() * size_of(DType::f32);
+    return slice.columns.count < spec.columns ? size_of(values.type, slice.columns.count) : 0;
   }
+  if (values.type == DType::fp8) {
+    return matrix_bytes(DType::fp8, slice.rows.count, slice.columns.count,
+                        fp8_scale_shift(scales.value(), slice.columns));
+  }
+  const bool is_int8 = options.type == WeightType::int8 && !scales;
+  if (!interleaving && !is_int8 && options.share.split.is_whole()) return 0;
   return matrix_bytes(is_int8 ? DType::int8 : values.type, slice.rows.count, slice.columns.count);
 }
 
 HostTensor copy_matrix(const HostWeight& weight, const Slice& slice, std::span<std::byte> bytes,
                        const OwnWeights::Options& options) {
-  const auto& [spec, values, bias, scales] = weight;
+  const auto& [spec, values, bias, scales, interleaving] = weight;
+  const int num_threads = options.num_threads;
+  const bool keeps_type = options.type == WeightType::stored || scales || spec.is_vector();
   if (spec.adds_one) return plus_one(values, bytes);
+  if (interleaving && keeps_type) return copy_interleaved(weight, slice, bytes, num_threads);
+  if (interleaving) {
+    std::vector<std::byte> plain(matrix_bytes(values.type, slice.rows.count, slice.columns.count));
+    return quantize(copy_interleaved(weight, slice, plain, num_threads), bytes, num_threads);
+  }
   if (scales && spec.is_router()) return widen_fp8(values, *scales, bytes);
-  if (scales)
-    return copy_fp8(values, *scales, slice.rows, slice.columns, bytes, options.num_threads);
-  if (options.type == WeightType::stored)
-    return copy_slice(values, slice, bytes, options.num_threads);
-  return quantize(values.slice(slice.rows.first, slice.rows.count), bytes, options.num_threads,
+  if (scales) return copy_fp8(values, *scales, slice.rows, slice.columns, bytes, num_threads);
+  if (keeps_type) return copy_slice(values, slice, bytes, num_threads);
+  return quantize(values.slice(slice.rows.first, slice.rows.count), bytes, num_threads,
                   slice.columns);
 }
 
@@ -86,6 +94,7 @@ OwnWeights::OwnWeights(const HostWeights& stored, const Options& options) : weig
     const Slice slice = options.share.slice(weight.spec);
     weight.values = copy_matrix(weight, slice, {next, static_cast<size_t>(size)}, options);
     weight.scales.reset();
+    weight.interleaving.reset();
     weight.spec.adds_one = false;
     weight.bias = cut_bias(weight.bias, slice);
     weight.spec.rows = slice.rows.count;

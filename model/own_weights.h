@@ -11,9 +11,10 @@ namespace sfi {
 
 // The weights that one rank runs: its share of the stored ones, in the type that was asked for.
 //
-// Matrices that are cut, quantised or in FP8 are copied, and so are norms that need one added. FP8
-// stays so under any option. A cut matrix is not left in the checkpoint's mapping, where the system
-// would load its neighbours with it. The other tensors refer to the stored ones.
+// Matrices that are cut, quantised, interleaved or in FP8 are copied, and so are norms that need
+// one added. FP8 and MXFP4 stay so under any option. A cut matrix is not left in the checkpoint's
+// mapping, where the system would load its neighbours with it. The other tensors refer to the
+// stored ones.
 class OwnWeights {
  public:
   struct Options {

@@ -94,7 +94,7 @@ void TensorFiles::add_file(const std::filesystem::path& path) {
   }
 }
 
-HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) {
+const TensorFiles::Entry& TensorFiles::entry_of(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
     refuse(
@@ -102,7 +102,11 @@ HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>&
         "came with them, or download them again",
         folder_.string(), name);
   }
-  Entry& entry = found->second;
+  return found->second;
+}
+
+HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>& shape) {
+  const Entry& entry = entry_of(name);
   const std::optional<DType> type = to_dtype(entry.type);
   if (!type) {
     refuse(
@@ -110,24 +114,38 @@ HostTensor TensorFiles::get(const std::string& name, const std::vector<int64_t>&
         "in those types",
         folder_.string(), name, excerpt(entry.type));
   }
+  return view(name, shape, *type);
+}
+
+HostTensor TensorFiles::get_bytes(const std::string& name, const std::vector<int64_t>& shape) {
+  if (const std::string& type = entry_of(name).type; type != "U8") {
+    refuse("{}: tensor {} is {}, and must be U8: download the checkpoint again", folder_.string(),
+           name, excerpt(type));
+  }
+  return view(name, shape, DType::int8);
+}
+
+HostTensor TensorFiles::view(const std::string& name, const std::vector<int64_t>& shape,
+                             DType type) {
+  Entry& entry = entries_.at(name);
   if (entry.shape != shape) {
     refuse(
         "{}: tensor {} has shape {}, but config.json implies {}: use the config that came with the "
         "weights",
         folder_.string(), name, excerpt(fmt::format("{}", entry.shape)), shape);
   }
-  std::optional<int64_t> bytes = size_of(*type);
+  std::optional<int64_t> bytes = size_of(type);
   for (const int64_t size : shape) bytes = bytes ? checked_product(*bytes, size) : bytes;
   if (bytes != std::ssize(entry.bytes) || entry.bytes.empty()) {
     refuse("{}: tensor {} has {} bytes, which does not fit its shape {}: download it again",
            folder_.string(), name, entry.bytes.size(), shape);
   }
   // Early writers did not pad the header.
-  if (reinterpret_cast<uintptr_t>(entry.bytes.data()) % size_of(*type) != 0) {
-    entry.bytes = realigned_.emplace_back(entry.bytes.begin(), entry.bytes.end());
+  if (reinterpret_cast<uintptr_t>(entry.bytes.data()) % size_of(type) != 0) {
+    entry.bytes = keep({entry.bytes.begin(), entry.bytes.end()});
   }
   const int64_t columns = shape.empty() ? 1 : shape.back();
-  return {*type, std::ssize(entry.bytes) / size_of(*type) / columns, columns, entry.bytes};
+  return {type, std::ssize(entry.bytes) / size_of(type) / columns, columns, entry.bytes};
 }
 
 }  // namespace sfi

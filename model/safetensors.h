@@ -29,7 +29,7 @@ struct HostTensor {
   // Not of a matrix as the checkpoint stores it, whose scales are another tensor.
   Scales scales() const { return Scales::of(type, bytes.data(), rows, columns, scale_shift); }
   HostTensor slice(int64_t first_row, int64_t num_rows) const {
-    const int64_t row_bytes = columns * size_of(type);
+    const int64_t row_bytes = size_of(type, columns);
     return {type, num_rows, columns, bytes.subspan(first_row * row_bytes, num_rows * row_bytes)};
   }
 };
@@ -55,6 +55,12 @@ class TensorFiles {
   // Refuses a tensor that is missing, or whose type or shape is wrong. The bytes are aligned for
   // their type, and valid while this object lives. All dimensions but the last become rows.
   HostTensor get(const std::string& name, const std::vector<int64_t>& shape);
+  // The same for a tensor in U8, which is given as if it were in int8.
+  HostTensor get_bytes(const std::string& name, const std::vector<int64_t>& shape);
+  // For a small tensor that is derived from a stored one, and must live as long.
+  std::span<const std::byte> keep(std::vector<std::byte> bytes) {
+    return copies_.emplace_back(std::move(bytes));
+  }
 
  private:
   struct Entry {
@@ -64,10 +70,12 @@ class TensorFiles {
   };
 
   void add_file(const std::filesystem::path& path);
+  const Entry& entry_of(const std::string& name) const;
+  HostTensor view(const std::string& name, const std::vector<int64_t>& shape, DType type);
 
   std::filesystem::path folder_;
   std::vector<std::unique_ptr<MappedFile>> files_;
-  std::vector<std::vector<std::byte>> realigned_;
+  std::vector<std::vector<std::byte>> copies_;
   std::map<std::string, Entry> entries_;
 };
 

@@ -33,7 +33,8 @@ std::optional<Split> Split::of(const ModelConfig& config, int group_size) {
   int64_t most = ceil_div(config.vocab_size, kCutUnit);
   for (const LayerSpec& layer : config.layers) {
     if (layer.mlp) most = std::min(most, layer.mlp->inner_size);
-    if (layer.experts) most = std::min(most, layer.experts->inner_size);
+    if (const std::optional<ExpertSpec>& experts = layer.experts)
+      most = std::min(most, experts->inner_size / (experts->is_mxfp4 ? kFp4Block : 1));
   }
   if (group_size > most) return std::nullopt;
   return Split{group_size, std::gcd(group_size, std::gcd(config.heads.num_kv_heads,
@@ -106,6 +107,7 @@ Slice Share::slice(const TensorSpec& tensor) const {
     case Role::delta_beta:
     case Role::delta_decay:
       return {cut_by_heads(tensor.rows, *this), columns};
+    case Role::sinks:
     case Role::output:
       return {rows, cut_by_heads(tensor.columns, *this), head_part() == 0};
     case Role::embedding:

@@ -21,6 +21,7 @@ enum class Role : uint8_t {
   delta_taps,
   delta_log_rates,
   delta_decay_bias,
+  sinks,
   query_norm,
   key_norm,
   query,  // in a grouped DeltaNet layer, with the keys, values and gates
@@ -47,6 +48,9 @@ struct TensorName {
   // A fused tensor holds the rows of `num_parts` matrices, one matrix after another.
   int part = 0;
   int num_parts = 1;
+  // gpt-oss's experts. The parts' rows alternate, and a matrix is stored as [inputs, outputs]
+  // unless it is in MXFP4.
+  bool is_interleaved = false;
 };
 
 // The first of a role's names that the checkpoint holds is used.

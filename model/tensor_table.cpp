@@ -6,12 +6,12 @@ namespace {
 void add_experts(const ExpertSpec& experts, int layer, int64_t hidden,
                  std::vector<TensorSpec>& table) {
   const int64_t inner = experts.inner_size;
-  table.push_back({Role::router, layer, experts.num_experts, hidden});
+  table.push_back({Role::router, layer, experts.num_experts, hidden, experts.bias});
   for (int expert = 0; expert < experts.num_experts; ++expert) {
     const bool is_unchosen = expert >= experts.routing.num_chosen;
-    table.push_back({Role::expert_gate, layer, inner, hidden, false, expert, is_unchosen});
-    table.push_back({Role::expert_up, layer, inner, hidden, false, expert, is_unchosen});
-    table.push_back({Role::expert_down, layer, hidden, inner, false, expert, is_unchosen});
+    table.push_back({Role::expert_gate, layer, inner, hidden, experts.bias, expert, is_unchosen});
+    table.push_back({Role::expert_up, layer, inner, hidden, experts.bias, expert, is_unchosen});
+    table.push_back({Role::expert_down, layer, hidden, inner, experts.bias, expert, is_unchosen});
   }
 }
 
@@ -19,6 +19,7 @@ void add_attention(const ModelConfig& config, int layer, std::vector<TensorSpec>
   const AttentionSpec& attention = config.layers[layer].attention;
   const HeadShape& heads = config.heads;
   const int64_t hidden = config.hidden_size;
+  if (attention.has_sinks) table.push_back({Role::sinks, layer, 1, heads.num_heads});
   if (attention.qk_norm) {
     table.push_back({Role::query_norm, layer, 1, heads.head_dim});
     table.push_back({Role::key_norm, layer, 1, heads.head_dim});

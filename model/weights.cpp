@@ -7,6 +7,7 @@
 #include "common/bug.h"
 #include "common/error.h"
 #include "common/files.h"
+#include "model/interleaved_weights.h"
 
 namespace sfi {
 namespace {
@@ -40,6 +41,8 @@ const TensorName& choose_name(const ModelConfig& config, const TensorFiles& file
 HostWeight find_weight(const ModelConfig& config, TensorFiles& files, const TensorSpec& spec) {
   const TensorName& name = choose_name(config, files, spec);
   const std::string stored = full_name(files, name, spec);
+  if (name.is_interleaved)
+    return find_interleaved(files, stored, name, spec, config.experts()->num_experts);
   const int64_t stored_rows = std::max(spec.fused_rows, name.num_parts * spec.rows);
   const int64_t first_row = spec.first_fused_row + name.part * spec.rows;
   std::vector<int64_t> shape{stored_rows, spec.columns};
@@ -114,18 +117,26 @@ const HostWeight& HostWeights::at(Role role, int layer) const {
 int64_t HostWeights::bytes_per_step() const {
   const bool is_tied = find(Role::unembedding) == nullptr;
   int64_t sum = 0;
-  for (const auto& [spec, values, bias, scales] : tensors) {
+  for (const HostWeight& weight : tensors) {
+    const TensorSpec& spec = weight.spec;
     if (spec.is_vector() || spec.is_unchosen || (spec.role == Role::embedding && !is_tied))
       continue;
-    sum += std::ssize(values.bytes);
+    sum += std::ssize(weight.values.bytes);
   }
+  return sum;
+}
+
+int64_t HostWeights::unchosen_bytes() const {
+  int64_t sum = 0;
+  for (const HostWeight& weight : tensors)
+    sum += weight.spec.is_unchosen ? std::ssize(weight.values.bytes) : 0;
   return sum;
 }
 
 int64_t HostWeights::total_bytes() const {
   int64_t sum = 0;
-  for (const auto& [spec, values, bias, scales] : tensors)
-    sum += spec.is_vector() ? 0 : std::ssize(values.bytes);
+  for (const HostWeight& weight : tensors)
+    sum += weight.spec.is_vector() ? 0 : std::ssize(weight.values.bytes);
   return sum;
 }
 
@@ -136,6 +147,11 @@ HostWeights find_weights(ModelConfig& config, TensorFiles& files) {
     const HostWeight& added = weights.tensors.emplace_back(find_weight(config, files, spec));
     if (spec.expert)
       require_one_type(config, files, weights.at(Role::expert_gate, spec.layer), added);
+  }
+  const bool has_fp4 = std::ranges::any_of(
+      weights.tensors, [](const HostWeight& weight) { return weight.values.type == DType::mxfp4; });
+  for (LayerSpec& layer : config.layers) {
+    if (layer.experts) layer.experts->is_mxfp4 = has_fp4;
   }
   if (config.rounds_embedding_scale && weights.at(Role::embedding).values.type == DType::bf16)
     config.embedding_scale = to_float(to_bf16(config.embedding_scale));

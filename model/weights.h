@@ -11,11 +11,20 @@
 
 namespace sfi {
 
+// Which rows of a stored tensor are a matrix's: see TensorName::is_interleaved.
+struct Interleaving {
+  int64_t first = 0, step = 1;
+
+  int64_t stored(int64_t row) const { return first + row * step; }
+};
+
 struct HostWeight {
   TensorSpec spec;
   HostTensor values;
   std::optional<HostTensor> bias;
-  std::optional<StoredScales> scales;  // of a stored FP8 matrix, which must be copied to be run
+  // A matrix with either of these is as the checkpoint stores it, and must be copied to be run.
+  std::optional<StoredScales> scales;
+  std::optional<Interleaving> interleaving;
 };
 
 // Views of tensors that something else owns. All of a layer's experts have one type.
@@ -31,6 +40,7 @@ struct HostWeights {
   // The fewest bytes of weights that a step reads: the matrices that one row is multiplied by,
   // including the unembedding. Norms and biases are too small to count.
   int64_t bytes_per_step() const;
+  int64_t unchosen_bytes() const;  // of the experts that one row does not choose
   int64_t total_bytes() const;
 };
 

@@ -31,7 +31,7 @@ add_executable(sfi_unit_tests
   device/gather_test.cpp device/recall_test.cpp device/share_sampling_test.cpp
   unit/checkpoint_test.cpp unit/common_test.cpp unit/config_test.cpp unit/documents_test.cpp
   unit/draft_policy_test.cpp unit/exact_test.cpp
-  unit/engine_test.cpp unit/job_store_test.cpp unit/output_parser_test.cpp
+  unit/engine_test.cpp unit/job_store_test.cpp unit/channel_parser_test.cpp unit/output_parser_test.cpp
   unit/answer_checks_test.cpp unit/expert_model_test.cpp unit/families_test.cpp unit/plan_test.cpp
   unit/page_file_test.cpp unit/page_store_test.cpp unit/stored_pages_test.cpp unit/tiers_test.cpp
   unit/parallel_test.cpp unit/ranks_test.cpp unit/recall_test.cpp unit/resources_test.cpp unit/scheduler_test.cpp unit/text_stream_test.cpp

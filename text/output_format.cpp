@@ -8,8 +8,9 @@ namespace sfi {
 namespace {
 
 // By the enums' values.
-constexpr std::array kReasoningNames{"none", "may_open", "open"};
-constexpr std::array kToolFormatNames{"none", "tagged", "bare", "listed", "xml", "named"};
+constexpr std::array kReasoningNames{"none", "may_open", "open", "channels"};
+constexpr std::array kToolFormatNames{"none", "tagged", "bare",     "listed",
+                                      "xml",  "named",  "addressed"};
 constexpr std::array kValueKindNames{"text", "text_or_null", "json"};
 constexpr std::array kRuleKindNames{"schema", "regex", "choices", "ebnf", "lark"};
 
@@ -43,6 +44,7 @@ Json OutputFormat::to_json() const {
   }
   if (!tool_schemas.empty())
     fields.update({{"tool_schemas", tool_schemas}, {"must_call", must_call}});
+  if (must_not_call) fields["must_not_call"] = true;
   return fields;
 }
 
@@ -50,7 +52,8 @@ OutputFormat OutputFormat::from_json(const JsonField& fields) {
   OutputFormat format{.reasoning = read_enum<Reasoning>(fields.at("reasoning"), kReasoningNames),
                       .tools = read_enum<ToolFormat>(fields.at("tool_format"), kToolFormatNames),
                       .single_call = fields.at("single_call").boolean(),
-                      .must_call = fields.boolean_or("must_call", false)};
+                      .must_call = fields.boolean_or("must_call", false),
+                      .must_not_call = fields.boolean_or("must_not_call", false)};
   for (const JsonField& name : fields.at("tool_names").elements())
     format.tool_names.push_back(name.string());
   if (const auto kinds = fields.find("value_kinds")) {
@@ -72,12 +75,19 @@ OutputFormat OutputFormat::from_json(const JsonField& fields) {
   return format;
 }
 
+bool has_channels(const Tokenizer& tokenizer) {
+  return tokenizer.find_added(kChannelTag).has_value();
+}
+
 std::string_view output_bytes(const Tokenizer& tokenizer, Token token) {
   constexpr std::array kTags{kThinkOpening, kThinkClosing, kCallOpening, kCallClosing,
                              kArgumentsOpening};
+  constexpr std::array kChannelTags{kHeaderOpening, kChannelTag, kTypeTag, kBodyOpening,
+                                    kBodyClosing};
   const std::string_view bytes = tokenizer.bytes(token);
   if (bytes == kCallListOpening) return kCallOpening;
   if (!tokenizer.is_special(token) || std::ranges::count(kTags, bytes) > 0) return bytes;
+  if (std::ranges::count(kChannelTags, bytes) > 0 && has_channels(tokenizer)) return bytes;
   if (bytes == kMistralCallOpening) return kCallOpening;
   if (bytes == kMistralThinkOpening) return kThinkOpening;
   return bytes == kMistralThinkClosing ? kThinkClosing : "";

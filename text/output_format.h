@@ -21,17 +21,24 @@ inline constexpr std::string_view kMistralThinkOpening = "[THINK]",
 inline constexpr std::string_view kArgumentsOpening = "[ARGS]";
 inline constexpr std::string_view kFunctionOpening = "<function=", kFunctionClosing = "</function>";
 inline constexpr std::string_view kValueOpening = "<parameter=", kValueClosing = "</parameter>";
+// gpt-oss's control tokens. It writes messages: each has a header that names its channel and any
+// tool that it is for, then kBodyOpening, the body, and kBodyClosing or an end token.
+inline constexpr std::string_view kHeaderOpening = "<|start|>", kChannelTag = "<|channel|>";
+inline constexpr std::string_view kTypeTag = "<|constrain|>";
+inline constexpr std::string_view kBodyOpening = "<|message|>", kBodyClosing = "<|end|>";
 
-// Whether the prompt ends inside a reasoning block (`open`), or the model may start one.
-enum class Reasoning : uint8_t { none, may_open, open };
+// Whether the prompt ends inside a reasoning block (`open`), or the model may start one. With
+// `channels`, it ends inside the header of one of gpt-oss's messages.
+enum class Reasoning : uint8_t { none, may_open, open, channels };
 
 enum class ToolFormat : uint8_t {
   none,
-  tagged,  // Qwen's, Granite 4's and SmolLM3's: JSON between <tool_call> tags
-  bare,    // Llama 3's: the whole message is JSON
-  listed,  // Granite 3's and Mistral Nemo's: a JSON list after one tag
-  xml,     // Qwen3-Coder's and Qwen3.5's: a tag for the function, and one for each value
-  named,   // Ministral 3's: a tag, the name, kArgumentsOpening, and then JSON
+  tagged,     // Qwen's, Granite 4's and SmolLM3's: JSON between <tool_call> tags
+  bare,       // Llama 3's: the whole message is JSON
+  listed,     // Granite 3's and Mistral Nemo's: a JSON list after one tag
+  xml,        // Qwen3-Coder's and Qwen3.5's: a tag for the function, and one for each value
+  named,      // Ministral 3's: a tag, the name, kArgumentsOpening, and then JSON
+  addressed,  // gpt-oss's: a message of JSON, whose header names the tool
 };
 
 // How the text of a value in an XML call is read. With `json`, text that is not JSON is a string.
@@ -57,8 +64,9 @@ struct OutputFormat {
   std::optional<ContentRule> content;
   std::map<std::string, std::string> tool_schemas;  // of the tools whose arguments are enforced
   bool must_call = false;
+  bool must_not_call = false;  // for channels, where no one token starts a call
 
-  bool has_grammar() const { return content || !tool_schemas.empty(); }
+  bool has_grammar() const { return content || !tool_schemas.empty() || must_not_call; }
   // The request's field that errors about the whole grammar name.
   std::string grammar_field() const { return content ? content->field : "tools"; }
   bool has_call_tags() const { return tools != ToolFormat::none && tools != ToolFormat::bare; }
@@ -67,6 +75,8 @@ struct OutputFormat {
   Json to_json() const;
   static OutputFormat from_json(const JsonField& fields);
 };
+
+bool has_channels(const Tokenizer& tokenizer);
 
 // A token's part in the output. A control token has none, unless it is one of the tags above.
 std::string_view output_bytes(const Tokenizer& tokenizer, Token token);

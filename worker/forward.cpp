@@ -146,8 +146,19 @@ void Forward::finish_layer(int layer, DeviceSpan<float> mixed) {
     const Rows rows{mixed, own_rows_.count, mixed_size(spec.mixer)};
     if (const int64_t size = config_.heads.head_dim;
         spec.mixer != Mixer::delta && spec.attention.is_gated) {
-      device_.apply_gates({rows, projected(layer).from_column(size), Activation::sigmoid, size,
-                           config_.heads.num_heads, 2 * size});
+      device_.apply_gates({rows,
+                           projected(layer).from_column(size),
+                           Activation::sigmoid,
+                           {size, config_.heads.num_heads, 2 * size}});
+    }
+    // A sink leaves the tokens sigmoid(their log-sum-exp - sink) of a head's softmax. Only here is
+    // that sum whole, so the sink counts once.
+    if (weights.sinks) {
+      device_.apply_gates({rows,
+                           rows.from_column(config_.heads.query_size()),
+                           Activation::sigmoid,
+                           {config_.heads.head_dim, config_.heads.num_heads, 1, true},
+                           weights.sinks});
     }
     device_.linear({rows,
                     nullptr,
@@ -189,14 +200,14 @@ void Forward::feed_forward(int layer, const Rows& sums, float scale) {
   const Rows gated = inner_.from_column(spec.mlp->is_gelu ? size : 0);
   if (spec.mlp->is_gelu) {
     device_.linear({hidden_, &weights.mlp_norm, gate_up, Combine::concatenate, inner_});
-    device_.apply_gates({gated, inner_, Activation::gelu, size});
+    device_.apply_gates({gated, inner_, Activation::gelu, {size}});
   } else {
     device_.linear(mlp.first_half());
   }
   if (router) {
     device_.linear({hidden_, &weights.mlp_norm, {&*router, 1}, Combine::concatenate, mlp_weights_});
     device_.apply_gates(
-        {.values = gated, .gates = mlp_weights_, .run_size = size, .shares_gate = true});
+        {.values = gated, .gates = mlp_weights_, .runs = {.size = size, .share_gate = true}});
   }
   mix_experts();
   device_.linear({gated, nullptr, {&down, 1}, Combine::add, sums, scale});

@@ -5,14 +5,17 @@ namespace {
 
 using HostStack = std::vector<const HostWeight*>;
 
+// Either all have a bias, or none.
 std::vector<Projection> load_projections(Device& device, const HostStack& stack) {
-  std::vector<HostTensor> tensors;
-  for (const HostWeight* weight : stack) tensors.push_back(weight->values);
-  std::vector<Projection> loaded;
-  for (const Weight& matrix : device.load_stack(tensors)) {
-    const std::optional<HostTensor>& bias = stack[loaded.size()]->bias;
-    loaded.push_back({matrix, bias ? std::optional(device.load(*bias)) : std::nullopt});
+  std::vector<HostTensor> matrices, biases;
+  for (const HostWeight* weight : stack) {
+    matrices.push_back(weight->values);
+    if (weight->bias) biases.push_back(*weight->bias);
   }
+  std::vector<Projection> loaded;
+  for (const Weight& matrix : device.load_stack(matrices)) loaded.push_back({matrix});
+  if (biases.empty()) return loaded;
+  for (size_t i = 0; const Weight& bias : device.load_stack(biases)) loaded[i++].bias = bias;
   return loaded;
 }
 
@@ -29,16 +32,16 @@ std::vector<HostStack> stack_inputs(std::span<const HostWeight> weights) {
   return stacks;
 }
 
-Experts load_experts(Device& device, const HostWeights& weights, int layer) {
-  const auto stack = [&](Role role) {
-    std::vector<HostTensor> matrices;
+Experts load_experts(Device& device, const HostWeights& weights, int layer, const Gating& gating) {
+  const auto load = [&](Role role) {
+    HostStack stack;
     for (const HostWeight& weight : weights.of_layer(layer)) {
-      if (weight.spec.role == role) matrices.push_back(weight.values);
+      if (weight.spec.role == role) stack.push_back(&weight);
     }
-    return device.load_stack(matrices);
+    return load_projections(device, stack);
   };
-  return {device.load(weights.at(Role::router, layer).values), stack(Role::expert_gate),
-          stack(Role::expert_up), stack(Role::expert_down)};
+  return {load(Role::router)[0], load(Role::expert_gate), load(Role::expert_up),
+          load(Role::expert_down), gating};
 }
 
 }  // namespace
@@ -71,7 +74,8 @@ LayerWeights LayerWeights::load(Device& device, const ModelConfig& config,
     loaded.mlp = {projections(Role::gate, Role::up), projections(Role::down)[0]};
     if (spec.mlp->is_weighed) loaded.mlp->router = projections(Role::mlp_router)[0];
   }
-  if (spec.experts) loaded.experts = load_experts(device, weights, layer);
+  if (spec.experts) loaded.experts = load_experts(device, weights, layer, spec.experts->gating);
+  if (spec.attention.has_sinks) loaded.sinks = tensor(Role::sinks);
   return loaded;
 }
 

@@ -24,6 +24,7 @@ struct LayerWeights {
   // The matrices that make the mixer's inputs, in stacks that one product can take.
   std::vector<std::vector<Projection>> inputs;
   std::optional<Norm> query_norm, key_norm;
+  std::optional<Weight> sinks;
   std::optional<DeltaWeights> delta;
   Projection output;
   std::optional<Mlp> mlp;

@@ -38,7 +38,7 @@ void EngineSettings::fit_to(const ModelConfig& config, const HostWeights& weight
   scheduler.state = pools.state;
   scheduler.has_support = config.num_layers(Mixer::full) > 0;
   scheduler.sketches = SketchPlaces::of(config.heads, PageLayout(config).num_lists());
-  scheduler.cost = ModelCost::of(config, weights.bytes_per_step(), split);
+  scheduler.cost = ModelCost::of(config, weights, split);
   // More room for evidence lets more sequences refresh in one step, reading a shared prefix once.
   scheduler.max_evidence_bytes =
       std::max(scheduler.max_evidence_bytes, pages.device * page_bytes / 64);

@@ -22,17 +22,17 @@ size_t size_class_of(int64_t num_sequences, int64_t num_drafts) {
 
 }  // namespace
 
-ModelCost ModelCost::of(const ModelConfig& config, int64_t step_bytes, const Split& split) {
+ModelCost ModelCost::of(const ModelConfig& config, const HostWeights& weights, const Split& split) {
   const ParameterCounts counts = ParameterCounts::of(config);
   const ExpertSpec experts = config.experts() != nullptr ? *config.experts() : ExpertSpec{1};
-  const double bytes_each =
-      static_cast<double>(split.group_size * step_bytes) / static_cast<double>(counts.per_step());
+  const auto unchosen_bytes = static_cast<double>(split.group_size * weights.unchosen_bytes());
   return {
-      .weight_bytes = bytes_each * static_cast<double>(counts.per_step() + counts.unchosen),
+      .weight_bytes =
+          static_cast<double>(split.group_size * weights.bytes_per_step()) + unchosen_bytes,
       .token_bytes = static_cast<double>(split.head_parts * PageLayout(config).token_bytes()),
       .row_flops = 2 * static_cast<double>(split.group_size * counts.layers),
       .pair_flops = split.head_parts * attention_flops(config),
-      .unchosen_bytes = bytes_each * static_cast<double>(counts.unchosen),
+      .unchosen_bytes = unchosen_bytes,
       .unchosen_share = 1 - experts.routing.num_chosen / static_cast<double>(experts.num_experts),
       // The Selector passes about four times over the evidence of two rows.
       .refresh_bytes = 4.0 * split.head_parts * config.num_layers(Mixer::full) *

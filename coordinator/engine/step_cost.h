@@ -7,6 +7,7 @@
 #include "kernels/device.h"
 #include "kvstore/cold_reads.h"
 #include "model/split.h"
+#include "model/weights.h"
 
 namespace sfi {
 
@@ -20,9 +21,9 @@ struct ModelCost {
   double unchosen_share = 0;  // the fraction of experts that one row does not choose
   double refresh_bytes = 0;   // what the Selector moves for each token of context
 
-  // `step_bytes` is HostWeights::bytes_per_step, which tells how wide the weights are. Both
-  // that and `config` are of one member's share.
-  static ModelCost of(const ModelConfig& config, int64_t step_bytes, const Split& split = {});
+  // `config` and `weights` are one member's share.
+  static ModelCost of(const ModelConfig& config, const HostWeights& weights,
+                      const Split& split = {});
 };
 
 struct Work {

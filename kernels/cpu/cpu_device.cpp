@@ -16,15 +16,16 @@ DeviceLimits CpuDevice::measure_limits(DeviceBytes scratch) {
 
 void CpuDevice::apply_gates(const GateArgs& args) {
   threads().for_ranges(args.values.count, kBlockRows, [&](int64_t begin, int64_t end, Scratch&) {
-    for (int64_t i = begin * args.num_runs; i < end * args.num_runs; ++i) {
-      const int64_t row = i / args.num_runs, first = i % args.num_runs * args.run_size;
+    for (int64_t i = begin * args.runs.count; i < end * args.runs.count; ++i) {
+      const int64_t row = i / args.runs.count, first = i % args.runs.count * args.runs.size;
       float* values = row_of(args.values, row) + first;
-      const float* gates = row_of(args.gates, row) + args.gate_of(first);
-      if (args.shares_gate) {
-        const float factor = activate(args.activation, *gates);
-        for (float& value : std::span(values, args.run_size)) value *= factor;
+      if (args.runs.share_gate) {
+        const float factor = gate_factor(args, row, first);
+        for (float& value : std::span(values, args.runs.size)) value *= factor;
       } else {
-        kernels_.vector.apply_gates(args.activation, gates, args.run_size, values);
+        kernels_.vector.apply_gates(args.activation,
+                                    row_of(args.gates, row) + args.runs.gate_of(first),
+                                    args.runs.size, values);
       }
     }
   });

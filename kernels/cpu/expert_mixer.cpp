@@ -14,14 +14,33 @@ constexpr int64_t kMixedRowsPerTask = 8;
 // With this many chosen experts for each thread, whole experts make even shares.
 constexpr int64_t kSoloExpertsPerThread = 3;
 
+// Each row is its gates and then its ups. The results replace the gates.
+void apply_gating(const Context& context, const Gating& gating, const Rows& rows) {
+  const int64_t size = rows.stride / 2;
+  context.threads.for_ranges(
+      rows.count, kMixedRowsPerTask, [&](int64_t begin, int64_t end, Scratch&) {
+        for (int64_t row = begin; row < end; ++row) {
+          float* first = row_of(rows, row);
+#pragma omp simd
+          for (int64_t i = 0; i < size; ++i) {
+            const float gate = gating.gate(first[i]);
+            first[i] = gate * gating.up(first[size + i]);
+            first[size + i] = gating.gain * gate;
+          }
+          context.kernels.vector.apply_gates(Activation::sigmoid, first + size, size, first);
+        }
+      });
+}
+
 }  // namespace
 
 void ExpertMixer::mix(const Context& context, const ExpertArgs& args) {
-  const int64_t num_experts = args.experts.router.rows;
-  const int64_t hidden = args.experts.router.columns;
+  const int64_t num_experts = args.experts.router.matrix.rows;
+  const int64_t hidden = args.experts.router.matrix.columns;
   const int64_t num_chosen = args.routing.num_chosen;
   const int64_t num_choices = args.rows.count * num_chosen;
-  const int64_t inner = args.experts.gates[0].rows;
+  const int64_t inner =
+      (args.experts.gating == Gating() ? 1 : 2) * args.experts.gates[0].matrix.rows;
   float* next = memory_.get(num_choices * (hidden + inner) + args.rows.count * num_experts);
   const auto take = [&](int64_t count, int64_t size) {
     const Rows rows{{next, count * size}, count, size};
@@ -63,9 +82,8 @@ void ExpertMixer::mix(const Context& context, const ExpertArgs& args) {
 
 void ExpertMixer::choose(const Context& context, const ExpertArgs& args) {
   const KernelSet in_f32{context.kernels.vector};
-  const Projection router{args.experts.router};
   linear({in_f32, context.threads, context.shared},
-         {args.rows, &args.norm, {&router, 1}, Combine::concatenate, logits_});
+         {args.rows, &args.norm, {&args.experts.router, 1}, Combine::concatenate, logits_});
 
   const int64_t num_chosen = args.routing.num_chosen;
   const int64_t num_summed = args.routing.normalize ? num_chosen : logits_.stride;
@@ -101,7 +119,7 @@ void ExpertMixer::group(int64_t num_experts) {
 // can. Either way gives the same bits.
 void ExpertMixer::run_chosen(const Context& context, const ExpertArgs& args) {
   std::vector<int32_t> chosen;
-  for (int32_t expert = 0; expert < args.experts.router.rows; ++expert) {
+  for (int32_t expert = 0; expert < args.experts.router.matrix.rows; ++expert) {
     if (num_rows_of(expert) > 0) chosen.push_back(expert);
   }
   std::ranges::sort(chosen, std::greater(), [&](int32_t expert) { return num_rows_of(expert); });
@@ -127,10 +145,11 @@ void ExpertMixer::run_chosen(const Context& context, const ExpertArgs& args) {
 void ExpertMixer::run_expert(const Context& context, const Experts& experts, int32_t expert) const {
   const Rows rows = placed_.slice(first_places_[expert], num_rows_of(expert));
   const Rows inner = inner_.slice(first_places_[expert], rows.count);
-  const std::array gate_up{Projection{experts.gates[expert]}, Projection{experts.ups[expert]}};
-  const Projection down{experts.downs[expert]};
-  linear(context, {rows, nullptr, gate_up, Combine::gate, inner});
-  linear(context, {inner, nullptr, {&down, 1}, Combine::concatenate, rows});
+  const std::array gate_up{experts.gates[expert], experts.ups[expert]};
+  const bool is_silu = experts.gating == Gating();
+  linear(context, {rows, nullptr, gate_up, is_silu ? Combine::gate : Combine::concatenate, inner});
+  if (!is_silu) apply_gating(context, experts.gating, inner);
+  linear(context, {inner, nullptr, {&experts.downs[expert], 1}, Combine::concatenate, rows});
 }
 
 }  // namespace sfi::cpu

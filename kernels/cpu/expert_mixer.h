@@ -39,7 +39,7 @@ class ExpertMixer {
   Scratch memory_;  // holds all of the following
   Rows logits_;     // [row][expert]
   Rows placed_;     // [place][hidden]: an expert's input, and then its output
-  Rows inner_;      // [place][inner]
+  Rows inner_;      // [place][inner], twice as wide unless the gating is SiLU
 };
 
 }  // namespace sfi::cpu

@@ -87,8 +87,9 @@ struct DotArgs {
   int64_t size;
   float* output;
   int64_t output_stride;  // between inputs
-  // Only for FP8, which is scaled as it is summed: the scales of each run, from its first row on.
+  // FP8 and MXFP4 are scaled as they are summed. These start at each run's first row.
   std::array<const float*, kRuns> scales{};
+  std::array<const uint8_t*, kRuns> exponents{};
   int scale_shift = kScalePerRow;
 };
 
@@ -250,6 +251,9 @@ struct VectorKernels {
   // of kSizeMultiple.
   void (*fp8_to_words)(const Fp8* elements, int64_t count, float scale, bool to_pairs,
                        float* words);
+  // The same for some columns of an MXFP4 row, whose ends are multiples of kMostLanes.
+  void (*fp4_to_words)(const Fp4Pair* row, const uint8_t* exponents, const Range& columns,
+                       bool to_pairs, float* words);
   // gates[i] = silu(gates[i]) * ups[i]; both have room for a whole last vector.
   void (*gate)(float* gates, const float* ups, int64_t count);
   // values[i] *= the activation of gates[i].
@@ -308,6 +312,10 @@ struct VectorKernels {
   float (*read)(const float* data, int64_t count, int64_t streams);
 };
 
+constexpr bool is_scaled_along_rows(DType type) {
+  return type == DType::fp8 || type == DType::mxfp4;
+}
+
 struct KernelSet {
   VectorKernels vector;
   std::optional<MatrixKernels> bf16;
@@ -317,7 +325,7 @@ struct KernelSet {
   const MatrixKernels& matrix(DType type, int64_t size) const {
     return bf16 && type == DType::bf16 && size % kSizeMultiple == 0 ? *bf16 : vector.f32;
   }
-  // The same for many rows, against which int8 and FP8 are worth widening to bf16.
+  // The same for many rows, against which types with scales are worth widening to bf16.
   const MatrixKernels& panels(DType type, int64_t size) const {
     return matrix(has_scales(type) ? DType::bf16 : type, size);
   }
@@ -327,7 +335,7 @@ struct KernelSet {
   // Panels pay for staging the weights and for padding the rows. They win early only against loops
   // that lack the registers, or that must widen each weight in every pass.
   int64_t least_panel_rows(DType type) const {
-    if (type == DType::fp8 || (bf16 && type == DType::int8)) return 14;
+    if (is_scaled_along_rows(type) || (bf16 && type == DType::int8)) return 14;
     return vector.f32.dot_block != nullptr || (is_avx2() && type == DType::bf16) ? 65 : 14;
   }
   int64_t least_tiled_queries(const HeadShape& heads) const {

@@ -55,7 +55,7 @@ std::vector<Block> cut_blocks(const LinearArgs& args, int64_t size) {
 
 const void* element_address(const Weight& matrix, int64_t row, int64_t column) {
   return static_cast<const std::byte*>(matrix.data.get()) +
-         (row * matrix.columns + column) * size_of(matrix.type);
+         size_of(matrix.type, row * matrix.columns + column);
 }
 
 const float* input_row(const LinearArgs& args, int64_t row, float* room) {
@@ -136,6 +136,8 @@ void stream_block(const Context& context, const MatrixKernels& kernels, const Li
       dot.runs[run] = element_address(matrix, block.first + runs.first(run), 0);
       if (matrix.type == DType::fp8)
         dot.scales[run] = matrix.scales().of_row(block.first + runs.first(run));
+      if (matrix.type == DType::mxfp4)
+        dot.exponents[run] = matrix.fp4_scales().of_row(block.first + runs.first(run));
     }
     dot.scale_shift = matrix.scale_shift;
     kernels.dot(dot);
@@ -191,8 +193,8 @@ void stream_weights(const Context& context, const MatrixKernels& kernels, const 
                                                     first.type, inputs + row * size);
                              });
 
-  const bool in_passes =
-      kernels.dot_block != nullptr && num_rows > kMaxPreciseRows && first.type != DType::fp8;
+  const bool in_passes = kernels.dot_block != nullptr && num_rows > kMaxPreciseRows &&
+                         !is_scaled_along_rows(first.type);
   // Each thread takes one stretch of the outputs, so that its runs are long.
   const std::vector<Block> blocks = cut_blocks(args, kDotOutputs);
   const int64_t total = blocks.back().output_column + blocks.back().count;
@@ -265,15 +267,21 @@ class PanelProduct {
   // For all the weights of an operand of `block`, while those before them are multiplied.
   Prefetcher prefetcher(const Block& block, int64_t operand) const {
     const Weight& matrix = block.projection[operand].matrix;
-    const int64_t bytes = block.count * size_ * size_of(matrix.type);
+    const int64_t bytes = size_of(matrix.type, block.count * size_);
     const int64_t steps = kernels_.num_steps(block.count, depth_, args_.input.count);
     return {element_address(matrix, block.first, 0),
             std::min(ceil_div(bytes, steps), kCacheLineBytes)};
   }
 
-  // Turns some of a row into words. FP8 is scaled here, since its scales change along the row.
+  // Turns some of a row into words. Scales that change along the row are applied here.
   void stage(const Weight& matrix, int64_t row, const Range& depth, float* words) const {
     const Range columns = depth.times(kernels_.values_per_word);
+    if (matrix.type == DType::mxfp4) {
+      context_.kernels.vector.fp4_to_words(
+          static_cast<const Fp4Pair*>(element_address(matrix, row, 0)),
+          matrix.fp4_scales().of_row(row), columns, kernels_.values_per_word == 2, words);
+      return;
+    }
     if (matrix.type != DType::fp8) {
       kernels_.to_words(matrix.type, element_address(matrix, row, columns.first), columns.count,
                         words);

@@ -1,4 +1,3 @@
-#include <array>
 #include <numeric>
 #include <vector>
 
@@ -24,17 +23,20 @@ std::vector<int> best_first(std::vector<float> logits) {
 
 void PlainDevice::mix_experts(const ExpertArgs& args) {
   const Experts& experts = args.experts;
-  const Projection router{experts.router};
-  std::vector<float> input(experts.router.columns);
-  std::vector<float> logits(experts.router.rows);
-  std::vector<float> inner(experts.gates[0].rows);
+  const auto project = [&](std::vector<float>& from, const Projection& projection,
+                           std::vector<float>& to) {
+    PlainDevice::linear(
+        {as_row(from), nullptr, {&projection, 1}, Combine::concatenate, as_row(to)});
+  };
+  std::vector<float> input(experts.router.matrix.columns);
+  std::vector<float> logits(experts.router.matrix.rows);
+  std::vector<float> inner(experts.gates[0].matrix.rows), ups(inner.size());
   std::vector<float> output(input.size());
   const size_t num_summed = args.routing.normalize ? args.routing.num_chosen : logits.size();
   for (int64_t index = 0; index < args.rows.count; ++index) {
     float* row = row_of(args.rows, index);
     apply_norm(args.norm, row, input.data());
-    PlainDevice::linear(
-        {as_row(input), nullptr, {&router, 1}, Combine::concatenate, as_row(logits)});
+    project(input, experts.router, logits);
     const std::vector<int> order = best_first(logits);
     const auto odds = [&](int expert) {
       return std::exp(double{logits[expert]} - logits[order[0]]);
@@ -43,11 +45,13 @@ void PlainDevice::mix_experts(const ExpertArgs& args) {
     for (const int expert : std::span(order).first(num_summed)) sum += odds(expert);
 
     for (const int expert : std::span(order).first(args.routing.num_chosen)) {
-      const std::array gate_up{Projection{experts.gates[expert]}, Projection{experts.ups[expert]}};
-      const Projection down{experts.downs[expert]};
-      PlainDevice::linear({as_row(input), nullptr, gate_up, Combine::gate, as_row(inner)});
-      PlainDevice::linear(
-          {as_row(inner), nullptr, {&down, 1}, Combine::concatenate, as_row(output)});
+      project(input, experts.gates[expert], inner);
+      project(input, experts.ups[expert], ups);
+      for (size_t i = 0; i < inner.size(); ++i) {
+        const float gate = experts.gating.gate(inner[i]);
+        inner[i] = gate * sigmoid(experts.gating.gain * gate) * experts.gating.up(ups[i]);
+      }
+      project(inner, experts.downs[expert], output);
       const auto weight = static_cast<float>(args.scale * odds(expert) / sum);
       for (size_t i = 0; i < output.size(); ++i) row[i] += weight * output[i];
     }

@@ -10,14 +10,22 @@ namespace {
 double project(const Projection& projection, int64_t output, const std::vector<float>& input) {
   const Weight& matrix = projection.matrix;
   const Scales scales = matrix.scales();
-  double sum = 0;
+  double sum = projection.bias ? element_of(*projection.bias, output) : 0;
+  if (matrix.type == DType::mxfp4) {
+    const auto* pairs = static_cast<const Fp4Pair*>(matrix.data.get());
+    for (int i = 0; i < matrix.columns; ++i) {
+      sum += double{fp4_element(pairs, output * matrix.columns + i)} *
+             matrix.fp4_scales().at(output, i) * input[i];
+    }
+    return sum;
+  }
   with_elements(matrix.type, matrix.data.get(), [&](const auto* elements) {
     for (int64_t i = 0; i < matrix.columns; ++i) {
       sum +=
           double{to_float(elements[output * matrix.columns + i])} * scales.at(output, i) * input[i];
     }
   });
-  return sum + (projection.bias ? element_of(*projection.bias, output) : 0);
+  return sum;
 }
 
 }  // namespace
@@ -53,9 +61,8 @@ void PlainDevice::mlp(const MlpArgs& args) {
 
 void PlainDevice::apply_gates(const GateArgs& args) {
   for (int64_t row = 0; row < args.values.count; ++row) {
-    for (int64_t i = 0; i < args.num_runs * args.run_size; ++i)
-      row_of(args.values, row)[i] *=
-          activate(args.activation, row_of(args.gates, row)[args.gate_of(i)]);
+    for (int64_t i = 0; i < args.runs.num_values(); ++i)
+      row_of(args.values, row)[i] *= gate_factor(args, row, i);
   }
 }
 

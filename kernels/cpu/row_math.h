@@ -79,6 +79,13 @@ inline float element_of(const Weight& weight, int64_t index) {
                        [&](const auto* elements) { return to_float(elements[index]); });
 }
 
+// What a gate multiplies a row's value in that column by.
+inline float gate_factor(const GateArgs& args, int64_t row, int64_t column) {
+  const float threshold =
+      args.thresholds ? element_of(*args.thresholds, column / args.runs.size) : 0;
+  return activate(args.activation, row_of(args.gates, row)[args.runs.gate_of(column)] - threshold);
+}
+
 // The share of a DeltaNet head's state that is left after a row.
 inline float kept_share(const DeltaWeights& weights, const DeltaHead& head, const float* inputs) {
   const float decay = inputs[head.decay] + element_of(weights.decay_bias, head.index);

@@ -34,6 +34,7 @@
 // clang-format off
 #include "kernels/cpu/simd_math-inl.h"
 #include "kernels/cpu/simd_fp8-inl.h"
+#include "kernels/cpu/simd_fp4-inl.h"
 #include "kernels/cpu/simd_matrix-inl.h"
 #include "kernels/cpu/simd_delta-inl.h"
 #include "kernels/cpu/simd_attention-inl.h"
@@ -56,6 +57,7 @@ std::optional<VectorKernels> vector_kernels() {
       .f32 = {kLanes, kBlockVectors * kLanes, 1, pack_input, dot, dot_block, to_words,
               multiply_block, burn},
       .fp8_to_words = fp8_to_words,
+      .fp4_to_words = fp4_to_words,
       .gate = gate,
       .apply_gates = apply_gates,
       .run_delta = run_delta,

@@ -111,24 +111,25 @@ inline HWY_NOINLINE void dot_fp8(const DotArgs& given) {
   }
 }
 
+// Writes kLanes staged weights from place `at` on, as f32 or in pairs of bf16.
+HWY_INLINE void store_words(Vec values, bool to_pairs, int64_t at, float* words) {
+  if (!to_pairs) return store(values, words + at);
+  const auto half = hn::Set(kWords, 0x8000U);  // adding it rounds to nearest
+  const hn::Rebind<uint16_t, Floats> narrow;
+  const auto bits = hn::ShiftRight<16>(hn::Add(hn::BitCast(kWords, values), half));
+  hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(kInts, bits)), narrow,
+             reinterpret_cast<uint16_t*>(words) + at);
+}
+
 inline void fp8_to_words(const Fp8* elements, int64_t count, float scale, bool to_pairs,
                          float* words) {
   const Vec factor = splat(scale * kFp8InF16);
-  const auto half = hn::Set(kWords, 0x8000U);  // adding it rounds to nearest
-  const hn::Rebind<uint16_t, Floats> narrow;
-  const auto put = [&](Vec unscaled, int64_t at) HWY_ATTR {
-    const Vec values = hn::Mul(unscaled, factor);
-    if (!to_pairs) return store(values, words + at);
-    const auto bits = hn::ShiftRight<16>(hn::Add(hn::BitCast(kWords, values), half));
-    hn::StoreU(hn::DemoteTo(narrow, hn::BitCast(kInts, bits)), narrow,
-               reinterpret_cast<uint16_t*>(words) + at);
-  };
   int64_t at = 0;
   for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
     Vec low, high;
     load_fp8(elements + at, low, high);
-    put(low, at);
-    put(high, at + kLanes);
+    store_words(hn::Mul(low, factor), to_pairs, at, words);
+    store_words(hn::Mul(high, factor), to_pairs, at + kLanes, words);
   }
   for (; at < count; ++at) words[at] = to_float(elements[at]) * scale;
 }

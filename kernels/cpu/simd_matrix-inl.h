@@ -9,6 +9,7 @@ constexpr int64_t in_threes(int64_t count) { return count - (count % 3 == 1 ? 4 
 
 inline void pack_input(const float* row, int64_t size, DType type, float* packed) {
   if (type == DType::fp8) return pack_for_fp8(row, size, packed);
+  if (type == DType::mxfp4) return pack_for_fp4(row, size, packed);
   if (type != DType::bf16) {
     std::copy_n(row, size, packed);
     return;
@@ -98,6 +99,7 @@ inline void dot(const DotArgs& args) {
   if (args.type == DType::f32) dot_rows<float>(args);
   if (args.type == DType::int8) dot_rows<Int8>(args);
   if (args.type == DType::fp8) dot_fp8(args);
+  if (args.type == DType::mxfp4) dot_fp4(args);
 }
 
 template <int kInputs, typename T>

@@ -90,6 +90,8 @@ struct Elements {
   Elements() = default;
   explicit Elements(const Weight& weight)
       : data(weight.data.get()), type(weight.type), scale_shift(weight.scale_shift) {}
+  explicit Elements(const std::optional<Weight>& weight)
+      : Elements(weight ? Elements(*weight) : Elements()) {}
 
   __device__ float operator[](int64_t index) const {
     if (type == DType::f32) return static_cast<const float*>(data)[index];

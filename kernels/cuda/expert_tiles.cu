@@ -91,10 +91,11 @@ class TileProduct {
     return static_cast<int>(blockIdx.x) * outputs_per_block(kGated) + (kGated ? 0 : tile * kSide);
   }
 
-  // int8 and FP8 pass through registers, where they are scaled.
+  // Types with scales pass through registers, where they are scaled.
   __device__ void copy_weights(uint4* to, bool of_ups, int output, int column) const {
     const bool is_there = output < p_.num_outputs && column < p_.size;
-    const T* from = p_.row<T>(of_ups, blockIdx.z, is_there ? output : 0) + (is_there ? column : 0);
+    const T* from = p_.row<T>(of_ups, blockIdx.z, is_there ? output : 0) +
+                    stored_count<T>(is_there ? column : 0);
     if constexpr (sizeof(T) == 1) {
       *to = is_there ? load_scaled(from, p_.scales<T>(of_ups, blockIdx.z).at(output, column))
                      : uint4{};
@@ -164,12 +165,15 @@ class TileProduct {
           first_output(n / 2) + warp_index() * kMmaSide + n % 2 * 8 + lane_index() % 4 * 2;
       if (output >= p_.num_outputs) continue;
       const float* own = &sums_[m][n][2 * kHalf];
+      const int64_t expert = blockIdx.z;
       if constexpr (kGated) {
         const float* ups = &sums_[m][2 + n][2 * kHalf];
         static_cast<uint32_t*>(p_.outputs)[(row + output) / 2] =
-            pack(gated(own[0], ups[0]), gated(own[1], ups[1]));
+            pack(p_.finish(expert, output, own[0], ups[0]),
+                 p_.finish(expert, output + 1, own[1], ups[1]));
       } else {
-        static_cast<float2*>(p_.outputs)[(row + output) / 2] = {own[0], own[1]};
+        static_cast<float2*>(p_.outputs)[(row + output) / 2] = {
+            p_.finish(expert, output, own[0]), p_.finish(expert, output + 1, own[1])};
       }
     }
   }
@@ -224,6 +228,7 @@ void multiply_groups(const Context& context, const ExpertProduct& product,
   if (product.matrices.type == DType::f16) kernel = tile_kernel_for<F16>(is_gated);
   if (product.matrices.type == DType::int8) kernel = tile_kernel_for<Int8>(is_gated);
   if (product.matrices.type == DType::fp8) kernel = tile_kernel_for<Fp8>(is_gated);
+  if (product.matrices.type == DType::mxfp4) kernel = tile_kernel_for<Fp4Pair>(is_gated);
   launch(context, kernel, grid, kProductThreads, sizeof(ProductShared), {product, groups});
 }
 

@@ -17,7 +17,7 @@ constexpr int64_t kMinGroupedRows = 9;
 __device__ int own_warp() { return static_cast<int>(blockIdx.y) * kExpertWarps + warp_index(); }
 
 struct RouteLaunch {
-  Elements router;
+  Elements router, bias;  // the second may have no data
   int num_rows, num_experts, size;
   Routing routing;
   const float* inputs;  // [row][size]
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kExpertThreads, 1) router_kernel(RouteLaunch p
     for (int line = 0; line < kWarpLines; ++line) {
       if (lane_index() != 0 || first_row + i >= p.num_rows || first_expert + line >= p.num_experts)
         continue;
-      p.logits[int64_t{first_row + i} * p.num_experts + first_expert + line] = sums[i][line];
+      p.logits[int64_t{first_row + i} * p.num_experts + first_expert + line] =
+          sums[i][line] + (p.bias.data == nullptr ? 0 : p.bias[first_expert + line]);
     }
   }
 }
@@ -114,8 +115,8 @@ __global__ void __launch_bounds__(kExpertThreads) choice_kernel(ChoiceLaunch lau
         p.row<T>(line >= kOutputs, expert, std::min(first + line % kOutputs, p.num_outputs - 1));
   }
   float sums[1][kWarpLines] = {};
-  const Scales first_scales = p.scales<T>(false, expert);
-  const Scales up_scales = kGated ? p.scales<T>(true, expert) : first_scales;
+  const auto first_scales = p.scales<T>(false, expert);
+  const auto up_scales = kGated ? p.scales<T>(true, expert) : first_scales;
   warp_dots(input, lines, p.size, sums, [&](int line, int column) {
     const int output = std::min(first + line % kOutputs, p.num_outputs - 1);
     return line >= kOutputs ? up_scales.at(output, column) : first_scales.at(output, column);
@@ -124,10 +125,13 @@ __global__ void __launch_bounds__(kExpertThreads) choice_kernel(ChoiceLaunch lau
   SFI_UNROLL
   for (int i = 0; i < kOutputs; ++i) {
     if (lane_index() != 0 || first + i >= p.num_outputs) continue;
-    sums[0][i] *= p.scale<T>(false, expert, first + i);
-    if constexpr (kGated)
-      sums[0][i] = gated(sums[0][i], sums[0][kOutputs + i] * p.scale<T>(true, expert, first + i));
-    outputs[first + i] = sums[0][i];
+    const float sum = sums[0][i] * p.scale<T>(false, expert, first + i);
+    if constexpr (kGated) {
+      const float up = sums[0][kOutputs + i] * p.scale<T>(true, expert, first + i);
+      outputs[first + i] = p.finish(expert, first + i, sum, up);
+    } else {
+      outputs[first + i] = p.finish(expert, first + i, sum);
+    }
   }
 }
 
@@ -165,11 +169,15 @@ void multiply_choices(const Context& context, const ExpertProduct& product, cons
   const bool is_gated = product.ups.data != nullptr;
   const Grid grid{num_choices,
                   ceil_div(product.num_outputs, kExpertWarps * outputs_per_warp(is_gated))};
-  with_elements(product.matrices.type, product.matrices.data,
-                [&]<typename T>(const T* /*elements*/) {
-                  launch(context, is_gated ? choice_kernel<T, true> : choice_kernel<T, false>, grid,
-                         kExpertThreads, 0, {product, experts});
-                });
+  const auto launch_for = [&]<typename T>(const T* /*elements*/) {
+    launch(context, is_gated ? choice_kernel<T, true> : choice_kernel<T, false>, grid,
+           kExpertThreads, 0, {product, experts});
+  };
+  if (product.matrices.type == DType::mxfp4) {
+    launch_for(static_cast<const Fp4Pair*>(product.matrices.data));
+  } else {
+    with_elements(product.matrices.type, product.matrices.data, launch_for);
+  }
 }
 
 // Parts of the scratch, with the given numbers of 32-bit words.
@@ -187,32 +195,37 @@ std::array<float*, kCount> cut_scratch(const Context& context, const int64_t (&s
 
 void mix_experts(const Context& context, const ExpertArgs& args) {
   const Experts& experts = args.experts;
-  const DType type = experts.gates[0].type;
+  const DType type = experts.gates[0].matrix.type;
   const int64_t rows = args.rows.count;
   const int64_t choices = rows * args.routing.num_chosen;
   expect(choices <= INT32_MAX, "choices that 32 bits can number");
   const auto num_rows = static_cast<int>(rows);
   const auto num_choices = static_cast<int>(choices);
-  const auto num_experts = static_cast<int>(experts.router.rows);
-  const auto hidden = static_cast<int>(experts.router.columns);
-  const auto inner_size = static_cast<int>(experts.gates[0].rows);
+  const auto num_experts = static_cast<int>(experts.router.matrix.rows);
+  const auto hidden = static_cast<int>(experts.router.matrix.columns);
+  const auto inner_size = static_cast<int>(experts.gates[0].matrix.rows);
   const auto [inputs, logits, chosen, weights, inner, outputs, counts] =
       cut_scratch(context, {rows * hidden, rows * num_experts, choices, choices,
                             choices * inner_size, choices * hidden, int64_t{num_experts}});
   auto* chosen_experts = reinterpret_cast<int32_t*>(chosen);
 
   convert_rows(context, args.rows, hidden, &args.norm, DType::f32, inputs);
-  route(context, {Elements(experts.router), num_rows, num_experts, hidden, args.routing, inputs,
-                  logits, chosen_experts, weights});
+  route(context, {Elements(experts.router.matrix), Elements(experts.router.bias), num_rows,
+                  num_experts, hidden, args.routing, inputs, logits, chosen_experts, weights});
 
-  const ExpertProduct gate_up{Elements(experts.gates[0]),
-                              Elements(experts.ups[0]),
+  const ExpertProduct gate_up{Elements(experts.gates[0].matrix),
+                              Elements(experts.ups[0].matrix),
                               inner_size,
                               hidden,
                               inputs,
                               args.routing.num_chosen,
-                              inner};
-  const ExpertProduct down{Elements(experts.downs[0]), {}, hidden, inner_size, inner, 1, outputs};
+                              inner,
+                              Elements(experts.gates[0].bias),
+                              Elements(experts.ups[0].bias),
+                              experts.gating};
+  const ExpertProduct down{
+      Elements(experts.downs[0].matrix), {}, hidden, inner_size, inner, 1, outputs,
+      Elements(experts.downs[0].bias)};
   if (rows >= kMinGroupedRows && type != DType::f32 && hidden % kWideElements == 0 &&
       inner_size % kWideElements == 0) {
     // The groups and the rounded rows replace what only the routing needed.

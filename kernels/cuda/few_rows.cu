@@ -291,9 +291,8 @@ void multiply_few_rows(const Context& context, std::span<const Projection> proje
   int num_outputs = 0;
   for (const auto& [matrix, bias] : projections) {
     const auto num_lines = static_cast<int>(matrix.rows);
-    p.matrices[p.num_matrices++] = {
-        matrix.data.get(), matrix.scales(), bias ? Elements(*bias) : Elements(),
-        num_lines,         num_blocks,      num_outputs};
+    p.matrices[p.num_matrices++] = {matrix.data.get(), matrix.scales(), Elements(bias),
+                                    num_lines,         num_blocks,      num_outputs};
     num_blocks += static_cast<int>(ceil_div(num_lines, kLines));
     num_outputs += num_lines;
   }

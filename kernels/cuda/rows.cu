@@ -147,14 +147,22 @@ __global__ void gate_kernel(GateLaunch p) {
   value = silu(value) * row_of(p.ups, blockIdx.x)[column];
 }
 
-__global__ void apply_gates_kernel(GateArgs args) {
+struct ApplyGatesLaunch {
+  Rows values, gates;
+  Activation activation;
+  GateRuns runs;
+  Elements thresholds;  // may have no data
+};
+
+__global__ void apply_gates_kernel(ApplyGatesLaunch p) {
   take_turn();
   const int64_t column = own_column();
-  if (column >= args.num_runs * args.run_size) return;
-  const float x = row_of(args.gates, blockIdx.x)[args.gate_of(column)];
-  row_of(args.values, blockIdx.x)[column] *=
-      args.activation == Activation::sigmoid ? sigmoid(x)
-                                             : x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
+  if (column >= p.runs.num_values()) return;
+  float x = row_of(p.gates, blockIdx.x)[p.runs.gate_of(column)];
+  if (p.thresholds.data != nullptr) x -= p.thresholds[column / p.runs.size];
+  row_of(p.values, blockIdx.x)[column] *= p.activation == Activation::sigmoid
+                                              ? sigmoid(x)
+                                              : x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
 }
 
 struct AddNormedLaunch {
@@ -353,8 +361,9 @@ void gate(const Context& context, Rows ups, int64_t size, Rows output) {
 }
 
 void apply_gates(const Context& context, const GateArgs& args) {
-  launch_early(context, apply_gates_kernel,
-               element_grid(args.values.count, args.num_runs * args.run_size), kThreads, 0, args);
+  launch_early(context, apply_gates_kernel, element_grid(args.values.count, args.runs.num_values()),
+               kThreads, 0,
+               {args.values, args.gates, args.activation, args.runs, Elements(args.thresholds)});
 }
 
 void add_normed(const Context& context, const AddNormedArgs& args) {

@@ -62,6 +62,25 @@ __device__ inline void load_wide(const Int8* from, Wide& to, float scale) {
   for (float& value : to) value *= scale;
 }
 
+// A code's bits, in the places of a float's, give a value that is 2^126 times too small.
+__device__ inline void load_wide(const Fp4Pair* from, Wide& to, float scale) {
+  const uint32_t word = *reinterpret_cast<const uint32_t*>(from);
+  SFI_UNROLL
+  for (int i = 0; i < kWideElements; ++i) {
+    const auto top = static_cast<int32_t>(word << (28 - 4 * i));
+    to[i] = __uint_as_float(static_cast<uint32_t>(top >> 6) & 0x81C00000U) * 0x1p126F * scale;
+  }
+}
+
+template <typename T>
+inline constexpr bool kIsFp4 = std::is_same_v<T, Fp4Pair>;
+
+// How many of T hold `count` elements.
+template <typename T, typename Count>
+__device__ Count stored_count(Count count) {
+  return kIsFp4<T> ? count >> 1 : count;
+}
+
 // As bf16.
 template <typename T>
 __device__ uint4 load_scaled(const T* from, float scale) {
@@ -77,8 +96,8 @@ __device__ void add_wide(const float* const (&inputs)[kInputs], const T* const (
   Wide weights[kWarpLines];
   SFI_UNROLL
   for (int line = 0; line < kWarpLines; ++line) {
-    if constexpr (std::is_same_v<T, Fp8>) {
-      load_wide(lines[line] + at, weights[line], scale_at(line, at));
+    if constexpr (std::is_same_v<T, Fp8> || kIsFp4<T>) {
+      load_wide(lines[line] + stored_count<T>(at), weights[line], scale_at(line, at));
     } else {
       load_wide(lines[line] + at, weights[line]);
     }
@@ -95,8 +114,8 @@ __device__ void add_wide(const float* const (&inputs)[kInputs], const T* const (
   }
 }
 
-// sums[i][line] += inputs[i] . lines[line], in every lane of the warp. FP8 is scaled here, by
-// `scale_at(line, column)`.
+// sums[i][line] += inputs[i] . lines[line], in every lane of the warp. FP8 and MXFP4 are scaled
+// here, by `scale_at(line, column)`.
 template <typename T, int kInputs, typename ScaleAt>
 __device__ void warp_dots(const float* const (&inputs)[kInputs],
                           const T* const (&lines)[kWarpLines], int size,
@@ -111,10 +130,12 @@ __device__ void warp_dots(const float* const (&inputs)[kInputs],
   for (int i = 0; i < kInputs; ++i) {
     SFI_UNROLL
     for (int line = 0; line < kWarpLines; ++line) {
-      SFI_NO_UNROLL
-      for (int at = lane_index(); !is_aligned && at < size; at += kWarpSize) {
-        sums[i][line] += inputs[i][at] * widened(lines[line][at]) *
-                         (std::is_same_v<T, Fp8> ? scale_at(line, at) : 1);
+      if constexpr (!kIsFp4<T>) {
+        SFI_NO_UNROLL
+        for (int at = lane_index(); !is_aligned && at < size; at += kWarpSize) {
+          sums[i][line] += inputs[i][at] * widened(lines[line][at]) *
+                           (std::is_same_v<T, Fp8> ? scale_at(line, at) : 1);
+        }
       }
       sums[i][line] = warp_reduce(sums[i][line], Add());
     }

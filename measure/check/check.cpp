@@ -97,6 +97,7 @@ std::map<std::string, Agreement> check_kernels(const CheckedRanks& ranks, const 
   RandomModel model(size.heads, size.num_layers, size.has_experts, ranks.group_size,
                     size.first_mixer);
   if (size.is_fp8) model.store_in_fp8();
+  if (size.is_mxfp4) model.store_in_mxfp4();
   const std::unique_ptr<Links> links =
       ranks.connect(Split::required(model.config(), ranks.control.size(), ranks.group_size));
   CheckedDevice checked(ranks.device);

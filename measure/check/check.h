@@ -14,6 +14,7 @@ struct CheckSize {
   bool has_experts = false;
   WeightType weights = WeightType::stored;
   bool is_fp8 = false;
+  bool is_mxfp4 = false;
   Mixer first_mixer = Mixer::full;  // any other needs two layers
 };
 

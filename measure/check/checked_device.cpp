@@ -191,7 +191,7 @@ void CheckedDevice::mlp(const MlpArgs& args) {
 void CheckedDevice::mix_experts(const ExpertArgs& args) {
   Mirror mirror(*this);
   const ExpertArgs plain = mirror.copy(args);
-  const Projection router{plain.experts.router};
+  const Projection& router = plain.experts.router;
   std::vector<float> logits(router.matrix.rows);
   const Rows logit_row{{logits.data(), std::ssize(logits)}, 1, std::ssize(logits)};
   for (int64_t i = 0; i < plain.rows.count; ++i) {

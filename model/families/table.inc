@@ -1,5 +1,6 @@
 // A row for each `model_type` that loads. Its file in this folder defines read_TYPE.
 SFI_FAMILY(gemma3_text)
+SFI_FAMILY(gpt_oss)
 SFI_FAMILY(granite)
 SFI_FAMILY(granitemoe)
 SFI_FAMILY(granitemoehybrid)

@@ -41,7 +41,7 @@ class Bench {
     return download(*device_, span);
   }
 
-  // `values` are exact in every type but int8 and FP8.
+  // `values` are exact in the types without scales. MXFP4 gets random ones of their spread.
   Weight weight(DType type, int64_t rows, const std::vector<float>& values) {
     return device_->load(tensor(type, rows, values));
   }
@@ -49,6 +49,7 @@ class Bench {
   HostTensor tensor(DType type, int64_t rows, const std::vector<float>& values) {
     std::vector<std::byte>& bytes = host_weights_.emplace_back();
     if (type == DType::fp8) return to_fp8(rows, values, bytes);
+    if (type == DType::mxfp4) return random_mxfp4(rows, std::ssize(values) / rows, bytes);
     if (type == DType::int8) {
       const int64_t columns = std::ssize(values) / rows;
       bytes.resize(matrix_bytes(type, rows, columns));
@@ -87,12 +88,22 @@ class Bench {
     return tensor;
   }
 
+  HostTensor random_mxfp4(int64_t rows, int64_t columns, std::vector<std::byte>& bytes) const {
+    Random random(host_weights_.size());
+    const int64_t least = 123 - std::ilogb(static_cast<double>(columns)) / 2;
+    for (int64_t i = 0; i < matrix_bytes(DType::mxfp4, rows, columns); ++i) {
+      bytes.push_back(static_cast<std::byte>(
+          i < rows * columns / 2 ? random.between(0, 255) : random.between(least, least + 3)));
+    }
+    return {DType::mxfp4, rows, columns, bytes};
+  }
+
   std::deque<std::vector<std::byte>> host_weights_;
   std::unique_ptr<Device> device_;
   std::vector<DeviceMemory> memory_;
 };
 
-// Norms and biases are never int8 or FP8.
+// Norms and biases never have scales.
 inline DType vector_type(DType type) { return has_scales(type) ? DType::bf16 : type; }
 
 // Multiples of a power of two near `spread` / 64, which bf16 and f16 hold exactly.

@@ -10,25 +10,39 @@ struct Mix {
   DType type = DType::bf16;
   DType router_type = DType::bf16;
   float scale = 1;
+  bool is_like_gpt_oss = false;  // with biases, and a clamp that often bites
 };
+
+std::vector<Projection> without_biases(const std::vector<Weight>& matrices) {
+  std::vector<Projection> projections(matrices.size());
+  for (size_t i = 0; i < matrices.size(); ++i) projections[i].matrix = matrices[i];
+  return projections;
+}
 
 // Rows are padded, and the padding must come back untouched.
 class MixedLayer {
  public:
   MixedLayer(Bench& bench, const Mix& mix) : bench_(bench), mix_(mix) {
-    experts = {bench.weight(mix.router_type, mix.num_experts, matrix(mix.num_experts, mix.hidden)),
-               stack(mix.inner, mix.hidden), stack(mix.inner, mix.hidden),
-               stack(mix.hidden, mix.inner)};
+    experts = {
+        {bench.weight(mix.router_type, mix.num_experts, matrix(mix.num_experts, mix.hidden))},
+        stack(mix.inner, mix.hidden),
+        stack(mix.inner, mix.hidden),
+        stack(mix.hidden, mix.inner)};
     norm_ = {bench.weight(vector_type(mix.type), 1, exact_values(random_, mix.hidden, 1)), 1e-5F};
     values = random_.floats(mix.rows * stride(), 0.7);
+    if (!mix.is_like_gpt_oss) return;
+    experts.gating = {1.702F, 0.8F, 1};
+    experts.router.bias = bench.weight(DType::f32, 1, exact_values(random_, mix.num_experts, 1));
+    for (auto* projections : {&experts.gates, &experts.ups, &experts.downs})
+      add_biases(*projections);
   }
 
   int64_t stride() const { return mix_.hidden + 3; }
 
   // Every logit is then 0, and every row chooses the first experts.
   void tie_all() {
-    experts.router = bench_.weight(mix_.router_type, mix_.num_experts,
-                                   std::vector<float>(mix_.num_experts * mix_.hidden));
+    experts.router.matrix = bench_.weight(mix_.router_type, mix_.num_experts,
+                                          std::vector<float>(mix_.num_experts * mix_.hidden));
   }
 
   std::vector<float> run() {
@@ -45,11 +59,20 @@ class MixedLayer {
     return exact_values(random_, outputs * inputs, 1 / std::sqrt(static_cast<double>(inputs)));
   }
 
-  std::vector<Weight> stack(int64_t outputs, int64_t inputs) {
+  void add_biases(std::vector<Projection>& projections) {
+    std::vector<HostTensor> tensors(projections.size());
+    for (HostTensor& tensor : tensors)
+      tensor =
+          bench_.tensor(DType::bf16, 1, exact_values(random_, projections[0].matrix.rows, 0.5));
+    for (size_t i = 0; const Weight& bias : bench_->load_stack(tensors))
+      projections[i++].bias = bias;
+  }
+
+  std::vector<Projection> stack(int64_t outputs, int64_t inputs) {
     std::vector<HostTensor> tensors(mix_.num_experts);
     for (HostTensor& tensor : tensors)
       tensor = bench_.tensor(mix_.type, outputs, matrix(outputs, inputs));
-    return bench_->load_stack(tensors);
+    return without_biases(bench_->load_stack(tensors));
   }
 
   Bench& bench_;
@@ -71,11 +94,13 @@ TEST(PlainExperts, GiveAMixWorkedByHand) {
     std::vector<HostTensor> tensors;
     tensors.reserve(values.size());
     for (const float value : values) tensors.push_back(bench.tensor(DType::f32, 1, {value}));
-    return bench->load_stack(tensors);
+    return without_biases(bench->load_stack(tensors));
   };
   // The normed row is 1, silu(32) is 32, and the experts' odds are 1 : 4 : 3.
-  const Experts experts{bench.weight(DType::f32, 3, {0, std::log(4.0F), std::log(3.0F)}),
-                        stack({32, 32, 32}), stack({1, 2, 3}), stack({1, 0.5, -0.25})};
+  const Experts experts{{bench.weight(DType::f32, 3, {0, std::log(4.0F), std::log(3.0F)})},
+                        stack({32, 32, 32}),
+                        stack({1, 2, 3}),
+                        stack({1, 0.5, -0.25})};
   const Norm norm{bench.weight(DType::f32, 1, {1}), 0};
   for (const bool normalize : {false, true}) {
     const Rows row{bench.put<float>({5}), 1, 1};
@@ -132,7 +157,7 @@ TEST_P(MixExperts, TiesGoToTheFirstExpertsAndTheOthersAreNotNeeded) {
       MixedLayer layer(bench, {rows, 32, 32, 6});
       layer.tie_all();
       for (auto* stack : {&layer.experts.gates, &layer.experts.ups, &layer.experts.downs}) {
-        for (Weight& weight : std::span(*stack).subspan(2)) weight.data = nullptr;
+        for (Projection& unused : std::span(*stack).subspan(2)) unused.matrix.data = nullptr;
       }
       return layer.run();
     })) << rows;
@@ -175,6 +200,33 @@ TEST_P(MixExperts, Fp8) {
   for (const int64_t rows : {1, 20}) {
     EXPECT_TRUE(agrees({rows, 160, 136, 3, {2, true}, DType::fp8})) << rows;
     EXPECT_TRUE(agrees({rows, 133, 19, 3, {2, false}, DType::fp8})) << rows;
+  }
+}
+
+TEST_P(MixExperts, BiasesAndAClampedGate) {
+  for (const DType type : {DType::bf16, DType::int8}) {
+    for (const int64_t rows : {1, 30}) {
+      EXPECT_TRUE(agrees({.rows = rows,
+                          .hidden = 72,
+                          .inner = rows == 1 ? 19 : 40,
+                          .num_experts = 5,
+                          .type = type,
+                          .is_like_gpt_oss = true}))
+          << rows;
+    }
+  }
+}
+
+// The widest rows are staged in several parts, which start inside blocks.
+TEST_P(MixExperts, Mxfp4) {
+  for (const auto& [rows, hidden] : {std::pair{1, 288}, {2, 32}, {5, 96}, {8, 64}, {30, 1440}}) {
+    EXPECT_TRUE(agrees({.rows = rows,
+                        .hidden = hidden,
+                        .inner = 96,
+                        .num_experts = 3,
+                        .type = DType::mxfp4,
+                        .is_like_gpt_oss = rows != 8}))
+        << rows;
   }
 }
 

@@ -66,13 +66,16 @@ TEST_P(StateOps, CopiesAndClearsBlocksAndNothingElse) {
 
 TEST_P(StateOps, GatesOfEachKind) {
   for (const GateArgs& kind :
-       {GateArgs{{}, {}, Activation::gelu, 301}, GateArgs{{}, {}, Activation::sigmoid, 64, 3, 128},
-        GateArgs{.run_size = 37, .shares_gate = true}}) {
+       {GateArgs{{}, {}, Activation::gelu, {301}},
+        GateArgs{{}, {}, Activation::sigmoid, {64, 3, 128}}, GateArgs{.runs = {37, 1, 0, true}},
+        GateArgs{.runs = {64, 3, 1, true}}}) {
     EXPECT_TRUE(matches_plain(
         [&](Bench& bench) {
           GateArgs args = kind;
           args.values = {bench.put(Random(1).floats(7 * 310L)), 7, 310};
           args.gates = Rows{bench.put(Random(2).floats(7 * 400L, 5)), 7, 400}.from_column(64);
+          if (kind.runs.gate_stride == 1)
+            args.thresholds = bench.weight(DType::bf16, 1, {3, -2, 0.5});
           bench->apply_gates(args);
           return bench.get(args.values.data);
         },

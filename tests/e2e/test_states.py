@@ -1,17 +1,20 @@
 """The families with windowed or DeltaNet layers, and their relatives, held to transformers."""
 
 import json
+import math
 import random
 import re
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from support.counts import cached, metrics
 from support.cuda import needs_cuda
 from support.fp8 import write_fp8
+from support.gpt_oss import write_mxfp4
 from support.jobs import ended, job_when, submit
 from support.models import edit_config, edit_weights, rounded_copy
 from support.oracle import Yardstick
@@ -53,7 +56,7 @@ def test_dense_mode_and_the_count_of_parameters(checkpoint, family):
 
 
 def served_cases():
-    usual = {("gemma3_text", (2, 2), "cpu"), ("qwen3_next", (3, 1), "cpu")}
+    usual = {("gpt_oss", (2, 2), "cpu"), ("qwen3_next", (3, 1), "cpu")}
     for family in STATEFUL:
         for layout in LAYOUTS:
             for device in ("cpu", "cuda"):
@@ -104,12 +107,15 @@ def test_cold_cached_branching_and_killed(checkpoint, tmp_path, family, layout, 
 
 @needs_cuda
 @pytest.mark.heavy
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_moe_text"])
-def test_fast_steps_on_a_gpu(checkpoint, family, monkeypatch):
+@pytest.mark.parametrize(
+    "family", [pytest.param("gemma3_text", marks=pytest.mark.long), "gpt_oss", "qwen3_5_moe_text"]
+)
+def test_fast_steps_on_a_gpu(checkpoint, mxfp4, family, monkeypatch):
     monkeypatch.setenv("SFI_EMULATOR_GPU", "hopper")
-    model, tokens = checkpoint(family)[0], (PROMPT[:104], FORCED[:5])
+    model, copy = mxfp4[:2] if family == "gpt_oss" else [checkpoint(family)[0]] * 2
+    tokens = PROMPT[: 130 if family == "gpt_oss" else 104], FORCED[:5]
     own = replay(model, *tokens, {"mode": "sfi"}, 1, "EmulatedCuda")
-    assert Yardstick(model, *tokens).accepts(own.logprobs)
+    assert Yardstick(copy, *tokens).accepts(own.logprobs)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "qwen3_next"])
@@ -120,6 +126,42 @@ def test_smaller_types(checkpoint, tmp_path, family):
     assert rounded.accepts(replay(model, *tokens, DENSE, weight_dtype="int8").logprobs)
     fp8, copy = write_fp8(model, tmp_path, "small blocks")
     assert Yardstick(copy, *tokens).accepts(replay(fp8, *tokens, DENSE).logprobs)
+
+
+@pytest.fixture(scope="module")
+def mxfp4(checkpoint, tmp_path_factory):
+    model, copy = write_mxfp4(checkpoint("gpt_oss")[0], tmp_path_factory.mktemp("mxfp4"))
+    return model, copy, Yardstick(copy, *TOKENS)
+
+
+def test_mxfp4_follows_its_dequantised_copy(mxfp4):
+    model, copy, yardstick = mxfp4
+    assert yardstick.accepts(replay(model, *TOKENS, DENSE).logprobs)
+    with in_groups(model, (2, 2)) as server:
+        Judge(copy, IDS[:300]).check(server, "", mode="exact", **FEW)
+    sizes = [json.loads(run("plan", "--model", each, "--json").stdout) for each in (model, copy)]
+    saved = [(each / "model.safetensors").stat().st_size for each in (model, copy)]
+    planned = sizes[1]["weight_bytes"] - sizes[0]["weight_bytes"]
+    assert planned == pytest.approx(saved[1] - saved[0], abs=2000)  # the headers differ
+    assert "the values that work are 1, 2" in only_error(
+        run("plan", "--model", model, "--ranks", 4, "--tensor-parallel", 4)
+    )
+
+
+def test_gpt_oss_in_int8(checkpoint, mxfp4, tmp_path):
+    def turn(weights):
+        weights.update({n: w.mT.contiguous() for n, w in weights.items() if n.endswith("_proj")})
+
+    model, tokens = checkpoint("gpt_oss")[0], (PROMPT[:140], FORCED[:4])
+    assert 0 < mean_kl(model, *tokens) < MOST_KL
+    edit_weights(turned := shutil.copytree(model, tmp_path / "turned"), turn)
+    edit_weights(rounded := rounded_copy(turned, tmp_path / "rounded"), turn)
+    own = replay(model, *tokens, DENSE, weight_dtype="int8")
+    assert Yardstick(rounded, *tokens).accepts(own.logprobs)
+    experts = load_file(mxfp4[1] / "model.safetensors")
+    edit_weights(rounded, lambda w: w.update({n: experts[n] for n in w if n.endswith("_proj")}))
+    own = replay(mxfp4[0], *tokens, DENSE, weight_dtype="int8")
+    assert Yardstick(rounded, *tokens).accepts(own.logprobs)
 
 
 def config(**changes):
@@ -170,6 +212,25 @@ TRAPS = {
     "gemma3_text: the usual scale": config(query_pre_attn_scalar=256),
     "gemma3_text: one rotary base": rope(sliding={"rope_theta": 1e6}),
     "gemma3_text: scaled windows": rope(sliding={"rope_type": "linear", "factor": 8.0}),
+    "gpt_oss: no sinks": tensors("sinks", lambda w: w - 50),
+    "gpt_oss: a sink for each of three ranks": tensors("sinks", lambda w: w + math.log(3)),
+    "gpt_oss: the up's rows first": tensors("gate_up", lambda w: w.roll(1, -1)),
+    "gpt_oss: all gates first": tensors(
+        "gate_up", lambda w: w.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2)
+    ),
+    "gpt_oss: experts as [out, in]": tensors("down_proj$", lambda w: w.mT),
+    "gpt_oss: SiLU's gain": config(swiglu_alpha=1.0),
+    "gpt_oss: no clamp": config(swiglu_limit=1000.0),
+    "gpt_oss: nothing added to the up": tensors(
+        "gate_up_proj_bias", lambda w: w - torch.arange(w.shape[-1]) % 2
+    ),
+    "gpt_oss: no bias in the experts": tensors("gate_up_proj_bias", torch.zeros_like),
+    "gpt_oss: no bias after the experts": tensors("down_proj_bias", torch.zeros_like),
+    "gpt_oss: no bias in the router": tensors("router.bias", torch.zeros_like),
+    "gpt_oss: full layers first": config(layer_types=["full_attention", "sliding_attention"] * 2),
+    "gpt_oss: YaRN's range in whole numbers": config(
+        rope_parameters=STATEFUL["gpt_oss"]["rope_parameters"] | {"truncate": True}
+    ),
     "qwen3_5_text: queries before all gates": tensors("q_proj", regrouped(4, 2)),
     "qwen3_5_text: whole heads turn": config(
         rope_parameters={"rope_theta": 1e4, "partial_rotary_factor": 1}
@@ -190,6 +251,14 @@ def test_the_check_catches_a_trap(checkpoint, tmp_path, trap):
     model, yardstick = checkpoint(trap.split(":")[0])
     TRAPS[trap](planted := shutil.copytree(model, tmp_path / "planted"))
     assert not yardstick.accepts(replay(planted, *TOKENS, DENSE).logprobs)
+
+
+@pytest.mark.parametrize(
+    "plant", [tensors("_blocks", lambda w: w << 4 | w >> 4), tensors("_scales", lambda w: w + 1)]
+)
+def test_the_check_catches_a_trap_of_mxfp4(mxfp4, tmp_path, plant):
+    plant(planted := shutil.copytree(mxfp4[0], tmp_path / "planted"))
+    assert not mxfp4[2].accepts(replay(planted, *TOKENS, DENSE).logprobs)
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ TEST(Config, ScalingStartsFromTheLengthWithoutDualChunkAttention) {
 }
 
 TEST(Config, WhatCannotRunIsRefusedByName) {
-  EXPECT_THAT(refusal_of(R"("model_type": "gpt_oss")"), HasSubstr("gpt_oss"));
+  EXPECT_THAT(refusal_of(R"("model_type": "gemma4")"), HasSubstr("gemma4"));
   EXPECT_THAT(refusal_of(R"("model_type": "qwen2_moe")"), HasSubstr("qwen2_moe"));
   EXPECT_THAT(refusal_of(R"("architectures": ["Qwen2ForRewardModel"])"),
               HasSubstr("Qwen2ForRewardModel"));

@@ -5,6 +5,7 @@
 #include "coordinator/jobs/stored_request.h"
 #include "kvstore/kv_identity.h"
 #include "measure/plan/bounds.h"
+#include "measure/random_checkpoint.h"
 #include "model/families/families.h"
 #include "tests/support/checks.h"
 #include "tests/support/tiny_checkpoint.h"
@@ -124,7 +125,7 @@ TEST(ExpertModel, ThePlanCountsOnlyWhatCannotBeAvoided) {
 TEST(ExpertModel, TheSchedulerExpectsMoreRowsToReadMoreExperts) {
   const ModelConfig config = expert_config("");
   const int64_t step_bytes = 2 * ParameterCounts::of(config).per_step();
-  const StepCost cost(ModelCost::of(config, step_bytes));
+  const StepCost cost(ModelCost::of(config, RandomCheckpoint(config, true).open()->weights()));
   const auto bytes = [&](int64_t rows) {
     return cost.without_unchosen(cost.weights(), rows).bytes;
   };

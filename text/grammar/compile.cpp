@@ -110,6 +110,14 @@ Part xml_arguments(const EnforcedSchema& schema, const ValueKinds& kinds) {
   return in_turn(parts);
 }
 
+Part addressed_call(const std::string& name, const Part& arguments) {
+  const std::string channel = fmt::format("{}commentary", kChannelTag);
+  const std::string recipient = " to=functions." + name;
+  const Part type = in_turn({maybe(literal(" ")), literal(fmt::format("{}json", kTypeTag))});
+  return in_turn({any_of({literal(channel + recipient), literal(recipient + channel)}),
+                  maybe(any_of({type, literal(" json")})), literal(kBodyOpening), arguments});
+}
+
 // One call of one tool, without the tags around it.
 Part call_part(const OutputFormat& format, const std::string& name) {
   const auto given = format.tool_schemas.find(name);
@@ -126,12 +134,13 @@ Part call_part(const OutputFormat& format, const std::string& name) {
   const Part arguments = of_ebnf(arguments_schema(is_free ? "{}" : given->second).ebnf());
   if (format.tools == ToolFormat::named)
     return in_turn({literal(name + std::string(kArgumentsOpening)), arguments});
+  if (format.tools == ToolFormat::addressed) return addressed_call(name, arguments);
   const char* key = format.tools == ToolFormat::bare ? "parameters" : "arguments";
   return in_turn({literal(fmt::format(R"({{"name": {}, "{}": )", dump_json(name), key)), arguments,
                   literal("}")});
 }
 
-// What follows a call's opening tag. For bare calls, it is the whole message.
+// What follows a call's opening tag. For bare and addressed calls, it is the whole message.
 Part after_opening(const OutputFormat& format) {
   Parts calls;
   for (const std::string& name : format.tool_names) {
@@ -139,7 +148,8 @@ Part after_opening(const OutputFormat& format) {
                             [&] { return call_part(format, name); }));
   }
   const Part call = any_of(calls);
-  if (format.tools == ToolFormat::named) return any_of(calls);
+  if (format.tools == ToolFormat::named || format.tools == ToolFormat::addressed)
+    return any_of(calls);
   if (format.tools == ToolFormat::bare) return one_or_more(call, "; ");
   if (format.tools == ToolFormat::listed)
     return in_turn({literal("["), one_or_more(call, ", "), literal("]")});
@@ -161,16 +171,39 @@ Part text_or_calls(const OutputFormat& format) {
           {"loop", true}};
 }
 
+Part checked_content(const ContentRule& rule) {
+  return checked(fmt::format("'{}'", rule.field), rule.field, [&] { return content_part(rule); });
+}
+
 Part after_reasoning(const OutputFormat& format) {
   if (format.must_call) return only_calls(format);
   if (!format.content) return text_or_calls(format);
-  const ContentRule& rule = *format.content;
-  const Part content =
-      checked(fmt::format("'{}'", rule.field), rule.field, [&] { return content_part(rule); });
+  const Part content = checked_content(*format.content);
   return format.tools == ToolFormat::none ? content : any_of({content, only_calls(format)});
 }
 
+// Reasoning, a remark to the user, and then the answer or one call.
+Part in_channels(const OutputFormat& format) {
+  const auto maybe_message = [](std::string_view channel) {
+    return maybe(in_turn({literal(fmt::format("{}{}{}", kChannelTag, channel, kBodyOpening)),
+                          text_without(kBodyClosing),
+                          literal(fmt::format("{}{}assistant", kBodyClosing, kHeaderOpening))}));
+  };
+  Parts parts{maybe_message("analysis")}, endings;
+  if (!format.content && !format.must_call) parts.push_back(maybe_message("commentary"));
+  if (format.tools != ToolFormat::none) endings.push_back(after_opening(format));
+  if (!format.must_call) {
+    endings.push_back(
+        in_turn({literal(fmt::format("{}final", kChannelTag)),
+                 maybe(literal(fmt::format(" {}json", kTypeTag))), literal(kBodyOpening),
+                 format.content ? checked_content(*format.content) : text_without(kBodyClosing)}));
+  }
+  parts.push_back(any_of(endings));
+  return in_turn(parts);
+}
+
 Part whole_output(const OutputFormat& format) {
+  if (format.reasoning == Reasoning::channels) return in_channels(format);
   if (format.reasoning == Reasoning::none) return after_reasoning(format);
   Part thought =
       in_turn({text_without(kThinkClosing), literal(kThinkClosing), of_regex(R"(\n{0,2})")});

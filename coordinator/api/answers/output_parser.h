@@ -1,34 +1,30 @@
-// Splits a chat model's text into reasoning, content and tool calls as it arrives.
 #pragma once
 
 #include <string>
 #include <string_view>
 
-#include "coordinator/api/answers/delta.h"
+#include "coordinator/api/answers/answer_parser.h"
 #include "coordinator/api/answers/xml_arguments.h"
 
 namespace sfi {
 
-// White space next to a tag is dropped. A tool call's arguments are streamed once its name is
-// known, and text that turns out not to be a call becomes content. The result does not depend on
-// how the text is split between calls of `push`.
-class OutputParser {
+// Reads reasoning and calls between tags. White space next to a tag is dropped. A tool call's
+// arguments are streamed once its name is known, and text that turns out not to be a call becomes
+// content.
+class OutputParser : public AnswerParser {
  public:
   // `format` must outlive the parser.
   explicit OutputParser(const OutputFormat& format);
 
-  // Both append to `out`. `text` must not split a UTF-8 character.
-  void push(std::string_view text, Delta& out);
-  void finish(Delta& out);
+  void push(std::string_view text, Delta& out) override;
+  void finish(Delta& out) override;
 
-  int64_t num_calls() const { return num_calls_; }
-  // White space that follows the reasoning counts as part of it.
-  bool is_thinking() const {
+  int64_t num_calls() const override { return num_calls_; }
+  bool is_thinking() const override {
     return state_ == State::thinking || (skips_space_ && num_calls_ == 0);
   }
-  bool may_start_thinking() const { return state_ == State::before_thinking; }
-  // Whether only one tool call was allowed, and it is complete.
-  bool is_done() const { return state_ == State::done; }
+  bool may_start_thinking() const override { return state_ == State::before_thinking; }
+  bool is_done() const override { return state_ == State::done; }
 
  private:
   enum class State : uint8_t {

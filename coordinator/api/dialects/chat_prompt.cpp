@@ -29,6 +29,14 @@ std::string read_content(const JsonField& content) {
 constexpr std::array<std::string_view, 7> kEfforts{"none", "minimal", "low", "medium",
                                                    "high", "xhigh",   "max"};
 
+// Its place in kEfforts.
+int64_t read_effort(const JsonField& effort) {
+  const auto* found = std::ranges::find(kEfforts, effort.string());
+  if (found == kEfforts.end())
+    effort.reject_as_not("none, minimal, low, medium, high, xhigh or max");
+  return found - kEfforts.begin();
+}
+
 // Templates differ in how they take an assistant's tool calls.
 struct CallStyle {
   bool keeps_null_content;
@@ -137,14 +145,16 @@ class ConversationReader {
   Value::Items read_variables() {
     Value::Items variables = model_.template_variables;
     if (const auto effort = body_.fields.find("reasoning_effort")) {
-      if (template_.mentions("reasoning_effort")) {
+      if (format_ == ToolFormat::addressed) {  // gpt-oss knows only low, medium and high
+        const std::string_view nearest =
+            kEfforts.at(std::clamp<int64_t>(read_effort(*effort), 2, 4));
+        variables.emplace_back("reasoning_effort", Value::text(std::string(nearest)));
+      } else if (template_.mentions("reasoning_effort")) {
         variables.emplace_back("reasoning_effort", Value::quoted(effort->string()));
       } else if (!template_.mentions("enable_thinking")) {
         effort->reject("is not a setting of this model's template: leave it out");
-      } else if (std::ranges::count(kEfforts, effort->string()) == 0) {
-        effort->reject_as_not("none, minimal, low, medium, high, xhigh or max");
       } else {
-        variables.emplace_back("enable_thinking", Value::boolean(effort->string() != "none"));
+        variables.emplace_back("enable_thinking", Value::boolean(read_effort(*effort) > 0));
       }
     }
     if (const auto thinks = body_.fields.find("enable_thinking"))
@@ -222,11 +232,22 @@ class ConversationReader {
       items.emplace_back("content", with_calls(content ? read_content(*content) : "", calls));
       return message_of(std::move(items));
     }
+    if (format_ == ToolFormat::addressed && content) join_reasoning(message, items);
     style_matters_ |= !content || calls.size() > 1;
     if (!content && style_.keeps_null_content && !items[1].second.is<jinja::List>())
       items.emplace_back("content", Value::none());
     items.emplace_back("tool_calls", Value::list(std::move(calls)));
     return message_of(std::move(items));
+  }
+
+  // Before a call, gpt-oss's template takes content as reasoning, and refuses to have both.
+  static void join_reasoning(const JsonField& message, Value::Items& items) {
+    const std::optional<JsonField> reasoning = reasoning_of(message);
+    const std::string content = read_content(message.at("content"));
+    if (!reasoning || reasoning->string().empty() || content.empty()) return;
+    const Value both = Value::quoted(reasoning->string() + "\n\n" + content);
+    items.insert(items.end(),
+                 {{"content", Value::text("")}, {"reasoning", both}, {"reasoning_content", both}});
   }
 
   // SmolLM3's and Granite 3's templates ask for calls, but leave a message's `tool_calls` out of
@@ -309,6 +330,7 @@ class ConversationReader {
 // Whether the prompt ends inside a reasoning block, or the model may open one. A tag counts only if
 // the template wrote it, and not a message.
 Reasoning reasoning_after(const QuotedText& prompt, const ServedModel& model) {
+  if (model.chat_template->mentions(kChannelTag)) return Reasoning::channels;
   std::string_view end(prompt.text);
   if (!prompt.quoted.empty()) end.remove_prefix(prompt.quoted.back().end);
   end = end.substr(0, end.find_last_not_of(" \t\r\n") + 1);
@@ -355,7 +377,9 @@ ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
         "messages", "no_chat_template");
   }
   check_size(body.fields, model);
-  for (size_t style = 0;; ++style) {
+  // gpt-oss's template would drop all of a turn's calls but the first, and not fail.
+  const bool is_addressed = tool_format_of(*model.chat_template) == ToolFormat::addressed;
+  for (size_t style = is_addressed ? kCallStyles.size() - 1 : 0;; ++style) {
     ChatPrompt prompt;
     ConversationReader reader(body, model, kCallStyles.at(style));
     const Conversation conversation = reader.read(prompt);
@@ -367,6 +391,9 @@ ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
     }
     if (continues(body.fields)) {
       cut_at_mark(prompt.rendered, body.fields);
+      if (is_addressed && prompt.output.must_call)
+        body.fields.at("tool_choice").reject("forces a call, which cannot continue a message");
+      if (is_addressed) prompt.output = {};
     } else {
       prompt.output.reasoning = reasoning_after(prompt.rendered, model);
     }

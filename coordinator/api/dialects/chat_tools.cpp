@@ -44,9 +44,24 @@ void bar_calls(const Tokenizer& tokenizer, ChatPrompt& prompt) {
   }
 }
 
+// gpt-oss's template fails on a tool without a description, which the protocols allow.
+jinja::Value with_descriptions(const jinja::Value& tools) {
+  using jinja::Value;
+  std::vector<Value> described;
+  for (const Value& tool : *tools.get<jinja::List>()) {
+    Value::Items items = tool.items(), function = tool.member("function").items();
+    if (!tool.member("function").member("description").is<jinja::Text>())
+      function.emplace_back("description", Value::text(""));
+    items.emplace_back("function", Value::dict(std::move(function)));
+    described.push_back(Value::dict(std::move(items)));
+  }
+  return Value::list(std::move(described));
+}
+
 }  // namespace
 
 ToolFormat tool_format_of(const ChatTemplate& chat_template) {
+  if (chat_template.mentions(kChannelTag)) return ToolFormat::addressed;
   if (chat_template.mentions(kFunctionOpening))
     return chat_template.mentions(kValueOpening) ? ToolFormat::xml : ToolFormat::none;
   if (chat_template.mentions(kCallOpening)) return ToolFormat::tagged;
@@ -69,12 +84,14 @@ jinja::Value read_tools(const RequestBody& body, const ServedModel& model, ChatP
   if (format == ToolFormat::none) {
     if (!choice.may_call) return jinja::Value::none();
     tools->reject(
-        "needs a chat template that calls tools as Qwen's, Granite's, Mistral's or Llama 3's does, "
-        "and this "
-        "model's does not: leave it out, or start the server with --chat-template");
+        "needs a chat template that calls tools as Qwen's, Granite's, Mistral's, gpt-oss's or "
+        "Llama 3's does, and this model's does not: leave it out, or start the server with "
+        "--chat-template");
   }
   jinja::Value in_order = body.in_order().member("tools");
+  if (format == ToolFormat::addressed) in_order = with_descriptions(in_order);
   if (!choice.may_call) {
+    prompt.output.must_not_call = format == ToolFormat::addressed;
     bar_calls(model.tokenizer(), prompt);
     return in_order;
   }

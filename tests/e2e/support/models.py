@@ -121,7 +121,7 @@ def rounded_copy(model, folder, columns=lambda _name, size: [size]):
 
     def round_rows(weights):
         for name, tensor in weights.items():
-            if tensor.dim() < 2 or is_router(name) or re.search("conv1d|expert_gate", name):
+            if tensor.dim() < 2 or is_router(name) or re.search("conv1d|expert_gate|_bias", name):
                 continue
             parts = tensor.float().split(columns(name, tensor.shape[-1]), -1)
             weights[name] = torch.cat([rounded(part) for part in parts], -1)

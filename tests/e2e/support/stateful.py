@@ -1,5 +1,6 @@
 """Families with windowed or DeltaNet layers: their published settings, at a smaller size."""
 
+from support.gpt_oss import make_every_part_matter
 from support.models import space_out_routers, write_random_model
 
 YARN = {
@@ -44,6 +45,20 @@ STATEFUL = {
         "query_pre_attn_scalar": 168,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    "gpt_oss": {
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "intermediate_size": 96,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 150000,
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 256,
+        },
+    },
     "qwen3_5_text": HYBRID | {"tie_word_embeddings": True},
     "qwen3_5_moe_text": EXPERTS,
     "qwen3_next": EXPERTS | {"norm_topk_prob": False},
@@ -55,4 +70,6 @@ def write_stateful(folder, family, **changes):
     write_random_model(folder, family.split()[0], **settings)
     if count := settings.get("num_experts"):
         space_out_routers(folder, count)
+    if family == "gpt_oss":
+        make_every_part_matter(folder, settings["num_local_experts"])
     return folder
