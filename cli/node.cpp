@@ -218,7 +218,7 @@ void Node::form_groups() {
         wire::all_gather(control_, settings_.tiers.sizes.device).front();
     const SplitChoice choice =
         choose_split(model, control_.size(), wire::all_gather(control_, own), kv_bytes);
-    if (!choice.fits && cuda_) refuse("{}", choice.reason);
+    if (!choice.fits && cuda_) refuse("{}, or free the GPU of other programs", choice.reason);
     split = choice.split;
     if (is_first() && !choice.fits) log_warning("{}", choice.reason);
     if (is_first() && choice.fits && control_.size() > 1)

@@ -65,7 +65,7 @@ std::string describe_what_fits(const ModelOutline& model, int num_ranks,
   }
   if (smallest_that_leaves({model.config, DType::int8}, num_ranks, rooms, 1))
     remedies.emplace_back("use --weight-dtype int8");
-  if (remedies.empty()) return "it needs ranks with more memory";
+  if (remedies.empty()) return "use ranks with more memory";
   return fmt::format("{}", fmt::join(remedies, ", or "));
 }
 

@@ -62,7 +62,8 @@ def test_an_answer_after_reasoning(tmp_path):
             "Yes.",
         )
         assert [each["token"] for each in choice["logprobs"]["content"]] == ["Yes."]
-        assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 7
+        usage = server.post("/v1/responses", input="Go", temperature=0)["usage"]
+        assert usage["output_tokens_details"]["reasoning_tokens"] == 7
         text = server.post("/v1/completions", prompt="<|Go|>", temperature=0)["choices"][0]["text"]
         assert text.startswith("analysisHm")
 
