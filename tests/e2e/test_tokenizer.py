@@ -31,6 +31,14 @@ PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# gpt-oss's pattern, from tiktoken's o200k_base, also splits words where their case changes.
+O200K_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 SPECIALS = ["<|begin|>", "<|end|>", "<|end|>more"]
 EDGES = [
     *" \n\r\t\x0b\x1c\x85\xa0\u180e\u2028\u200b\u3000\ufeff\0ſK",
@@ -80,7 +88,7 @@ def documents():
 
 def train(style):
     """A tokenizer built as that family's is, with merges that join characters of every kind."""
-    tokenizer = Tokenizer(models.BPE(ignore_merges=style == "llama3"))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=style in ("llama3", "o200k")))
     if style == "gpt2":
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Digits(), pre_tokenizers.ByteLevel(add_prefix_space=True)]
@@ -89,7 +97,9 @@ def train(style):
         pattern = PATTERN.replace("DIGITS", "{1,3}" if style == "llama3" else "")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [
-                pre_tokenizers.Split(Regex(pattern), "isolated"),
+                pre_tokenizers.Split(
+                    Regex(O200K_PATTERN if style == "o200k" else pattern), "isolated"
+                ),
                 pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         )
@@ -149,6 +159,8 @@ def compare(folder):
         "empty": "",
         "newlines": "\n" * 50_000,
         "letters": "".join(rng.choices("etaoinab", k=200_000)),
+        "capitals": "A" * 100_000 + "中B" * 5000,
+        "cases": "camelCase HTTPServer I'M don'T ǅaʰB a/b;\n//c",
         "spaces": " " * 100_000 + "x",
         "marks": "a" + "\u0301\u0323" * 5000,
         "every character": "".join(f"a{c}1{c} {c}" for c in every_char),
@@ -169,7 +181,7 @@ def compare(folder):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("style", ["gpt2", "qwen", "llama3"])
+@pytest.mark.parametrize("style", ["gpt2", "qwen", "llama3", "o200k"])
 def test_trained_tokenizer(tmp_path, style):
     compare(write_random_model(tmp_path, tokenizer=train(style), vocab_size=6100))
 
