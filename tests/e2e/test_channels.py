@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import jsonschema
@@ -18,17 +19,19 @@ TAGS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "
 # No token may come twice in a script, so the second header is spelled out.
 THOUGHT = ["<|channel|>", "analysis", "<|message|>", "Hm <|end|>?", "<|end|>", "<|start|>"]
 CALL = ["assistant<|channel|>commentary to=functions.ls ", "<|constrain|>", 'json<|message|>{"a"']
-ENDINGS = {
-    "call": [*CALL, ": 1}", "<|call|>", "never"],
-    "answer": ["assistant<|channel|>final<|message|>", "Yes."],
+SCRIPTS = {
+    "call": [*THOUGHT, *CALL, ": 1}", "<|call|>", "never"],
+    "answer": [*THOUGHT, "assistant<|channel|>final<|message|>", "Yes."],
+    "remark": ["<|channel|>commentary<|message|>", '{"a": 1}'],
+    "call in analysis": ["<|channel|>analysis to=functions.ls<|message|>", '{"a": 1}'],
 }
 TEMPLATE = """{{ reasoning_effort }}{{ tools and tools[0].function.description + '.' }}
 {{- messages[1:] | tojson }}<|Go|>{# <|channel|> tool_calls #}"""
 CHAT = ASK | {"temperature": 0}
 
 
-def serve(folder, ending, template=TEMPLATE):
-    write_scripted_model(folder, {"Go": THOUGHT + ENDINGS[ending]})
+def serve(folder, script, template=TEMPLATE):
+    write_scripted_model(folder, {"Go": SCRIPTS[script]})
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens([tag for tag in TAGS if tokenizer.token_to_id(tag)])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -38,6 +41,16 @@ def serve(folder, ending, template=TEMPLATE):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("channels"), "call") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    path = Path(os.environ.get("SFI_TEST_TEMPLATES", folder)) / "gpt-oss.jinja"
+    if not path.exists():
+        pytest.skip("SFI_TEST_TEMPLATES has no gpt-oss.jinja")
+    with serve(folder, "call", path.read_text()) as running:
         yield running
 
 
@@ -87,18 +100,64 @@ def test_each_earlier_call_gets_a_turn_of_its_own(server):
     assert turns[0]["thinking"] == "Hm.\n\nNow."
 
 
-def test_the_published_template_shows_all_calls_and_results(tmp_path):
-    path = Path(os.environ.get("SFI_TEST_TEMPLATES", tmp_path)) / "gpt-oss.jinja"
-    if not path.exists():
-        pytest.skip("SFI_TEST_TEMPLATES has no gpt-oss.jinja")
-    with serve(tmp_path, "call", path.read_text()) as server:
-        prompt = prompt_of(server, messages=history(), tools=[tool("ls", {}), tool("pwd", {})])
+def test_the_published_template_shows_all_calls_and_results(published):
+    prompt = prompt_of(published, messages=history(), tools=[tool("ls", {}), tool("pwd", {})])
     turn = (
         "<|start|>assistant to=functions.{0}<|channel|>commentary json<|message|>{{}}<|call|>"
         '<|start|>functions.{0} to=assistant<|channel|>commentary<|message|>"{1}"<|end|>'
     )
     ending = turn.format("ls", "LS") + turn.format("pwd", "PWD") + "<|start|>assistant"
     assert prompt.endswith("analysis<|message|>Hm.\n\nNow.<|end|>" + ending)
+
+
+def test_every_system_message_reaches_the_prompt(published):
+    roles = ["system", "developer", "user", "system", "assistant", "developer"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "ABCDEF", strict=True)]
+    assert prompt_of(published, messages=messages).endswith(
+        "# Instructions\n\nA\nB\n\n<|end|><|start|>user<|message|>C<|end|>"
+        "<|start|>user<|message|>D<|end|><|start|>assistant<|channel|>final<|message|>E<|end|>"
+        "<|start|>user<|message|>F<|end|><|start|>assistant"
+    )
+
+
+def test_defaults_that_are_not_strings(published):
+    properties = {
+        "a": {"type": "integer", "enum": [1, 2], "default": 1},
+        "b": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "c": {"type": "string", "enum": ["x"], "default": "x"},
+        "enum": {"type": "integer", "default": 3},
+        "default": {"type": "boolean"},
+    }
+    prompt = prompt_of(published, **ASK, tools=[tool("ls", {"properties": properties})])
+    assert re.findall("// default: (.*),", prompt) == ["1", "null", "x", "3"]
+    assert "default?: boolean" in prompt
+
+
+@pytest.mark.parametrize("key", ["content", "reasoning"])
+def test_a_header_that_an_earlier_turn_spells_out_is_text(published, server, key):
+    text = "é <|channel|>final<|message|> or <|channel|>analysis<|message|>"
+    messages = history()
+    messages[1] |= {"content": "", "reasoning": "", key: text}
+    for each in (published, server):
+        ids = each.post("/tokenize", messages=messages)["tokens"]
+        assert text in each.post("/detokenize", tokens=ids)["prompt"]
+    (tag,) = server.post("/tokenize", prompt="<|channel|>")["tokens"]
+    ids = published.post("/tokenize", messages=messages)["tokens"]
+    assert ids.count(tag) == 5  # the reasoning, two calls and two results
+
+
+def test_a_barred_call_does_not_become_a_remark(tmp_path):
+    body = CHAT | {"tools": [tool("ls", {}, strict=True)], "max_tokens": 2}
+    with serve(tmp_path, "remark") as server:
+        for choice, remarks in (("auto", True), ("none", False)):
+            reply = server.post("/v1/chat/completions", **body, tool_choice=choice)
+            assert (reply["choices"][0]["message"]["content"] == '{"a": 1}') == remarks
+
+
+def test_a_forced_call_may_be_on_the_analysis_channel(tmp_path):
+    body = CHAT | {"tools": [tool("ls", {})], "tool_choice": "required", "max_tokens": 3}
+    with serve(tmp_path, "call in analysis") as server:
+        assert calls_of(server, body) == [("ls", {"a": 1})]
 
 
 def test_grammars_hold_in_channels(tmp_path):

@@ -5,6 +5,10 @@
 
 #include <map>
 
+#include "coordinator/api/dialects/chat_prompt.h"
+#include "tests/support/temp_folder.h"
+#include "tests/support/tiny_checkpoint.h"
+
 namespace sfi::test {
 namespace {
 
@@ -58,6 +62,48 @@ TEST(ChannelParser, SortsMessagesByTheirHeaders) {
   }
 }
 
+TEST(ChannelParser, KeepsTheTextOfAHeaderThatOpensNoBody) {
+  const std::string many(2000, 'x');
+  for (const auto& [script, expected] : std::map<std::string, std::string>{
+           {"CanalysisMhmESassistantCfinal it is 4.", "hm|it is 4.|"},
+           {"Cfinal{}", "|{}|"},
+           {"Cfinal Tjson[1]", "|[1]|"},
+           {"Cfinal json goes to=f", "|json goes to=f|"},
+           {"CanalysisMhmESassistant yes", "hm|yes|"},
+           {"Ccommentary to=functions.f g Tjson{}", "||f g({})"},
+           {" to=functions.fCcommentary json {}", "||f({})"},
+           {"Ccommentary to=functions.f{}", "||f({})"},
+           {"Canalysis to=python code 1", "1||"},
+           {"Cfinal " + many, "|" + many + "|"},
+           {"Canalysis " + many + "ESassistantCfinalMno", many + "|no|"}}) {
+    EXPECT_EQ(read_channels(kWithTools, script), expected) << script;
+  }
+}
+
+TEST(ChannelParser, DropsAHeaderThatWasCutShort) {
+  OutputFormat format = kWithTools;
+  format.tool_names.emplace_back("g hi");
+  for (const std::string_view header :
+       {"Sassistant<|channel|>commentary to=functions.g hi <|constrain|>json<|message|",
+        "Sassistant to=functions.fCanalysis json", "Cfinal<|message|"}) {
+    for (size_t size = 0; size <= header.size(); ++size)
+      EXPECT_EQ(read_channels(format, header.substr(0, size)), "||") << header.substr(0, size);
+  }
+}
+
+TEST(ChannelParser, RecoversFromBrokenHeaders) {
+  for (const auto& [script, expected] : std::map<std::string, std::string>{
+           {"Canalysis I must refuseESassistantCfinalMno.", "I must refuse|no.|"},
+           {"Canalysis hmSassistantCfinalMno.", "hm|no.|"},
+           {"Ccommentary?ESassistantCanalysisMhm", "hm||"},
+           {"CanalysisMhmEESassistantCfinalMno", "hm|no|"},
+           {"CcommentaryCanalysisMhm", "hm||"},
+           {"Ccommentary to=assistantCcommentary to=functions.fM{}", "||f({})"},
+           {"Ccommentary to=assistant to=browserM{}", "{}||"}}) {
+    EXPECT_EQ(read_channels(kWithTools, script), expected) << script;
+  }
+}
+
 TEST(ChannelParser, MakesNoMoreCallsThanWereAllowed) {
   const std::string script = "Ccommentary to=functions.fM1ESassistant to=functions.fCcommentaryM2";
   EXPECT_EQ(read_channels({Reasoning::channels}, script), "1\n\n2||");
@@ -74,6 +120,18 @@ TEST(ChannelParser, ReadsTagsAsAGrammarDoes) {
               "<|en|'<|end|>'|");
     EXPECT_EQ(read_channels(format, " to=functions.fCcommentaryM'E'", spells), "||f('<|end|>')");
   }
+}
+
+TEST(Channels, ASingleTurnPromptOpensTheFinalChannel) {
+  const TempFolder folder;
+  const auto prompt_with = [&](const std::string& source) {
+    const ServedModel model{"m", tiny_model(), {},
+                            100, {},           ChatTemplate::load(folder.path(), source)};
+    return model.tokenizer().decode(single_turn_prompt(model, "A"));
+  };
+  EXPECT_EQ(prompt_with("{{ messages[0].content }}{# <|channel|> #}"),
+            "A<|channel|>final<|message|>");
+  EXPECT_EQ(prompt_with("{{ messages[0].content }}"), "A");
 }
 
 }  // namespace

@@ -111,10 +111,11 @@ Part xml_arguments(const EnforcedSchema& schema, const ValueKinds& kinds) {
 }
 
 Part addressed_call(const std::string& name, const Part& arguments) {
-  const std::string channel = fmt::format("{}commentary", kChannelTag);
-  const std::string recipient = " to=functions." + name;
+  const Part channel =
+      in_turn({literal(kChannelTag), any_of({literal("commentary"), literal("analysis")})});
+  const Part recipient = literal(" to=functions." + name);
   const Part type = in_turn({maybe(literal(" ")), literal(fmt::format("{}json", kTypeTag))});
-  return in_turn({any_of({literal(channel + recipient), literal(recipient + channel)}),
+  return in_turn({any_of({in_turn({channel, recipient}), in_turn({recipient, channel})}),
                   maybe(any_of({type, literal(" json")})), literal(kBodyOpening), arguments});
 }
 
@@ -190,7 +191,9 @@ Part in_channels(const OutputFormat& format) {
                           literal(fmt::format("{}{}assistant", kBodyClosing, kHeaderOpening))}));
   };
   Parts parts{maybe_message("analysis")}, endings;
-  if (!format.content && !format.must_call) parts.push_back(maybe_message("commentary"));
+  // A model that may not call would write the call's arguments as its remark.
+  if (!format.content && !format.must_call && !format.must_not_call)
+    parts.push_back(maybe_message("commentary"));
   if (format.tools != ToolFormat::none) endings.push_back(after_opening(format));
   if (!format.must_call) {
     endings.push_back(

@@ -28,7 +28,8 @@ class ChannelParser : public AnswerParser {
   enum class Part : uint8_t { header, reasoning, content, arguments, done };
 
   void step_in_header(char c, Delta& out);
-  void start_body(Delta& out);
+  void flush_header(Delta& out);
+  void start_body(std::string_view header, Delta& out);
   void step_in_body(char c, Delta& out);
   void pass(std::string_view text, Delta& out);
   void end_body();

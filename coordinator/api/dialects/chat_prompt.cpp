@@ -69,11 +69,12 @@ void cut_at_mark(QuotedText& prompt, const JsonField& body) {
   if (!prompt.quoted.empty()) prompt.quoted.back().end = std::min(prompt.quoted.back().end, end);
 }
 
+std::string text_of(const Value& value) {
+  return value.is<jinja::Text>() ? std::string(value.as_text().view()) : std::string();
+}
+
 // For a template that takes one call a turn: each call gets a turn, followed by its result.
 std::vector<Value> with_single_calls(const std::vector<Value>& messages) {
-  const auto text_of = [](const Value& value) {
-    return value.is<jinja::Text>() ? std::string(value.as_text().view()) : std::string();
-  };
   std::vector<Value> split;
   for (size_t next = 0; next < messages.size();) {
     const Value& message = messages[next++];
@@ -100,6 +101,57 @@ std::vector<Value> with_single_calls(const std::vector<Value>& messages) {
     for (const auto& [id, result] : results) split.push_back(result);
   }
   return split;
+}
+
+// gpt-oss's template drops every system or developer message but the first. So the leading ones are
+// joined, and later ones become the user's.
+std::vector<Value> with_one_system_message(const std::vector<Value>& messages) {
+  const auto instructs = [&](size_t index) {
+    const std::string role = text_of(messages[index].member("role"));
+    return role == "system" || role == "developer";
+  };
+  std::vector<Value> joined;
+  for (size_t next = 0; next < messages.size();) {
+    if (!instructs(next)) {
+      joined.push_back(messages[next++]);
+      continue;
+    }
+    const Value role = next == 0 ? messages[0].member("role") : Value::text("user");
+    std::string text;
+    for (; next < messages.size() && instructs(next); ++next) {
+      const std::string part = text_of(messages[next].member("content"));
+      if (!text.empty() && !part.empty()) text += '\n';
+      text += part;
+    }
+    if (joined.empty() || !text.empty())
+      joined.push_back(Value::dict({{"role", role}, {"content", Value::quoted(std::move(text))}}));
+  }
+  return joined;
+}
+
+// gpt-oss's template refuses an assistant's text that spells out a header, though quoted text never
+// becomes control tokens. So the template sees this in place of the channel tag. No request can
+// hold it, as it is not UTF-8, and it has the tag's size, so the quoted ranges stay right.
+constexpr std::string_view kMaskedChannelTag = "\xFF|channel|>";
+static_assert(kMaskedChannelTag.size() == kChannelTag.size());
+
+// Returns whether `text` held `from`.
+bool replace_tag(std::string& text, std::string_view from, std::string_view to) {
+  const size_t first = text.find(from);
+  for (size_t at = first; at != std::string::npos; at = text.find(from, at + to.size()))
+    text.replace(at, from.size(), to);
+  return first != std::string::npos;
+}
+
+void mask_channel_tags(Value& message) {
+  if (text_of(message.member("role")) != "assistant") return;
+  for (const char* key : {"content", "reasoning", "reasoning_content"}) {
+    std::string text = text_of(message.member(key));
+    if (!replace_tag(text, kChannelTag, kMaskedChannelTag)) continue;
+    Value::Items items = message.items();
+    items.emplace_back(key, Value::quoted(std::move(text)));
+    message = Value::dict(std::move(items));
+  }
 }
 
 // Reads OpenAI's messages into what transformers gives a template.
@@ -130,6 +182,10 @@ class ConversationReader {
       last.emplace_back("content", content_of(message, read_content(message.at("content")) +
                                                            std::string(kContinueMark)));
       messages.back() = Value::dict(std::move(last));
+    }
+    if (format_ == ToolFormat::addressed) {
+      messages = with_one_system_message(messages);
+      for (Value& message : messages) mask_channel_tags(message);
     }
     conversation.messages =
         Value::list(style_.splits_turns ? with_single_calls(messages) : std::move(messages));
@@ -389,6 +445,7 @@ ChatPrompt read_chat_prompt(const RequestBody& body, const ServedModel& model) {
       if (!reader.style_matters() || style + 1 == kCallStyles.size()) throw;
       continue;
     }
+    if (is_addressed) replace_tag(prompt.rendered.text, kMaskedChannelTag, kChannelTag);
     if (continues(body.fields)) {
       cut_at_mark(prompt.rendered, body.fields);
       if (is_addressed && prompt.output.must_call)
@@ -410,8 +467,10 @@ void set_chat_prompt(ChatPrompt prompt, const ServedModel& model, Request& reque
 std::vector<Token> single_turn_prompt(const ServedModel& model, const std::string& message) {
   const Json body = {{"messages", Json::array({{{"role", "user"}, {"content", message}}})},
                      {"chat_template_kwargs", {{"enable_thinking", false}}}};
-  const ChatPrompt prompt =
+  ChatPrompt prompt =
       read_chat_prompt({{body, ""}, [&] { return Value::from_json(dump_json(body)); }}, model);
+  if (prompt.output.reasoning == Reasoning::channels)  // gpt-oss has no `enable_thinking`
+    prompt.rendered.text += fmt::format("{}final{}", kChannelTag, kBodyOpening);
   return model.encode_prompt(prompt.rendered.text, prompt.encoding());
 }
 

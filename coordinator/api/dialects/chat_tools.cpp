@@ -44,6 +44,28 @@ void bar_calls(const Tokenizer& tokenizer, ChatPrompt& prompt) {
   }
 }
 
+// gpt-oss's template takes the default of an `enum` or a `oneOf` for a string, and fails on others.
+jinja::Value with_text_defaults(const jinja::Value& value) {
+  using jinja::Value;
+  if (const auto* list = value.get<jinja::List>()) {
+    std::vector<Value> elements;
+    elements.reserve(list->size());
+    for (const Value& element : *list) elements.push_back(with_text_defaults(element));
+    return Value::list(std::move(elements));
+  }
+  if (!value.is<jinja::Dict>()) return value;
+  const auto lists = [&](const char* key) {
+    return value.member(key).is<jinja::List>() && value.member(key).truthy();
+  };
+  Value::Items items = value.items();
+  for (auto& [key, member] : items) {
+    const bool must_change =
+        key == "default" && !member.is<jinja::Text>() && (lists("enum") || lists("oneOf"));
+    member = must_change ? Value::quoted(member.to_json()) : with_text_defaults(member);
+  }
+  return Value::dict(std::move(items));
+}
+
 // gpt-oss's template fails on a tool without a description, which the protocols allow.
 jinja::Value with_descriptions(const jinja::Value& tools) {
   using jinja::Value;
@@ -88,12 +110,13 @@ jinja::Value read_tools(const RequestBody& body, const ServedModel& model, ChatP
         "Llama 3's does, and this model's does not: leave it out, or start the server with "
         "--chat-template");
   }
-  jinja::Value in_order = body.in_order().member("tools");
-  if (format == ToolFormat::addressed) in_order = with_descriptions(in_order);
+  const jinja::Value in_order = body.in_order().member("tools");
+  jinja::Value shown =
+      format == ToolFormat::addressed ? with_descriptions(with_text_defaults(in_order)) : in_order;
   if (!choice.may_call) {
     prompt.output.must_not_call = format == ToolFormat::addressed;
     bar_calls(model.tokenizer(), prompt);
-    return in_order;
+    return shown;
   }
   OutputFormat& output = prompt.output;
   output.tools = format;
@@ -114,7 +137,7 @@ jinja::Value read_tools(const RequestBody& body, const ServedModel& model, ChatP
         .reject(fmt::format("names '{}', which is not among the tools",
                             excerpt(choice.name.value_or(""))));
   }
-  return in_order;
+  return shown;
 }
 
 }  // namespace sfi
