@@ -20,6 +20,8 @@ void bench_command(Job& job, const BenchCommandSettings& settings) {
     text_bench_command(job, settings);
     return;
   }
+  if (settings.node.options.sparse_prefill)
+    refuse("--sparse-prefill needs --file: its speed depends on the text");
   Node node(job, settings.widest_node());
   const ServedModel& model = settings.random_weights ? node.make_random_model() : node.load_model();
   node.on_first_rank([&] {

@@ -58,7 +58,7 @@ void check_command(Job& job, const NodeSettings& settings) {
   const HeadShape wide_heads{14 * group_size, 2 * group_size, 128};
   // Few kernels differ for int8, so its runs are shorter.
   const int widest = node.device().takes_head_size(256) ? 256 : 128;
-  for (const CheckSize& size :
+  for (CheckSize size :
        {CheckSize{{9, 3, 64}, 2, 300, true}, CheckSize{wide_heads, 2, 300},
         CheckSize{{9, 3, 64, KvType::int8}, 2, 40, true, WeightType::int8},
         CheckSize{.heads = {14, 2, 128, KvType::int8}, .has_experts = true, .is_fp8 = true},
@@ -72,6 +72,8 @@ void check_command(Job& job, const NodeSettings& settings) {
                   .num_layers = 2,
                   .prompt_tokens = 70,
                   .first_mixer = Mixer::delta}}) {
+    size.tries_sparse_prefill =
+        size.first_mixer != Mixer::window;  // its heads are the first's size
     for (const auto& [kernel, found] : check_kernels(node.checked_ranks(group_size), size)) {
       agreements[kernel].num_values += found.num_values;
       agreements[kernel].num_wrong += found.num_wrong;

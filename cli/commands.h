@@ -71,6 +71,7 @@ struct SubmitSettings {
   Question question;
   std::optional<std::string> model, mode, idempotency_key;
   std::map<std::string, double> options;  // SfiOptions, by name
+  bool sparse_prefill = false;
   bool detach = false;
 };
 

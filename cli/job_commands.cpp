@@ -121,6 +121,7 @@ void submit_command(const SubmitSettings& settings) {
     const char* url = (is_chat ? chat_dialect() : completions_dialect()).facts.path;
     Json body = question.body(is_chat, message);
     if (settings.model) body["model"] = *settings.model;
+    if (settings.sparse_prefill) body["sfi"]["sparse_prefill"] = true;
     if (!settings.options.empty()) body["sfi"].update(Json(settings.options));
     if (settings.mode) body["sfi"]["mode"] = *settings.mode;
     return client.submit(dump_json({{"url", url}, {"body", std::move(body)}}), key);

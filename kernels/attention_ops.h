@@ -11,6 +11,8 @@
 namespace sfi {
 
 inline constexpr int kPageTokens = 256;
+inline constexpr int kBlockTokens = 64;  // that have a mean row, in a sketch or a sparse prefill
+inline constexpr int kBlocksPerPage = kPageTokens / kBlockTokens;
 inline constexpr int32_t kNoWindow = kMaxPositions;
 
 // A buffer of KV rows, addressed by the offset of a row's key. Its value lies `value_offset`
@@ -124,6 +126,29 @@ struct AttentionBounds {
   int32_t num_runs = 0;  // of all groups together
 };
 
+enum class BlockUse : uint8_t { unseen, whole, mean };
+
+// Which tokens a sparse prefill's attention takes: see sparse_ops.h. Each group is then one run of
+// kPageTokens rows, and no row selects.
+struct BlockChoice {
+  static constexpr float kLogBlockTokens = 4.15888308F;
+
+  DeviceSpan<const BlockUse> uses;  // [runs][KV heads][line_size]; if empty, it takes all tokens
+  int32_t line_size = 0;            // a multiple of kBlockTokens
+  // If set, the pages are summaries. It takes the mean rows of the blocks that are used so, and
+  // each counts as kBlockTokens tokens. Otherwise it takes the blocks that are used whole.
+  bool of_means = false;
+
+  // The uses of the page's blocks, or for a summary those of its tokens.
+  constexpr const BlockUse* of(const AttentionGroup& group, int64_t kv_head, int64_t num_kv_heads,
+                               int32_t evidence_index) const {
+    return uses.address() + (group.first_row / kPageTokens * num_kv_heads + kv_head) * line_size +
+           int64_t{evidence_index} * (of_means ? kPageTokens : kBlocksPerPage);
+  }
+  constexpr bool skips_blocks() const { return !uses.empty() && !of_means; }
+  constexpr bool weighs_means() const { return !uses.empty() && of_means; }
+};
+
 // Causal attention of groups of rows over paged KV. A row may be in at most one group of a call.
 struct AttentionArgs {
   HeadShape heads;
@@ -139,6 +164,7 @@ struct AttentionArgs {
   float scale = 0;  // positive: a logit is this times the product of a query and a key
   // A row sees at most this many positions, its own included. With a window, no row selects.
   int32_t window = kNoWindow;
+  BlockChoice choice;
 };
 
 }  // namespace sfi

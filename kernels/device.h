@@ -17,6 +17,7 @@
 #include "kernels/sampling_ops.h"
 #include "kernels/selector_ops.h"
 #include "kernels/share_sampling_ops.h"
+#include "kernels/sparse_ops.h"
 #include "kernels/state_ops.h"
 #include "model/safetensors.h"
 

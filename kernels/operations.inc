@@ -30,4 +30,7 @@ SFI_OPERATION(locate_rows, LocateRowsArgs)
 SFI_OPERATION(sketch, SketchArgs)
 SFI_OPERATION(choose_recalled, ChooseRecalledArgs)
 SFI_OPERATION(attend_recalled, AttendRecalledArgs)
+SFI_OPERATION(summarize, SummarizeArgs)
+SFI_OPERATION(score_blocks, ScoreBlocksArgs)
+SFI_OPERATION(choose_blocks, ChooseBlocksArgs)
 #undef SFI_OPERATION

@@ -17,8 +17,6 @@ namespace sfi {
 // Codes do not use the spread, since a channel that is seldom large would then coarsen all others.
 struct SketchLayout {
   static constexpr int kHeadMultiple = 16;
-  static constexpr int kBlockTokens = 64;
-  static constexpr int kBlocks = kPageTokens / kBlockTokens;
   static constexpr int kHalfCodes = 8;
   static constexpr float kMostSteps = kHalfCodes - 0.5F;
   static constexpr float kLeastScale = 0x1p-60F;  // of a range or a step, so that it can divide
@@ -27,7 +25,7 @@ struct SketchLayout {
 
   // The sign bits come first: [head_dim / 8][token] bytes, with the lowest channel in bit 0.
   constexpr int key_means() const { return head_dim * kPageTokens / 16; }
-  constexpr int key_spreads() const { return key_means() + kBlocks * head_dim; }
+  constexpr int key_spreads() const { return key_means() + kBlocksPerPage * head_dim; }
   constexpr int scanned_size() const { return key_spreads() + head_dim; }
   constexpr int ranges(bool of_value) const { return scanned_size() + (of_value ? head_dim : 0); }
   constexpr int value_means() const { return ranges(true) + head_dim; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -32,7 +33,19 @@ inline Digest state_name(Digest page, int64_t part) {
   return page;
 }
 
-// Whether `name` is one of the sorted `pages`, or belongs to a state saved at one of them.
+// A sparse prefill's page has the dense page's name, with the next eight bytes changed by how many
+// dense pages came first, which is never 0, and by the threshold.
+inline constexpr size_t kForkByte = kStatePartByte + 2;
+inline constexpr size_t kEndOfChangedBytes = kForkByte + 8;
+
+inline Digest sparse_name(Digest page, int64_t num_dense, float threshold) {
+  uint64_t change = uint64_t{std::bit_cast<uint32_t>(threshold)} << 32 | num_dense;
+  for (size_t i = kForkByte; i < kEndOfChangedBytes; ++i, change >>= 8)
+    page[i] ^= static_cast<uint8_t>(change);
+  return page;
+}
+
+// Whether `name` is one of the sorted `pages`, or was made from one in either of those ways.
 inline bool is_named_for(const Digest& name, const std::vector<Digest>& pages) {
   const auto before = [](const Digest& a, const Digest& b) {
     return std::lexicographical_compare(a.begin(), a.begin() + kStatePartByte, b.begin(),
@@ -40,8 +53,8 @@ inline bool is_named_for(const Digest& name, const std::vector<Digest>& pages) {
   };
   return std::ranges::any_of(std::ranges::equal_range(pages, name, before),
                              [&](const Digest& page) {
-                               return std::equal(page.begin() + kStatePartByte + 2, page.end(),
-                                                 name.begin() + kStatePartByte + 2);
+                               return std::equal(page.begin() + kEndOfChangedBytes, page.end(),
+                                                 name.begin() + kEndOfChangedBytes);
                              });
 }
 

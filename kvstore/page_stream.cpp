@@ -23,9 +23,10 @@ PageStream::PageStream(PageStore& store)
       reader_(tiers_, staging_on_host_.empty() ? StreamBuffers::kStreamReads : num_staged_,
               staging_on_host_) {}
 
-std::vector<PageId> PageStream::start(std::span<const PageId> pages, int64_t num_layers,
+std::vector<PageId> PageStream::start(std::span<const PageId> pages, const Range& layers,
                                       bool will_fetch) {
-  reader_.start(store_.locate_for_stream(pages), 0, num_layers);
+  reader_.start(store_.locate_for_stream(pages), layers.first, layers.count);
+  first_layer_ = layers.first;
   keeps_layer_ = will_fetch && reader_.batches_per_layer() <= num_staged_;
   copies_.clear();
   num_recycled_ = num_given_ = 0;
@@ -133,7 +134,8 @@ void PageStream::fetch_again(std::span<const ColdRow> rows, const KvRows& to) {
     }
   };
   const int64_t host_bytes = tiers_.reads.host_bytes;
-  store_.reader().scan(std::move(pages), (num_given_ - 1) / reader_.batches_per_layer(), 1, pack);
+  store_.reader().scan(std::move(pages),
+                       first_layer_ + (num_given_ - 1) / reader_.batches_per_layer(), 1, pack);
   tiers_.reads.host_bytes = host_bytes;  // those blocks were not moved
   upload(device_, packed, to.data);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/range.h"
 #include "kvstore/page_store.h"
 
 namespace sfi {
@@ -19,7 +20,7 @@ class PageStream {
 
   // The pages are distinct, and not in device memory. `will_fetch` keeps each layer until the next
   // begins, if it fits. Returns them in the order in which they will come.
-  std::vector<PageId> start(std::span<const PageId> pages, int64_t num_layers, bool will_fetch);
+  std::vector<PageId> start(std::span<const PageId> pages, const Range& layers, bool will_fetch);
 
   int64_t batch_blocks() const { return tiers_.batch_blocks; }
   int64_t batches_per_layer() const { return reader_.batches_per_layer(); }
@@ -49,6 +50,7 @@ class PageStream {
 
   bool keeps_layer_ = false;
   std::vector<Aside> copies_;  // by batch
+  int64_t first_layer_ = 0;
   int64_t num_recycled_ = 0, num_given_ = 0;
 };
 

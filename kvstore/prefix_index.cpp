@@ -36,6 +36,13 @@ void PageNames::extend(std::span<const Token> tokens) {
   }
 }
 
+void PageNames::fork_sparse(const Range& sparse, float threshold) {
+  pages.resize(sparse.end());
+  for (Digest& name : std::span(pages).subspan(sparse.first))
+    name = sparse_name(name, sparse.first, threshold);
+  root.reset();
+}
+
 int64_t PrefixIndex::num_held(const PageNames& names) const {
   const auto is_held = [&](const Digest& name) {
     const auto found = entries_.find(name);
@@ -45,6 +52,11 @@ int64_t PrefixIndex::num_held(const PageNames& names) const {
 }
 
 SharedPage* PrefixIndex::find(const Digest& name) {
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+const SharedPage* PrefixIndex::find(const Digest& name) const {
   const auto found = entries_.find(name);
   return found == entries_.end() ? nullptr : &found->second;
 }

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/range.h"
 #include "kvstore/page_name.h"
 #include "text/token.h"
 
@@ -29,6 +30,8 @@ struct PageNames {
                       const Tenant& tenant = {}, bool stays_in_memory = false);
   // Names the full pages of `tokens`, which are those that follow the pages named so far.
   void extend(std::span<const Token> tokens);
+  // Gives those pages a sparse prefill's names. The pages that follow them are then never named.
+  void fork_sparse(const Range& sparse, float threshold);
 };
 
 // A page of a prompt's KV. Every sequence with that prefix reads it, and may help to fill it.
@@ -53,6 +56,7 @@ class PrefixIndex {
   int64_t num_held(const PageNames& names) const;
   // Null if the page is not in the index. The pointer stays valid while the page is held.
   SharedPage* find(const Digest& name);
+  const SharedPage* find(const Digest& name) const;
   // The rank for the prompt's first page, inferred from a sample of its cached pages, if any.
   std::optional<int32_t> first_owner(const PageNames& names, int num_ranks) const;
 

@@ -1,14 +1,15 @@
 find_package(GTest CONFIG REQUIRED)
 find_path(SIMDE_INCLUDE_DIR simde/x86/avx512/dpbf16.h REQUIRED)
 
-# The AVX512-BF16 kernels again, for any processor.
-add_library(sfi_emulated_avx512 OBJECT ${PROJECT_SOURCE_DIR}/kernels/cpu/avx512_bf16.cpp)
+# The AVX512-BF16 and AMX kernels again, for any processor.
+add_library(sfi_emulated_avx512 OBJECT ${PROJECT_SOURCE_DIR}/kernels/cpu/avx512_bf16.cpp
+                                       ${PROJECT_SOURCE_DIR}/kernels/cpu/amx.cpp)
 target_link_libraries(sfi_emulated_avx512 PRIVATE sfi_kernels)
 target_include_directories(sfi_emulated_avx512 SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
-target_compile_definitions(sfi_emulated_avx512 PRIVATE SFI_EMULATE_AVX512)
+target_compile_definitions(sfi_emulated_avx512 PRIVATE SFI_EMULATE_AVX512 SFI_EMULATE_AMX)
 target_compile_options(sfi_emulated_avx512 PRIVATE -Wno-psabi)
 # clang-tidy reads the real version: this SIMDe and clang disagree on the bf16 types.
-set_target_properties(sfi_emulated_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(sfi_emulated_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD OFF)
 
 sfi_library(test_support
   SOURCES $<TARGET_OBJECTS:sfi_emulated_avx512>
@@ -36,7 +37,8 @@ add_executable(sfi_unit_tests
   unit/page_file_test.cpp unit/page_store_test.cpp unit/stored_pages_test.cpp unit/tiers_test.cpp
   unit/parallel_test.cpp unit/ranks_test.cpp unit/recall_test.cpp unit/resources_test.cpp unit/scheduler_test.cpp unit/text_stream_test.cpp
   unit/tokenizer_test.cpp unit/trace_test.cpp unit/traffic_test.cpp unit/trigger_test.cpp
-  unit/split_test.cpp unit/groups_test.cpp unit/states_test.cpp device/state_test.cpp)
+  unit/split_test.cpp unit/groups_test.cpp unit/states_test.cpp device/state_test.cpp
+  device/sparse_test.cpp unit/amx_test.cpp unit/lone_chunks_test.cpp)
 target_link_libraries(sfi_unit_tests PRIVATE sfi_cli sfi_communicator_suite GTest::gmock_main)
 
 add_executable(sfi_mpi_tests comm/mpi_world.cpp)

@@ -43,6 +43,8 @@ class Forward {
   // The same for any inputs of as many rows for which the calls below queue the same operations.
   int64_t key() const { return sampler_.key(); }
   void embed();
+  // All that one layer hands to the next.
+  const Rows& hidden() const { return hidden_; }
   // Returns the own rows' inputs to the layer's mixer, which last until the layer is finished.
   Rows project(int layer);
   // What all rotations in a layer have in common.

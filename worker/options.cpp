@@ -53,6 +53,9 @@ std::vector<OptionSpec> option_specs(SfiOptions& options) {
        &options.memory, 0, 1, false},
       {"recency", "Least score of a candidate, times its distance", &options.recency, 0, 100,
        false},
+      {"sparse_threshold",
+       "Least score of a block that a sparse prefill reads, over the best one's",
+       &options.sparse_threshold, 0, 1, false},
   };
 }
 
@@ -67,9 +70,11 @@ void read_options(const JsonField& object, SfiOptions& options,
     options.has_own_recall |= key == "recall";
     if (key == "mode") {
       options.mode = parse_mode(field.string(), field.path());
+    } else if (key == "sparse_prefill") {
+      options.sparse_prefill = field.boolean();
     } else if (spec == specs.end()) {
       if (std::ranges::find(others, key) != others.end()) continue;
-      std::string known = "mode";
+      std::string known = "mode, sparse_prefill";
       for (const OptionSpec& each : specs) known.append(", ").append(each.name);
       for (const std::string_view other : others) known.append(", ").append(other);
       field.reject("is not an option; the options are " + known);

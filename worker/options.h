@@ -43,6 +43,9 @@ struct SfiOptions {
   float memory = 0.7F;
   float recency = 0.1F;
 
+  bool sparse_prefill = false;
+  float sparse_threshold = 0.1F;
+
   // Turns off the steps that follow the top-k, which the published Selector does not have.
   void drop_last_steps() { follow = memory = recency = 0; }
   // The most drafts that one slow step checks for a sequence in exact mode.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -51,7 +52,8 @@ struct Admission {
   int32_t most_sketched = 0;          // pages of the context that its sketch has room for
   std::vector<int64_t> sketch_pages;  // the ids of those that hold it: see SketchPages
   GrammarId grammar = 0;
-  int64_t num_state_pages = 0;  // that its decoding rank takes: see StateLayout
+  int64_t num_state_pages = 0;    // that its decoding rank takes: see StateLayout
+  int64_t num_summary_pages = 0;  // that every rank takes, for a sparse prefill's mean rows
 };
 
 // A rank reads a new grammar in the background, and its reports say when it is done.
@@ -132,9 +134,17 @@ struct Plan {
   bool streams = false;       // whether any rank may have more pages in use than its device holds
   std::vector<Span> spans;    // the slow step
   std::vector<Token> tokens;  // the spans' inputs, drafts included, end to end
+  // A chunk that has a step to itself may stop between two layers, and go on in a later round.
+  int32_t first_layer = 0;
+  std::optional<int32_t> pauses_at;
+  bool is_sparse = false;         // the step is then one such chunk, of whole pages
   std::vector<SavedState> saved;  // in new pages
   double run_seconds = 0;         // fast steps go on for this long, and for at least one step
   bool traces = false;
+
+  Range layers(int32_t num_layers) const {
+    return {first_layer, pauses_at.value_or(num_layers) - first_layer};
+  }
 };
 
 // At a dead end, the sequence's grammar could not go on, and the token is no part of the output.
@@ -171,6 +181,18 @@ struct SequenceTraffic {
   Traffic traffic;
 };
 
+// The blocks that a sparse prefill's runs read whole, of those that dense attention would.
+struct BlockCounts {
+  int64_t num_read = 0, num_seen = 0;
+
+  BlockCounts& operator+=(const BlockCounts& other) {
+    num_read += other.num_read;
+    num_seen += other.num_seen;
+    return *this;
+  }
+  double share() const { return static_cast<double>(num_read) / static_cast<double>(num_seen); }
+};
+
 struct Report {
   int64_t plan_number = 0;
   ByTier num_pages, capacity;
@@ -187,6 +209,7 @@ struct Report {
   std::string error;                     // why the erasure or the task failed
   std::vector<StoredPage> stored;        // the pages found on disk, in the first report only
   std::vector<SequenceTraffic> traffic;  // for each span
+  BlockCounts blocks;
   // These times are by the rank's own clock.
   Clock::time_point began_at, ended_at;
   std::vector<TraceEvent> events;

@@ -24,6 +24,8 @@ struct Sequence {
   std::vector<int64_t> page_offsets;
   std::vector<std::shared_ptr<SketchPage>> sketch_pages;
   int32_t num_sketched = 0;  // leading pages that the decoding rank has a sketch of
+  std::vector<int64_t> summary_page_offsets;
+  int32_t num_summarized = 0;  // leading pages of this rank, whose mean rows are there
 
   // These two are on every member of the decoding rank's group.
   std::optional<Decoder> decoder;

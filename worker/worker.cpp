@@ -95,6 +95,7 @@ void Worker::release(SequenceId id) {
     spare_tables_.push_back(std::move(*sequence.support));
   set_working_pages(sequence, 0);
   states_.give_back_pages(sequence);
+  for (const int64_t offset : sequence.summary_page_offsets) store_.give_back_working_page(offset);
   sequences_.erase(id);
 }
 
@@ -125,6 +126,8 @@ void Worker::take_in(const Plan& plan) {
       sequence.sketch_pages.push_back(sketch_pages_.hold(id, decodes));
       sequence.sketch_page_offsets.push_back(sequence.sketch_pages.back()->offset);
     }
+    sequence.summary_page_offsets.resize(admission.num_summary_pages);
+    for (int64_t& offset : sequence.summary_page_offsets) offset = store_.take_working_page();
     if (!group_.sharers().holds(admission.decoding_rank)) continue;
     sequence.decoder.emplace(admission, edits.at(admission.edits_index), vocabulary_,
                              admission.grammar == 0 ? nullptr : &grammars_.at(admission.grammar),
@@ -207,7 +210,8 @@ int64_t Worker::count_pairs(const Plan& plan) const {
         count += row - page.first_position + 1;
     }
   }
-  return count;
+  const int num_layers = forward_.config().num_layers();
+  return count * plan.layers(num_layers).count / num_layers;
 }
 
 void Worker::run_slow_step(const Plan& plan, Report& report) {
@@ -220,14 +224,14 @@ void Worker::run_slow_step(const Plan& plan, Report& report) {
   });
   timeline_.run(
       has_chunk ? Phase::prefill : Phase::slow_step,
-      [&] { report.traffic = slow_step_.run(plan, sequences_); },
-      plan.traces ? count_pairs(plan) : 0);
+      [&] { slow_step_.run(plan, sequences_, report); }, plan.traces ? count_pairs(plan) : 0);
   device_.synchronize();
   for (const Span& span : plan.spans) {
     Sequence& sequence = sequences_.at(span.sequence);
     if (sequence.decoder) sequence.working_set.cut_at(sequence.decoder->next_position());
     for (const Page& page : own_pages(span.sequence, span.first_unstored, span.end_position()))
-      store_.close(page.id, page.first_position + kPageTokens <= span.end_position());
+      store_.close(page.id,
+                   !plan.pauses_at && page.first_position + kPageTokens <= span.end_position());
   }
 }
 

@@ -65,6 +65,7 @@ void add_submit_flags(CLI::App& app, SubmitSettings& submit) {
   app.option_defaults()->group("Slow-Fast Inference (default: the server's)");
   app.add_option("--mode", submit.mode, "exact, sfi or dense");
   app.add_option("--selector", submit.question.sfi_options, "Any other options")->type_name("JSON");
+  add_sparse_flag(app, submit.sparse_prefill);
   SfiOptions defaults;
   for (const OptionSpec& spec : option_specs(defaults)) {
     if (spec.has_flag) add_field(app, spec.name, submit.options, spec.help, spec.min, spec.max);

@@ -25,9 +25,11 @@ struct OwnFlags {
   bool mode = false, types = false;
 };
 
-// Groups of flags that several commands share. The node flags include the device flags.
 // Call it once `--recall` is added. Without that flag, the context's length chooses the value.
 void note_own_recall(CLI::App& app, SfiOptions& options);
+
+// Groups of flags that several commands share. The node flags include the device flags.
+void add_sparse_flag(CLI::App& app, bool& is_sparse);
 void add_group_flag(CLI::App& app, std::optional<int>& group_size);
 void add_device_flags(CLI::App& app, NodeSettings& node);
 void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own = {});

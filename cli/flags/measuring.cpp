@@ -154,6 +154,7 @@ void add_plan_flags(CLI::App& app, PlanSettings& plan) {
                spec.max);
   }
   note_own_recall(app, work.options);
+  add_sparse_flag(app, work.options.sparse_prefill);
   add_hardware_flags(app, plan.hardware);
 }
 

@@ -34,6 +34,7 @@ void add_option_flags(CLI::App& app, SfiOptions& options, bool with_mode) {
     options.has_own_budget = true;
   });
   note_own_recall(app, options);
+  add_sparse_flag(app, options.sparse_prefill);
 }
 
 }  // namespace
@@ -42,6 +43,10 @@ void note_own_recall(CLI::App& app, SfiOptions& options) {
   app.get_option("--recall")
       ->default_str("512 to 2048, by the context")
       ->each([&options](const std::string&) { options.has_own_recall = true; });
+}
+
+void add_sparse_flag(CLI::App& app, bool& is_sparse) {
+  app.add_flag("--sparse-prefill", is_sparse, "Prefill long prompts faster, and approximately");
 }
 
 void add_group_flag(CLI::App& app, std::optional<int>& group_size) {

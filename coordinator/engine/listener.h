@@ -33,6 +33,8 @@ struct Outcome {
   std::string error;  // if it failed
   int64_t num_generated = 0;
   int64_t cached_tokens = 0;  // prompt tokens that the prefix cache supplied
+  int64_t sparse_tokens = 0;  // prompt tokens whose KV a sparse prefill made, cached ones too
+  BlockCounts blocks;         // of those that it computed itself
   int64_t slow_steps = 0;     // the prefill counts as one
   int64_t fast_steps = 0;
   int64_t approximated_tokens = 0;

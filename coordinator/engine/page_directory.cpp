@@ -63,6 +63,8 @@ void PageDirectory::admit(SequenceState& state) {
   for (int64_t count = std::ssize(state.request.names.pages); count > 0; --count)
     use_state(state, count * kPageTokens);
   take_room(state.reservation.decoding_rank, state.reservation.num_state_pages);
+  for (int rank = 0; rank < std::ssize(num_in_pool_); ++rank)
+    take_room(rank, state.reservation.num_summary_pages);
 }
 
 void PageDirectory::hold_working_set(SequenceId id, SequenceState& state, bool holds, Plan& plan) {
@@ -114,6 +116,7 @@ AnswerPages PageDirectory::keep_answer(SequenceState& state) {
 void PageDirectory::release(SequenceState& state) {
   num_in_pool_[state.reservation.decoding_rank] -=
       state.num_working_pages + state.reservation.num_state_pages;
+  for (int64_t& count : num_in_pool_) count -= state.reservation.num_summary_pages;
   free(state.own_pages);
   note_use(state.request.names.pages, use_by(state.request));
   // A saved state makes room just before the page that it follows.
@@ -173,7 +176,7 @@ std::optional<PageId> PageDirectory::newest_used(const SequenceState& state,
                                                  const std::set<PageId>& ids) {
   std::optional<PageId> newest;
   const auto look_at = [&](const Page& page) {
-    if (page.first_position < state.length && ids.contains(page.id))
+    if (page.first_position < state.reached() && ids.contains(page.id))
       newest = std::max(newest.value_or(page.id), page.id);
   };
   for (const Digest& name : state.request.names.pages) look_at(prefixes_.find(name)->page);

@@ -26,7 +26,8 @@ class PageDirectory {
   // The pages that are not idle on the fullest rank, working sets included.
   int64_t most_in_use() const;
 
-  // Takes the shared pages of the prompt, and those of its state. The reservation must be set.
+  // Takes the shared pages of the prompt, and those of its state and its summaries. The
+  // reservation must be set.
   void admit(SequenceState& state);
   // Takes the pages that are reserved for the working set, or gives them back, if need be.
   void hold_working_set(SequenceId id, SequenceState& state, bool holds, Plan& plan);

@@ -18,12 +18,13 @@ int64_t PageLedger::pages_on(int rank, const Reservation& reservation) const {
     return ceil_div(std::max<int64_t>(count - turn, 0), num_ranks());
   };
   return among_first(reservation.num_pages) - among_first(reservation.num_held_by_others) +
+         reservation.num_summary_pages +
          (rank == reservation.decoding_rank ? reservation.num_decoding_pages() : 0);
 }
 
 int64_t PageLedger::device_pages_on(int rank, const Reservation& reservation) const {
   if (reservation.stays_in_device) return pages_on(rank, reservation);
-  return reservation.num_written_pages +
+  return reservation.num_written_pages + reservation.num_summary_pages +
          (rank == reservation.decoding_rank ? reservation.num_decoding_pages() : 0);
 }
 

@@ -21,6 +21,7 @@ struct Reservation {
   int64_t num_held_by_others = 0;
   bool stays_in_device = false;  // all pages need device memory, not only those being written
   int64_t num_state_pages = 0;
+  int64_t num_summary_pages = 0;  // device pages on every rank
 
   int64_t num_decoding_pages() const { return num_working_pages + num_state_pages; }
 };
@@ -56,6 +57,11 @@ class PageLedger {
   void count_sketch_pages(int rank, int64_t change) {
     reserved_[rank] += change;
     reserved_in_device_[rank] += change;
+  }
+  // For a reservation that was added, and that does not stay in device memory.
+  void grow_written(Reservation& reservation, int64_t change) {
+    reservation.num_written_pages += change;
+    for (int64_t& count : reserved_in_device_) count += change;
   }
   // Grows a reservation that was added to at least `num_pages`. Returns false if there is no room.
   bool try_grow(Reservation& reservation, int64_t num_pages);

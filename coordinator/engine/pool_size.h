@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kernels/sparse_ops.h"
 #include "kvstore/state_layout.h"
 #include "kvstore/tier_sizes.h"
 #include "worker/options.h"
@@ -24,6 +25,10 @@ struct PoolSize {
   static int64_t working_pages(const SfiOptions& options, int64_t length);
   int64_t state_pages(const SfiOptions& options, int64_t length) const {
     return state.live_pages(length, options.mode == Mode::exact);
+  }
+  // For the mean rows of a sparse prefill that ends at `length`, in device memory.
+  int64_t summary_pages(int64_t length) const {
+    return ceil_div(context_pages(length), kPagesPerSummary);
   }
   // What only its decoding rank holds, all of it in device memory.
   int64_t decoding_pages(const SfiOptions& options, int64_t length) const {

@@ -23,7 +23,7 @@ std::vector<Report> Engine::run_round(Plan plan) {
   record_reports(plan, reports, seconds_since(start));
   for (const Span& span : plan.spans) {
     Active& active = active_.at(span.sequence);
-    if (!active.decoding) Metrics::add(metrics_.prefilled, span.num_rows);
+    if (!active.decoding && !plan.pauses_at) Metrics::add(metrics_.prefilled, span.num_rows);
     active.decoding = active.outcome.num_generated > 0;
   }
   follow_pools(reports);
@@ -95,6 +95,7 @@ void Engine::record(const GeneratedToken& token) {
   if (is_first) {
     active.first_token_at = now;
     outcome.cached_tokens = scheduler_.cached_tokens(token.sequence);
+    outcome.sparse_tokens = scheduler_.sparse_tokens(token.sequence);
     Metrics::add(metrics_.cached, outcome.cached_tokens);
     outcome.prefill_seconds = seconds_between(*active.admitted_at, now);
     if (!active.prompt_scores.empty())
@@ -137,7 +138,9 @@ void Engine::record(const Observation& observation) {
 
 void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports, double seconds) {
   ColdReads reads;
+  BlockCounts blocks;
   for (const Report& report : reports) {
+    blocks += report.blocks;
     reads.add_rank(report.reads);
     Metrics::add(metrics_.group_bytes, report.group_bytes);
     if (report.num_fast_rows > 0)
@@ -154,6 +157,10 @@ void Engine::record_reports(const Plan& plan, const std::vector<Report>& reports
   for (const Span& span : plan.spans) {
     Active& active = active_.at(span.sequence);
     if (active.decoding) active.outcome.disk_bytes += reads.disk_bytes / std::ssize(plan.spans);
+  }
+  if (plan.is_sparse) {
+    active_.at(plan.spans.front().sequence).outcome.blocks += blocks;
+    scheduler_.record_blocks(plan, blocks);
   }
   // The shortest time is the best estimate, since it includes the least waiting for other ranks.
   const auto quickest = std::ranges::min_element(reports, {}, &Report::slow_step_seconds);

@@ -1,6 +1,8 @@
 // Admission, memory and estimates. fair_shares.cpp keeps one client from taking every place,
-// step_builder.cpp chooses the rows of a step, drafting.cpp plans drafts, sketches.cpp finds room
-// for recall, states.cpp saves and restores states, and recovery.cpp deals with failing storage.
+// step_builder.cpp chooses the rows of a step, lone_chunks.cpp divides a large chunk between
+// rounds, sparse_prefills.cpp names sparse pages, drafting.cpp plans drafts, sketches.cpp finds
+// room for recall, states.cpp saves and restores states, and recovery.cpp deals with failing
+// storage.
 #include "coordinator/engine/scheduler.h"
 
 #include <cmath>
@@ -47,6 +49,7 @@ void Scheduler::add(SequenceId id, SequenceRequest request) {
   // The prompt's tail is never taken from the prefix cache: it gives the first token and support.
   std::vector<Digest>& names = state.request.names.pages;
   names.resize(std::min<size_t>(names.size(), state.chunk_rows_left() / kPageTokens));
+  name_sparse_pages(state.request);
 }
 
 AnswerPages Scheduler::remove(SequenceId id) {
@@ -83,7 +86,7 @@ int64_t Scheduler::reserved_length(const SequenceState& state) const {
 int64_t Scheduler::pages_needed(const SequenceState& state) const {
   return pools_.context_pages(reserved_length(state)) +
          pools_.decoding_pages(state.options(), state.request.longest()) +
-         settings_.sketch_pages(state.request);
+         settings_.sketch_pages(state.request) + settings_.summary_pages(state.request);
 }
 
 std::optional<Reservation> Scheduler::place(const SequenceState& state,
@@ -99,7 +102,8 @@ std::optional<Reservation> Scheduler::place(const SequenceState& state,
        .num_written_pages = settings_.pools().written_pages(state.options(), request.longest()),
        .num_held_by_others = prefixes.num_held(request.names),
        .stays_in_device = settings_.keeps_in_device(request),
-       .num_state_pages = pools_.state_pages(state.options(), request.longest())},
+       .num_state_pages = pools_.state_pages(state.options(), request.longest()),
+       .num_summary_pages = settings_.summary_pages(request)},
       prefixes.first_owner(request.names, settings_.num_ranks), sketch_pages);
 }
 
@@ -175,7 +179,8 @@ void Scheduler::admit(SequenceId id, SequenceState& state, const Reservation& re
                            request.most_sketched,
                            state.sketch_pages,
                            request.grammar ? request.grammar->id : 0,
-                           reservation.num_state_pages});
+                           reservation.num_state_pages,
+                           reservation.num_summary_pages});
   pages_.hold_working_set(id, state, state.always_has_working_set(), plan);
   pages_.add_pages(id, state, request.plugin.supplied_tokens, plan);
   state.stored = state.length = request.plugin.supplied_tokens;
@@ -293,15 +298,20 @@ int64_t Scheduler::cached_tokens(SequenceId id) const {
 double Scheduler::prefill_seconds(const SequenceState& state) const {
   if (!state.is_prefilling()) return 0;
   const int64_t middle = state.length + state.rows_left() / 2;
-  const double rows = cost_.row_seconds(state.length, state.rows_left());
+  const Range layers{0, cost_.num_layers()};
+  // Most of the pairs lie in the last third.
+  const double share = attention_share(state, state.length + state.rows_left() * 2 / 3);
+  const double flops = cost_.chunk({state.length, state.rows_left()}, layers, share).flops;
   const double fixed = cost_.fixed_seconds(middle);
   const bool is_cold = pools_.context_pages(middle) > pools_.device_pages();
   const int64_t most_rows =
       settings_.max_chunk_rows * (is_cold ? settings_.streamed_chunk_factor : 1);
+  const int64_t num_parts = goes_alone(state, is_anyone_decoding()) ? cost_.most_parts() : 1;
+  const double room = static_cast<double>(num_parts) * settings_.latency_target - fixed;
   const double num_steps = std::max(static_cast<double>(ceil_div(state.rows_left(), most_rows)),
-                                    rows / std::max(settings_.latency_target - fixed, fixed));
+                                    cost_.seconds({0, flops}) / std::max(room, fixed));
   Work step = cost_.weights() + cost_.rows(middle, 0);
-  step.flops = cost_.rows(state.length, state.rows_left()).flops / num_steps;
+  step.flops = flops / num_steps;
   return num_steps * cost_.seconds(step) * rounds_over_steps_;
 }
 

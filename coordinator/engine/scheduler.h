@@ -40,10 +40,17 @@ struct SchedulerSettings {
   bool keeps_in_device(const SequenceRequest& request) const {
     return request.stays_in_memory && memory_pages < pool_pages;
   }
-  PoolSize pools_for(const SequenceRequest& request) const {
-    return keeps_in_device(request) ? PoolSize{num_ranks, pool_pages - cold_pages, 0, state}
-                                    : pools();
+  int64_t summary_pages(const SequenceRequest& request) const {
+    return pools().summary_pages(request.sparse_rows.end());
   }
+  // What the request could use, beside its summaries.
+  PoolSize pools_for(const SequenceRequest& request) const {
+    const int64_t pages = pool_pages - summary_pages(request);
+    return keeps_in_device(request) ? PoolSize{num_ranks, pages - cold_pages, 0, state}
+                                    : PoolSize{num_ranks, pages, cold_pages, state};
+  }
+  // Sets the request's `sparse_rows`, if it asks for them and there is room for their summaries.
+  void fit_sparse_rows(SequenceRequest& request) const;
   // Chooses exact mode's `budget`, unless the request has its own.
   void raise_budget(SequenceRequest& request) const;
   // Sizes the request's sketch, or sets its `recall` to 0 if it needs none or has no room for one.
@@ -95,6 +102,8 @@ class Scheduler {
   bool record(const GeneratedToken& token);
   // Teaches the cost model how long the last plan took.
   void record_times(double slow_step_seconds, double round_seconds, const ColdReads& reads = {});
+  // Call it before `record_times`, after a sparse step.
+  void record_blocks(const Plan& plan, const BlockCounts& counts);
   void record_fast_time(double seconds_per_row) {
     if (!settings_.fixed_speeds) cost_.observe_fast(seconds_per_row);
   }
@@ -108,6 +117,7 @@ class Scheduler {
   // Prompt tokens that the plans so far have covered.
   int64_t prefilled_tokens(SequenceId id) const;
   int64_t cached_tokens(SequenceId id) const;
+  int64_t sparse_tokens(SequenceId id) const { return running_.at(id).request.sparse_rows.count; }
   // Whether the drafts that the sequence's slow step checks were made without fast steps.
   bool has_copied_drafts(SequenceId id) const { return running_.at(id).drafts_are_copied; }
   // Whether it is making its tokens again after an eviction.
@@ -150,6 +160,16 @@ class Scheduler {
   bool streams() const;
   double prefill_seconds(const SequenceState& state) const;
   void build_step(Plan& plan);
+  void name_sparse_pages(SequenceRequest& request);  // in sparse_prefills.cpp
+  // These are in lone_chunks.cpp.
+  bool is_anyone_decoding() const;
+  bool goes_alone(const SequenceState& state, bool others_decode) const;
+  static double attention_share(const SequenceState& state, int64_t position);
+  int64_t most_chunk_rows() const;
+  int64_t lone_chunk_rows(const SequenceState& state) const;
+  Range next_layers(const SequenceState& state, int64_t num_rows) const;
+  void pause_chunk(SequenceState& state, int64_t num_rows, int32_t next_layer);
+  void end_pause(SequenceState& state);
   // These three are in drafting.cpp.
   DraftCosts draft_costs(const SequenceState& state) const;
   void settle_drafts(SequenceState& state) const;

@@ -48,9 +48,17 @@ struct SequenceRequest {
   PluginRequest plugin;
   int32_t most_sketched = 0;  // pages of its context; the engine sets it
   std::shared_ptr<const SharedGrammar> grammar;
+  Range sparse_rows;  // whole pages of the prompt; the engine sets it
 
   int64_t prompt_end() const { return std::ssize(prompt); }
   int64_t longest() const { return prompt_end() + settings.max_tokens; }
+};
+
+// A chunk that has gone through only the first layers.
+struct PausedChunk {
+  int32_t num_rows = 0;
+  int32_t next_layer = 0;
+  int64_t num_borrowed = 0;  // pages by which it has raised the reservation's `num_written_pages`
 };
 
 // The part of a sequence's state that is built after admission and reset by an eviction.
@@ -66,8 +74,9 @@ struct Residence {
   int32_t length = 0;
   int32_t num_steps = 0;  // tokens sampled since admission; lags `generated` during a replay
   bool slow_step_due = false;
-  bool lacks_pages = false;  // the slow step that is due must wait for pages
-  int64_t last_plan = -1;    // the last plan that had rows of this sequence
+  bool lacks_pages = false;           // the slow step that is due must wait for pages
+  int64_t last_plan = -1;             // the last plan that had rows of this sequence
+  std::optional<PausedChunk> paused;  // it starts at `length`
 
   // The rest is mostly for exact mode. `length` does not count drafts that await their check.
   std::vector<Token> drafts;
@@ -84,6 +93,7 @@ struct SequenceState : Residence {
   int64_t num_prefilled = 0;         // prompt rows that it computed itself
   int32_t num_losses = 0;            // losses of its pages since it last made progress
   int32_t furthest_at_loss = 0;
+  double read_factor = 1;  // of its sparse rows: the share that they read, over the usual one
   // While the sequence waits for memory: the last id, short requests aside, that may overtake it.
   std::optional<SequenceId> last_to_pass;
 
@@ -91,6 +101,15 @@ struct SequenceState : Residence {
   bool is_short() const { return request.prompt_end() + std::ssize(generated) <= kShortTokens; }
   int64_t rows_left() const { return request.prompt_end() - length; }
   bool is_prefilling() const { return rows_left() > 0; }
+  // The end of the rows that any layer has taken in.
+  int32_t reached() const { return length + (paused ? paused->num_rows : 0); }
+  bool is_sparse_now() const { return request.sparse_rows.holds(length); }
+  // The most rows of its next chunk, which are all sparse or all dense.
+  int64_t rows_of_one_kind() const {
+    const Range& sparse = request.sparse_rows;
+    if (length < sparse.first) return sparse.first - length;
+    return is_sparse_now() ? sparse.end() - length : chunk_rows_left();
+  }
   // The number of tail rows in the sequence's next span that samples a token.
   int32_t num_tail_rows() const {
     if (!is_prefilling()) return 1 + static_cast<int32_t>(drafts.size());

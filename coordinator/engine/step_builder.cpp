@@ -11,14 +11,20 @@ class Scheduler::StepBuilder {
   StepBuilder(Scheduler& scheduler, Plan& plan)
       : scheduler_(scheduler), settings_(scheduler.settings_), cost_(scheduler.cost_), plan_(plan) {
     std::set<const SharedPage*> frontiers;
+    for (const auto& [id, state] : scheduler.running_) {
+      if (state.paused) frontiers.insert(scheduler.pages_.frontier(state));
+    }
+    const bool others_decode = scheduler.is_anyone_decoding();
     for (auto& [id, state] : scheduler.running_) {
-      if (!scheduler.catch_up(id, state, plan)) continue;
-      const SharedPage* frontier = scheduler.pages_.frontier(state);
-      if (frontier != nullptr && !frontiers.insert(frontier).second)
-        continue;  // an older sequence is filling the same shared page
+      if (!state.paused) {
+        if (!scheduler.catch_up(id, state, plan)) continue;
+        const SharedPage* frontier = scheduler.pages_.frontier(state);
+        if (frontier != nullptr && !frontiers.insert(frontier).second)
+          continue;  // another sequence is filling the same shared page
+      }
       if (state.chunk_rows_left() > 0) {
-        const bool is_costly = 2 * cost_.fixed_seconds(state.length) > settings_.latency_target;
-        (is_costly ? costly_ : chunks_).push_back({id, state.length, state.chunk_rows_left()});
+        (scheduler.goes_alone(state, others_decode) ? lone_ : chunks_)
+            .push_back({id, state.length, state.chunk_rows_left()});
       } else if (state.is_prefilling() || (state.slow_step_due && !state.lacks_pages)) {
         tails_.push_back(id);
       }
@@ -32,45 +38,65 @@ class Scheduler::StepBuilder {
     for (const SequenceId id : tails_) {
       if (try_take_tail(state_of(id))) add_span(id, 0, state_of(id).num_tail_rows());
     }
-    add_chunks(chunks_);
+    size_chunks(chunks_, cost_,
+                {settings_.latency_target - cost_.seconds(work_), scheduler_.most_chunk_rows()});
+    for (const Chunk& chunk : chunks_) {
+      if (chunk.num_rows > 0)
+        add_chunk(chunk.sequence, fit_rows(state_of(chunk.sequence), chunk.num_rows), true);
+    }
   }
 
-  // A chunk whose fixed cost is over half of the latency target gets a step to itself.
-  bool has_costly_chunk() const { return !costly_.empty(); }
-  void add_costly_chunk(bool oldest) {
-    add_chunks({oldest ? &costly_.front() : &nearest_to_its_end(costly_, cost_), 1});
+  bool has_lone_chunk() const { return !lone_.empty(); }
+  void add_lone_chunk(bool oldest) {
+    const SequenceId id = (oldest ? lone_.front() : nearest_to_its_end(lone_, cost_)).sequence;
+    SequenceState& state = state_of(id);
+    const Range rows{state.length, state.paused
+                                       ? state.paused->num_rows
+                                       : fit_rows(state, scheduler_.lone_chunk_rows(state))};
+    const Range layers = scheduler_.next_layers(state, rows.count);
+    plan_.is_sparse = state.is_sparse_now();
+    plan_.first_layer = static_cast<int32_t>(layers.first);
+    if (layers.end() < cost_.num_layers()) {
+      plan_.pauses_at = layers.end();
+      scheduler_.pause_chunk(state, rows.count, *plan_.pauses_at);
+      list_span(id, rows.count, 0);
+    } else {
+      scheduler_.end_pause(state);
+      add_chunk(id, rows.count, layers.first == 0);
+    }
+    if (plan_.is_sparse || layers.count < cost_.num_layers())
+      own_work_ = cost_.chunk(rows, layers, attention_share(state, rows.first));
   }
 
-  Work work() const { return cost_.without_unchosen(work_, std::ssize(plan_.tokens)); }
+  Work work() const {
+    return own_work_.value_or(cost_.without_unchosen(work_, std::ssize(plan_.tokens)));
+  }
   const Checking& checking() const { return checking_; }
 
  private:
   SequenceState& state_of(SequenceId id) { return scheduler_.running_.at(id); }
 
-  void add_chunks(std::span<Chunk> chunks) {
-    const int64_t factor = scheduler_.streams() ? settings_.streamed_chunk_factor : 1;
-    size_chunks(
-        chunks, cost_,
-        {settings_.latency_target - cost_.seconds(work_), settings_.max_chunk_rows * factor});
-    for (const Chunk& chunk : chunks) {
-      if (chunk.num_rows == 0) continue;
-      SequenceState& state = state_of(chunk.sequence);
-      const int64_t room = rows_with_room(state);
-      const int32_t first = state.length;
-      const int64_t rows_to_save = scheduler_.next_save(state) - first;
-      const int64_t num_rows =
-          scheduler_.pages_.rows_to_fill(state, std::min({chunk.num_rows, room, rows_to_save}));
-      // Other ranks' scores must reach rank 0 before the first token does.
-      const bool with_tail = num_rows == chunk.rows_left && num_rows < rows_to_save &&
-                             state.rows_left() <= room && !state.scores_prompt() &&
-                             try_take_tail(state);
-      add_span(chunk.sequence, num_rows, with_tail ? state.num_tail_rows() : 0);
-      if (num_rows == rows_to_save) plan_.saved.push_back({chunk.sequence, state.length});
-      const int64_t written =
-          scheduler_.pools_.context_pages(state.length - first / kPageTokens * kPageTokens);
-      if (state.reservation.stays_in_device) continue;
-      spare_pages_ -= std::max<int64_t>(written - state.reservation.num_written_pages, 0);
-    }
+  // Shortens a chunk so that it has room, and ends where it must.
+  int64_t fit_rows(const SequenceState& state, int64_t num_rows) const {
+    return scheduler_.pages_.rows_to_fill(
+        state, std::min({num_rows, rows_with_room(state), state.rows_of_one_kind(),
+                         scheduler_.next_save(state) - state.length}));
+  }
+
+  void add_chunk(SequenceId id, int64_t num_rows, bool may_have_tail) {
+    SequenceState& state = state_of(id);
+    const int32_t first = state.length;
+    const int64_t rows_to_save = scheduler_.next_save(state) - first;
+    // Other ranks' scores must reach rank 0 before the first token does.
+    const bool with_tail = may_have_tail && num_rows == state.chunk_rows_left() &&
+                           num_rows < rows_to_save && state.rows_left() <= rows_with_room(state) &&
+                           !state.scores_prompt() && try_take_tail(state);
+    add_span(id, num_rows, with_tail ? state.num_tail_rows() : 0);
+    if (num_rows == rows_to_save) plan_.saved.push_back({id, state.length});
+    if (state.reservation.stays_in_device) return;
+    const int64_t written =
+        scheduler_.pools_.context_pages(state.length - first / kPageTokens * kPageTokens);
+    spare_pages_ -= std::max<int64_t>(written - state.reservation.num_written_pages, 0);
   }
 
   // The pages that a step writes must all be in device memory.
@@ -85,7 +111,7 @@ class Scheduler::StepBuilder {
   // The first tail with drafts, and the first with evidence, are exempt from those limits.
   bool try_take_tail(SequenceState& state) {
     if (state.request.starts_with_others && state.is_prefilling() &&
-        !(chunks_.empty() && costly_.empty()))
+        !(chunks_.empty() && lone_.empty()))
       return false;
     const int64_t num_drafts = std::ssize(state.drafts);
     if (checking_.num_drafts > 0 &&
@@ -122,7 +148,8 @@ class Scheduler::StepBuilder {
                    std::max(state.length, 1);
   }
 
-  void add_span(SequenceId id, int64_t num_chunk_rows, int32_t num_tail_rows) {
+  // Puts the span, its tokens and its pages in the plan, and leaves the sequence where it is.
+  Span list_span(SequenceId id, int64_t num_chunk_rows, int32_t num_tail_rows) {
     SequenceState& state = state_of(id);
     const auto num_drafts = static_cast<int32_t>(state.drafts.size());
     Span span{.sequence = id,
@@ -145,9 +172,15 @@ class Scheduler::StepBuilder {
       std::ranges::copy(std::exchange(state.drafts, {}), std::back_inserter(plan_.tokens));
     }
     scheduler_.pages_.add_pages(id, state, span.end_position(), plan_);
-    scheduler_.pages_.note_written(state, span.end_position());
     work_ = work_ + cost_.rows(state.length, span.num_rows).reading(unread_share(state, span));
     plan_.spans.push_back(span);
+    return span;
+  }
+
+  void add_span(SequenceId id, int64_t num_chunk_rows, int32_t num_tail_rows) {
+    const Span span = list_span(id, num_chunk_rows, num_tail_rows);
+    SequenceState& state = state_of(id);
+    scheduler_.pages_.note_written(state, span.end_position());
     if (state.generated.empty()) state.num_prefilled += span.num_rows;
     state.length = span.end_position();
     state.stored = std::max(state.stored, state.length);
@@ -165,20 +198,21 @@ class Scheduler::StepBuilder {
   const StepCost& cost_;
   Plan& plan_;
   std::vector<SequenceId> tails_;
-  std::vector<Chunk> chunks_, costly_;
+  std::vector<Chunk> chunks_, lone_;
   Work work_ = cost_.weights();
+  std::optional<Work> own_work_;  // in its place, for a chunk that is sparse or lacks some layers
   int64_t evidence_bytes_ = 0;
   Checking checking_;
   int64_t spare_pages_ = scheduler_.ledger_.spare_device_pages();
 };
 
-// A costly chunk gets a step to itself. Such steps alternate with steps for all other sequences.
+// Lone chunks' steps alternate with steps for all other sequences.
 void Scheduler::build_step(Plan& plan) {
   StepBuilder step(*this, plan);
-  if (last_was_alone_ || !step.has_costly_chunk()) step.add_shared_rows();
-  last_was_alone_ = plan.spans.empty() && step.has_costly_chunk();
+  if (last_was_alone_ || !step.has_lone_chunk()) step.add_shared_rows();
+  last_was_alone_ = plan.spans.empty() && step.has_lone_chunk();
   num_steps_alone_ += int{last_was_alone_};
-  if (last_was_alone_) step.add_costly_chunk(num_steps_alone_ % 2 == 0);
+  if (last_was_alone_) step.add_lone_chunk(num_steps_alone_ % 2 == 0);
   last_work_ = plan.spans.empty() ? std::nullopt : std::optional(step.work());
   last_had_chunks_ =
       std::ranges::any_of(plan.spans, [](const Span& span) { return span.num_chunk_rows() > 0; });

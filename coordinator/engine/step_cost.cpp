@@ -26,6 +26,8 @@ ModelCost ModelCost::of(const ModelConfig& config, const HostWeights& weights, c
   const ParameterCounts counts = ParameterCounts::of(config);
   const ExpertSpec experts = config.experts() != nullptr ? *config.experts() : ExpertSpec{1};
   const auto unchosen_bytes = static_cast<double>(split.group_size * weights.unchosen_bytes());
+  std::vector<Mixer> mixers(config.layers.size());
+  std::ranges::transform(config.layers, mixers.begin(), &LayerSpec::mixer);
   return {
       .weight_bytes =
           static_cast<double>(split.group_size * weights.bytes_per_step()) + unchosen_bytes,
@@ -36,7 +38,8 @@ ModelCost ModelCost::of(const ModelConfig& config, const HostWeights& weights, c
       .unchosen_share = 1 - experts.routing.num_chosen / static_cast<double>(experts.num_experts),
       // The Selector passes about four times over the evidence of two rows.
       .refresh_bytes = 4.0 * split.head_parts * config.num_layers(Mixer::full) *
-                       (2 * config.heads.num_heads + config.heads.num_kv_heads) * sizeof(float)};
+                       (2 * config.heads.num_heads + config.heads.num_kv_heads) * sizeof(float),
+      .mixers = std::move(mixers)};
 }
 
 void StepCost::fix(const DeviceLimits& speeds) {
@@ -58,6 +61,28 @@ Work StepCost::rows(int64_t position, int64_t num_rows) const {
       first * model_.token_bytes,
       count * (model_.row_flops + model_.pair_flops * (first + count / 2)),
       static_cast<double>(std::max<int64_t>(position - first_on_disk_, 0)) * model_.token_bytes};
+}
+
+// The last layer is not counted, since a chunk usually needs only its KV.
+int64_t StepCost::count_paged(const Range& layers) const {
+  const auto first = model_.mixers.begin();
+  return std::count(first + layers.first, first + std::min<int64_t>(layers.end(), num_layers() - 1),
+                    Mixer::full);
+}
+
+Work StepCost::chunk(const Range& chunk_rows, const Range& layers, double attention_share) const {
+  const auto share_of = [](int64_t part, int64_t whole, double otherwise) {
+    return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : otherwise;
+  };
+  const int64_t last = num_layers() - 1;
+  const double of_layers = share_of(std::min(layers.end(), last) - layers.first, last, 1);
+  const double of_paged = share_of(count_paged(layers), count_paged({0, last}), of_layers);
+  const double products = static_cast<double>(chunk_rows.count) * model_.row_flops;
+  const Work whole = rows(chunk_rows.first, chunk_rows.count);
+  return {of_layers * without_unchosen(weights(), chunk_rows.count).bytes +
+              of_paged * attention_share * whole.bytes,
+          of_layers * products + of_paged * attention_share * (whole.flops - products),
+          of_paged * whole.disk_bytes};
 }
 
 Work StepCost::refresh(int64_t length, int64_t support) const {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "kernels/device.h"
 #include "kvstore/cold_reads.h"
@@ -20,6 +21,7 @@ struct ModelCost {
   double unchosen_bytes = 0;  // the weights of the experts that one row does not choose
   double unchosen_share = 0;  // the fraction of experts that one row does not choose
   double refresh_bytes = 0;   // what the Selector moves for each token of context
+  std::vector<Mixer> mixers{Mixer::full};  // by layer
 
   // `config` and `weights` are one member's share.
   static ModelCost of(const ModelConfig& config, const HostWeights& weights,
@@ -66,6 +68,12 @@ class StepCost {
   // A step's work is reading the weights once, plus `rows` for each of its spans.
   Work weights() const { return {model_.weight_bytes, 0}; }
   Work rows(int64_t position, int64_t num_rows) const;
+  // A step of one chunk, through some of the layers. Its attention costs `attention_share` of dense
+  // attention.
+  Work chunk(const Range& rows, const Range& layers, double attention_share = 1) const;
+  int32_t num_layers() const { return static_cast<int32_t>(model_.mixers.size()); }
+  // Into how many even parts a chunk's attention can be cut.
+  int64_t most_parts() const { return std::max<int64_t>(count_paged({0, num_layers()}), 1); }
   // Subtracts the weights of experts that no row of the step chooses, assuming uniform routing.
   Work without_unchosen(Work work, int64_t num_rows) const;
   // The work of the Selector and the gather, assuming that the whole support is replaced.
@@ -98,6 +106,7 @@ class StepCost {
                const Checking& checking = {});
 
  private:
+  int64_t count_paged(const Range& layers) const;
   double draft_factor(size_t size_class) const;
   void observe_checking(const Work& work, double measured_seconds, const Checking& checking);
   double busy_seconds(const Work& work) const;

@@ -77,6 +77,7 @@ void Engine::fit(SequenceRequest& request) const {
     settings.support_bins = {};
   }
   check_fits(settings.options, request.prompt_end());
+  settings_.scheduler.fit_sparse_rows(request);
   const int64_t longest = settings_.scheduler.pools_for(request).max_length(settings.options);
   const int64_t room = std::min(settings_.max_context, longest) - request.prompt_end();
   if (request.stays_in_memory) check_fits_memory(settings.options, request.prompt_end());

@@ -46,6 +46,7 @@ Json body_of(const Request& request) {
                {"stop", reply.stops},
                {"echo", reply.echo},
                {"sfi", {{"mode", mode_name(options.mode)}, {"trace", reply.trace}}}};
+  if (options.sparse_prefill) body["sfi"]["sparse_prefill"] = true;
   if (reply.support_bins > 0) body["sfi"]["support_bins"] = reply.support_bins;
   if (!reply.stop_tokens.empty()) body["stop_token_ids"] = reply.stop_tokens;
   if (request.retention == CacheRetention::one_day) body["prompt_cache_retention"] = "24h";
@@ -90,6 +91,8 @@ Request StoredRequest::restore(const ServedModel& model) const {
   Request request = read_settings(fields.at("body"), model);
   read_logprobs(fields.at("body"), request.settings.sampling);
   if (!fields.at("body").at("sfi").find("recall")) request.settings.options.recall = 0;
+  if (!fields.at("body").at("sfi").find("sparse_prefill"))
+    request.settings.options.sparse_prefill = false;
   request.reply.dialect = &read_dialect(fields.at("url"));
   request.reply.model = fields.at("model").string();
   request.reply.num_unechoed = fields.at("unechoed_tokens").integer(0, INT64_MAX);

@@ -1,6 +1,7 @@
 // Cuts an attention call into tasks, and merges their results in a fixed order, so that the output
 // does not depend on which thread ran what.
 #include <span>
+#include <utility>
 
 #include "kernels/cpu/attention_task.h"
 
@@ -101,6 +102,37 @@ void CpuDevice::attend(const AttentionArgs& args) {
       merge_results(std::span(tasks).subspan(runs[i].first, runs[i].count), results);
     }
   });
+}
+
+void CpuDevice::score_blocks(const ScoreBlocksArgs& args) {
+  if (args.means.heads.head_dim % kSizeMultiple != 0) {
+    PlainDevice::score_blocks(args);
+    return;
+  }
+  std::vector<AttentionTask> tasks = cut_by_queries(args.means, context_.kernels);
+  cut_by_pages(tasks, context_.threads.count());
+  int64_t size = 0;
+  for (AttentionTask& task : tasks)
+    task.result_offset =
+        std::exchange(size, size + (task.end_page - task.first_page) * kPageTokens);
+  float* parts = context_.shared.get(size);
+  context_.threads.for_each(std::ssize(tasks), [&](int64_t index, Scratch& scratch) {
+    run_scoring_task(context_.kernels, args, tasks[index], scratch,
+                     parts + tasks[index].result_offset);
+  });
+
+  const BlockPlaces& places = args.places;
+  std::fill_n(args.scores.address(), args.scores.size(), 0.0F);
+  for (const AttentionTask& task : tasks) {
+    const int64_t run = task.group - args.means.groups.address();
+    float* scores =
+        args.scores.address() + (run * places.num_kv_heads + task.kv_head) * places.line_size();
+    const int64_t first = task.first_page * kPageTokens;
+    const int64_t end = std::min<int64_t>(task.end_page * kPageTokens, places.num_candidates(run));
+    for (int64_t block = first; block < end; ++block)
+      scores[block] += parts[task.result_offset + block - first];
+  }
+  find_best_blocks(args);
 }
 
 }  // namespace sfi::cpu

@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/row_math.h"
 #include "kernels/cpu/tuned.h"
+#include "kernels/sparse_ops.h"
 
 namespace sfi::cpu {
 
@@ -43,6 +44,10 @@ struct AttentionTask {
     return keys(page_index) + KvRows::paged({}, row_size()).value_offset;
   }
   float scale() const { return args->scale; }
+  const BlockUse* uses(int64_t page_index) const {
+    return args->choice.of(*group, kv_head, args->heads.num_kv_heads,
+                           page(page_index).evidence_index);
+  }
 };
 
 // For few queries: streams each page past all of them.
@@ -52,5 +57,9 @@ void run_decode_task(const KernelSet& kernels, const AttentionTask& task, Scratc
 // For more queries: matrix products with each tile of tokens.
 void run_tiled_task(const KernelSet& kernels, const AttentionTask& task, Scratch& scratch,
                     float* results);
+
+// Writes each token's weights, summed over the task's queries: [pages][kPageTokens].
+void run_scoring_task(const KernelSet& kernels, const ScoreBlocksArgs& args,
+                      const AttentionTask& task, Scratch& scratch, float* scores);
 
 }  // namespace sfi::cpu

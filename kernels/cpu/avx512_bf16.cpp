@@ -222,8 +222,6 @@ MatrixKernels emulated_avx512_bf16_kernels() { return kKernels; }
 #else
 std::optional<MatrixKernels> avx512_bf16_kernels() {
 #ifdef SFI_AVX512
-  // Intel's `vdpbf16ps` does half the arithmetic of its f32 instructions in the same time.
-  if (__builtin_cpu_is("intel")) return std::nullopt;
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     return kKernels;

@@ -1,9 +1,25 @@
 #include "kernels/cpu/cpu_device.h"
 
+#include "common/log.h"
+#include "common/machine.h"
+#include "common/utf8.h"
+#include "kernels/cpu/amx.h"
 #include "kernels/cpu/limits.h"
 #include "kernels/cpu/row_math.h"
 
 namespace sfi::cpu {
+namespace {
+
+// Intel's `vdpbf16ps` does half the arithmetic of its f32 instructions in the same time.
+bool is_fast_on_pairs() {
+#ifdef __x86_64__
+  return !__builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
 
 std::string CpuDevice::description() const {
   return fmt::format("CPU, {}, {} thread{}", kernels_.name(), num_threads(),
@@ -49,10 +65,18 @@ void CpuDevice::run_delta(const DeltaArgs& args) {
 
 std::vector<KernelSet> supported_kernel_sets() {
   std::vector<KernelSet> sets;
-  for (const VectorKernels& vector : supported_vector_kernels()) {
-    if (const auto bf16 = avx512_bf16_kernels(); bf16 && sets.empty())
-      sets.push_back({vector, bf16});
-    sets.push_back({vector, std::nullopt});
+  for (const VectorKernels& vector : supported_vector_kernels()) sets.push_back({vector});
+  const std::optional<MatrixKernels> pairs = avx512_bf16_kernels();
+  if (!pairs || sets.empty()) return sets;
+  const VectorKernels widest = sets.front().vector;
+  if (is_fast_on_pairs()) {
+    sets.insert(sets.begin(), {widest, pairs});
+  } else if (const std::optional<MatrixKernels> tiles = amx_kernels(*pairs)) {
+    if (const std::optional<std::string> fault = find_fault_of_tiles(*tiles, widest.f32)) {
+      log_warning("AMX is not used, since {}", *fault);
+    } else {
+      sets.insert(sets.begin(), {.vector = widest, .tiles = tiles});
+    }
   }
   return sets;
 }
@@ -60,7 +84,14 @@ std::vector<KernelSet> supported_kernel_sets() {
 std::unique_ptr<Device> make_cpu_device(int num_threads) {
   const std::vector<KernelSet> sets = supported_kernel_sets();
   if (sets.empty()) return std::make_unique<PlainDevice>(num_threads);
-  return std::make_unique<CpuDevice>(sets.front(), num_threads);
+  const std::string wanted = environment_variable("SFI_CPU_KERNELS").value_or("");
+  std::string names = "f32";
+  for (const KernelSet& set : sets) {
+    if (wanted.empty() || wanted == set.name() || (wanted == "f32" && !set.rounds_operands()))
+      return std::make_unique<CpuDevice>(set, num_threads);
+    names += ", " + set.name();
+  }
+  refuse("SFI_CPU_KERNELS is '{}': unset it, or choose one of {}", excerpt(wanted), names);
 }
 
 }  // namespace sfi::cpu

@@ -22,6 +22,7 @@ class CpuDevice : public PlainDevice {
   void apply_gates(const GateArgs& args) override;
   void run_delta(const DeltaArgs& args) override;
   void attend(const AttentionArgs& args) override;
+  void score_blocks(const ScoreBlocksArgs& args) override;
   void sum_logits(const SumLogitsArgs& call) override;
   void weigh_candidates(const WeighArgs& call) override;
   void score_candidates(const ScoreArgs& call) override;
@@ -45,7 +46,8 @@ class CpuDevice : public PlainDevice {
   ExpertMixer experts_;
 };
 
-// Makes a CpuDevice with the fastest kernels that this processor supports.
+// Makes a CpuDevice with the fastest kernels that this processor supports, or with those that
+// SFI_CPU_KERNELS names.
 std::unique_ptr<Device> make_cpu_device(int num_threads);
 
 }  // namespace sfi::cpu

@@ -144,17 +144,19 @@ struct MatrixKernels {
   void (*dot_block)(const DotBlockArgs& args, Prefetcher& ahead);
   // Turns matrix elements into words for `multiply`.
   void (*to_words)(DType type, const void* elements, int64_t count, float* words);
-  // On up to kBlockRows rows.
+  // On up to kBlockRows rows, or on any number if `block_rows` is larger.
   void (*multiply_block)(const ProductArgs& args, Prefetcher& ahead);
   // Arithmetic on registers alone. Returns the operations done.
   double (*burn)(int64_t rounds);
+  int64_t block_rows = kBlockRows;  // whose sums stay in registers together
 
   // How often `multiply` steps its Prefetcher.
   int64_t num_steps(int64_t num_rows, int64_t depth, int64_t width) const {
-    return ceil_div(num_rows, kBlockRows) * ceil_div(width, block_width) * depth *
+    return ceil_div(num_rows, block_rows) * ceil_div(width, block_width) * depth *
            prefetches_per_word(lanes);
   }
   void multiply(const ProductArgs& args, Prefetcher& ahead) const {
+    if (block_rows > kBlockRows) return multiply_block(args, ahead);
     ProductArgs block = args;
     for (int64_t column = 0; column < args.width; column += block_width) {
       block.b = args.b + column;
@@ -319,23 +321,36 @@ constexpr bool is_scaled_along_rows(DType type) {
 struct KernelSet {
   VectorKernels vector;
   std::optional<MatrixKernels> bf16;
+  std::optional<MatrixKernels> tiles;  // on pairs of bf16 too, but only for many rows
 
-  std::string name() const { return bf16 ? "AVX512-BF16" : vector.name; }
+  std::string name() const {
+    if (tiles) return "AMX";
+    return bf16 ? "AVX512-BF16" : vector.name;
+  }
+  bool rounds_operands() const { return bf16 || tiles; }
+  const MatrixKernels& fastest() const { return panels(DType::bf16, kSizeMultiple); }
   // For products with a matrix of `type` whose rows have `size` elements.
   const MatrixKernels& matrix(DType type, int64_t size) const {
     return bf16 && type == DType::bf16 && size % kSizeMultiple == 0 ? *bf16 : vector.f32;
   }
   // The same for many rows, against which types with scales are worth widening to bf16.
   const MatrixKernels& panels(DType type, int64_t size) const {
-    return matrix(has_scales(type) ? DType::bf16 : type, size);
+    if (has_scales(type)) type = DType::bf16;
+    return tiles && type == DType::bf16 && size % kSizeMultiple == 0 ? *tiles : matrix(type, size);
+  }
+  // For tiled attention. Fewer queries would leave most of AMX's rows empty.
+  const MatrixKernels& attention(int64_t head_dim, int64_t num_queries) const {
+    return num_queries < kMostLanes ? matrix(DType::bf16, head_dim) : panels(DType::bf16, head_dim);
   }
 
   // The rest choose between kernels, by limits that were measured.
-  bool is_avx2() const { return vector.f32.lanes == 8 && !bf16; }
+  bool is_avx2() const { return vector.f32.lanes == 8 && !rounds_operands(); }
   // Panels pay for staging the weights and for padding the rows. They win early only against loops
   // that lack the registers, or that must widen each weight in every pass.
   int64_t least_panel_rows(DType type) const {
-    if (is_scaled_along_rows(type) || (bf16 && type == DType::int8)) return 14;
+    if (is_scaled_along_rows(type) || (rounds_operands() && type == DType::int8) ||
+        (tiles && type == DType::bf16))
+      return 14;
     return vector.f32.dot_block != nullptr || (is_avx2() && type == DType::bf16) ? 65 : 14;
   }
   int64_t least_tiled_queries(const HeadShape& heads) const {
@@ -358,7 +373,7 @@ std::vector<KernelSet> supported_kernel_sets();
 // In simd.cpp, fastest first.
 std::vector<VectorKernels> supported_vector_kernels();
 
-// In avx512_bf16.cpp. Empty if this processor lacks the instructions, or is faster in f32.
+// In avx512_bf16.cpp. Empty if this processor lacks the instructions.
 std::optional<MatrixKernels> avx512_bf16_kernels();
 
 // Two values in a word, as bf16: `low` is the earlier step of a sum.

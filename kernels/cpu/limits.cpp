@@ -58,7 +58,7 @@ DeviceLimits measure_cpu_limits(Device& device, DeviceBytes scratch, Threads& th
   });
 
   const auto read = kernels != nullptr ? kernels->vector.read : read_scalar;
-  const auto burn = kernels != nullptr ? kernels->matrix(DType::bf16, 0).burn : burn_scalar;
+  const auto burn = kernels != nullptr ? kernels->fastest().burn : burn_scalar;
   DeviceLimits limits;
   for (const int64_t streams : {1, 2, 4, 8}) {
     const double rate = median_rate(threads, [&](int64_t thread) {

@@ -7,11 +7,15 @@
 namespace sfi::cpu {
 namespace {
 
-double dot(const HeadShape& heads, const float* query, const Bf16* key) {
-  double sum = 0;
-  for (int64_t i = 0; i < heads.head_dim; ++i)
-    sum += double{query[i]} * stored_element(heads, key, i);
-  return sum;
+// What the choice of blocks adds to a token's logit.
+double chosen_offset(const AttentionArgs& args, const AttentionGroup& group, int64_t kv_head,
+                     const AttentionPage& page, int64_t token) {
+  const BlockChoice& choice = args.choice;
+  if (choice.uses.empty()) return 0;
+  const BlockUse* uses = choice.of(group, kv_head, args.heads.num_kv_heads, page.evidence_index);
+  if (choice.of_means)
+    return uses[token] == BlockUse::mean ? std::log(kBlockTokens) : kMinusInfinity;
+  return uses[token / kBlockTokens] == BlockUse::whole ? 0 : kMinusInfinity;
 }
 
 struct SeenToken {
@@ -33,9 +37,11 @@ std::vector<SeenToken> see_tokens(const AttentionArgs& args, const AttentionGrou
     const AttentionPage& page = args.pages.address()[group.first_page + index];
     for (int64_t token = hidden_tokens(page, row.position, args.window);
          token < visible_tokens(page, row.position); ++token) {
+      const double offset = chosen_offset(args, group, kv_head, page, token);
+      if (offset == kMinusInfinity) continue;
       const Bf16* key =
           args.kv.address() + page.offset + kv_head * layout.head_stride + token * row_size;
-      const double logit = dot(args.heads, query, key) * args.scale;
+      const double logit = stored_dot(args.heads, query, key) * args.scale + offset;
       seen.push_back({logit, key + layout.value_offset});
       if (row.evidence.offset < 0) continue;
       evidence_line(args, row.evidence, page, kv_head, line)[token] = static_cast<float>(logit);

@@ -34,6 +34,8 @@ class PlainDevice : public Device {
  protected:
   Threads& threads() { return threads_; }
   int num_threads() const { return threads_.count(); }
+  // Ends `score_blocks`, once the scores are there.
+  static void find_best_blocks(const ScoreBlocksArgs& args);
 
  private:
   Threads threads_;

@@ -16,7 +16,7 @@ void sketch_channel(const SketchLayout& layout, bool of_value, int channel, floa
   const auto element = [&](int64_t token) -> float& {
     return rows[token * layout.head_dim + channel];
   };
-  const int block = of_value ? kPageTokens : SketchLayout::kBlockTokens;
+  const int block = of_value ? kPageTokens : kBlockTokens;
   float distances = 0;
   float farthest = SketchLayout::kLeastScale;
   for (int first = 0; first < kPageTokens; first += block) {

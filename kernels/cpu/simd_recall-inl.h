@@ -74,14 +74,14 @@ HWY_INLINE void make_scan_tables(const ScanArgs& args, int head, ScanTables& tab
 // For each head and block: all of a guess that does not depend on the signs.
 template <int kHeads>
 HWY_INLINE void find_offsets(const ScanArgs& args, int first_head, const Bf16* sketch,
-                             const ScanTables* tables, float (*offsets)[SketchLayout::kBlocks]) {
+                             const ScanTables* tables, float (*offsets)[kBlocksPerPage]) {
   const int64_t size = args.layout.head_dim;
-  Vec sums[kHeads][SketchLayout::kBlocks];
+  Vec sums[kHeads][kBlocksPerPage];
   for (auto& of_head : sums) {
     for (Vec& sum : of_head) sum = splat(0);
   }
   for (int64_t i = 0; i < size; i += kLanes) {
-    for (int64_t block = 0; block < SketchLayout::kBlocks; ++block) {
+    for (int64_t block = 0; block < kBlocksPerPage; ++block) {
       const Vec means = load(sketch + args.layout.key_means() + block * size + i);
       for (int head = 0; head < kHeads; ++head) {
         sums[head][block] = hn::MulAdd(load(args.queries + (first_head + head) * size + i), means,
@@ -100,7 +100,7 @@ HWY_INLINE void find_offsets(const ScanArgs& args, int first_head, const Bf16* s
 template <int kHeads>
 HWY_INLINE void scan_page(const ScanArgs& args, int first_head, int64_t page,
                           const ScanTables* tables, float* best) {
-  float offsets[kHeads][SketchLayout::kBlocks];
+  float offsets[kHeads][kBlocksPerPage];
   find_offsets<kHeads>(args, first_head, args.sketches[page], tables, offsets);
   const auto low_bits = hn::Set(kSignBytes, 15);
   const int64_t size = args.layout.head_dim;
@@ -136,7 +136,7 @@ HWY_INLINE void scan_page(const ScanArgs& args, int first_head, int64_t page,
     Vec highest[4];  // by token % 4
     for (int head = 0; head < kHeads; ++head) {
       const Vec factor = splat(tables[head].factor);
-      const Vec offset = splat(offsets[head][token / SketchLayout::kBlockTokens]);
+      const Vec offset = splat(offsets[head][token / kBlockTokens]);
       const hn::Vec<Words> both[] = {hn::BitCast(kWords, pairs[head] - hn::ShiftLeft<8>(odd[head])),
                                      hn::BitCast(kWords, odd[head])};
       for (int part = 0; part < 4; ++part) {
@@ -214,7 +214,7 @@ HWY_INLINE Vec store_bf16(Vec value, Bf16* to) {
 HWY_INLINE void sketch_channels(const SketchLayout& layout, bool of_value, float* rows,
                                 Bf16* sketch) {
   const int64_t size = layout.head_dim;
-  const int block = of_value ? kPageTokens : SketchLayout::kBlockTokens;
+  const int block = of_value ? kPageTokens : kBlockTokens;
   for (int64_t i = 0; i < size; i += kLanes) {
     Vec distances = splat(0);
     Vec farthest = splat(SketchLayout::kLeastScale);

@@ -33,4 +33,11 @@ inline float stored_element(const HeadShape& heads, const Bf16* row, int64_t ind
 }
 double stored_squared_norm(const HeadShape& heads, const Bf16* row);
 
+inline double stored_dot(const HeadShape& heads, const float* query, const Bf16* key) {
+  double sum = 0;
+  for (int64_t i = 0; i < heads.head_dim; ++i)
+    sum += double{query[i]} * stored_element(heads, key, i);
+  return sum;
+}
+
 }  // namespace sfi::cpu

@@ -14,6 +14,13 @@ constexpr int64_t kBandQueries = 8 * kBlockRows;  // their logits stay in the L1
 // Rows are padded, so that they do not all fall in a few sets of the cache.
 constexpr int64_t kLine = kTileTokens + Scratch::kLineFloats;
 
+constexpr auto kOnes = [] {
+  std::array<float, kBandQueries> ones{};
+  ones.fill(1);
+  return ones;
+}();
+static_assert(kTileTokens == kBlockTokens);
+
 // Queries that go through both products together.
 struct Band {
   int64_t first, count;
@@ -29,7 +36,7 @@ class TiledTask {
  public:
   TiledTask(const KernelSet& kernels, const AttentionTask& task, Scratch& scratch)
       : vector_(kernels.vector),
-        matrix_(kernels.matrix(DType::bf16, task.head_dim())),
+        matrix_(kernels.attention(task.head_dim(), task.num_queries)),
         rows_(kernels.decode(task.args->heads)),
         task_(task),
         size_(task.head_dim()),
@@ -51,19 +58,35 @@ class TiledTask {
   }
 
   void add_page(int64_t index) {
-    const AttentionPage& page = task_.page(index);
-    const int64_t visible = visible_tokens(page, last_position_);
-    for (int64_t first = 0; first < visible; first += kTileTokens) {
-      const AttentionPage tile{0, page.first_position + static_cast<int32_t>(first),
-                               static_cast<int32_t>(std::min(kTileTokens, visible - first)),
-                               page.evidence_index};
-      aim_ahead(index, first);
-      stage_keys(task_.keys(index) + first * task_.row_size(), tile.num_tokens);
+    for_each_tile(index, [&](const AttentionPage& tile, int64_t first) {
       stage_values(task_.values(index) + first * task_.row_size(), tile.num_tokens);
       next_keys_.stride = next_values_.stride = pace_.product;
+      if (choice_.weighs_means()) weigh_means(task_.uses(index) + first);
       for (const Band& band : bands_) add_tile(tile, first, band);
-    }
-    write_norms(index, visible);
+    });
+    write_norms(index, visible_tokens(task_.page(index), last_position_));
+  }
+
+  // With each query's log-sum-exp as its highest logit, a tile's weights are those of the softmax.
+  void start_scoring(const ScoreBlocksArgs& args) {
+    for (int64_t query = 0; query < task_.num_queries; ++query)
+      highest_[query] =
+          args.lse_of(task_.row(query), task_.head(query)) * std::numbers::log2e_v<float>;
+  }
+
+  void score_page(int64_t index, float* scores) {
+    std::fill_n(scores, kPageTokens, 0.0F);
+    for_each_tile(index, [&](const AttentionPage& tile, int64_t first) {
+      for (const Band& band : bands_) {
+        find_logits(tile, first, band, tile.num_tokens);
+        vector_.softmax_tile({logits_, kLine, band.count, false, &highest_[band.first],
+                              sums_ + band.first * kMostLanes, output_, 0});
+        Prefetcher idle{logits_};
+        vector_.f32.multiply(
+            {kOnes.data(), 0, logits_, kLine, scores + first, 0, 1, band.count, kTileTokens, true},
+            idle);
+      }
+    });
   }
 
   void write_results(float* results) const {
@@ -77,6 +100,29 @@ class TiledTask {
  private:
   bool uses_pairs() const { return matrix_.values_per_word == 2; }
   int64_t key_words() const { return size_ / matrix_.values_per_word; }
+
+  // Tiles are numbered through the group's pages.
+  bool skips(int64_t tile) const {
+    return choice_.skips_blocks() &&
+           task_.uses(tile / kBlocksPerPage)[tile % kBlocksPerPage] != BlockUse::whole;
+  }
+
+  // Stages each tile's keys, and calls `visit(tile, its place in the page)`.
+  template <typename Visit>
+  void for_each_tile(int64_t index, Visit visit) {
+    const AttentionPage& page = task_.page(index);
+    const int64_t visible = visible_tokens(page, last_position_);
+    for (int64_t first = 0; first < visible; first += kTileTokens) {
+      const int64_t number = index * kBlocksPerPage + first / kTileTokens;
+      if (skips(number)) continue;
+      const AttentionPage tile{0, page.first_position + static_cast<int32_t>(first),
+                               static_cast<int32_t>(std::min(kTileTokens, visible - first)),
+                               page.evidence_index};
+      aim_ahead(number + 1);
+      stage_keys(task_.keys(index) + first * task_.row_size(), tile.num_tokens);
+      visit(tile, first);
+    }
+  }
 
   void add_band(Band band) {
     const float scale = task_.scale() * std::numbers::log2e_v<float>;
@@ -106,10 +152,10 @@ class TiledTask {
     return {ceil_div(left, bytes / kCacheLineBytes), product};
   }
 
-  void aim_ahead(int64_t page_index, int64_t first_token) {
-    const int64_t next = first_token + kTileTokens;
-    const int64_t page = std::min(page_index + next / kPageTokens, task_.end_page - 1);
-    const int64_t offset = next % kPageTokens * task_.row_size();
+  void aim_ahead(int64_t tile) {
+    while (tile < task_.end_page * kBlocksPerPage && skips(tile)) ++tile;
+    const int64_t page = std::min(tile / kBlocksPerPage, task_.end_page - 1);
+    const int64_t offset = tile % kBlocksPerPage * kTileTokens * task_.row_size();
     next_keys_ = {task_.keys(page) + offset, pace_.staging};
     next_values_ = {task_.values(page) + offset, pace_.staging};
   }
@@ -141,10 +187,15 @@ class TiledTask {
     vector_.pair_rows(values_, ceil_div(num_tokens, 2), stride_);
   }
 
+  void weigh_means(const BlockUse* uses) {
+    constexpr float kOffset = BlockChoice::kLogBlockTokens * std::numbers::log2e_v<float>;
+    for (int64_t token = 0; token < kTileTokens; ++token)
+      mean_offsets_[token] = uses[token] == BlockUse::mean ? kOffset : kMinusInfinity;
+  }
+
   // `first_token` is the tile's place in its page.
-  void add_tile(const AttentionPage& tile, int64_t first_token, const Band& band) {
-    const int64_t num_tokens = visible_tokens(tile, band.last_position);
-    if (num_tokens <= hidden_from(tile, band.first_position)) return;
+  void find_logits(const AttentionPage& tile, int64_t first_token, const Band& band,
+                   int64_t num_tokens) {
     for (int64_t part = 0; part < num_parts_; ++part) {
       matrix_.multiply(
           {queries_ + band.first * size_ + part * key_words(), size_, keys_, kLine, logits_, kLine,
@@ -152,9 +203,20 @@ class TiledTask {
           next_keys_);
     }
     write_logits(tile, first_token, band, num_tokens);
+    for (int64_t row = 0; choice_.weighs_means() && row < band.count; ++row) {
+#pragma omp simd
+      for (int64_t token = 0; token < kTileTokens; ++token)
+        logits_[row * kLine + token] += mean_offsets_[token];
+    }
     if (visible_tokens(tile, band.first_position) < kTileTokens ||
         hidden_from(tile, band.last_position) > 0)
       mask(tile, band);
+  }
+
+  void add_tile(const AttentionPage& tile, int64_t first_token, const Band& band) {
+    const int64_t num_tokens = visible_tokens(tile, band.last_position);
+    if (num_tokens <= hidden_from(tile, band.first_position)) return;
+    find_logits(tile, first_token, band, num_tokens);
     float* output = output_ + band.first * size_;
     vector_.softmax_tile({logits_, kLine, band.count, uses_pairs() && num_parts_ == 1,
                           &highest_[band.first], sums_ + band.first * kMostLanes, output, size_});
@@ -212,6 +274,7 @@ class TiledTask {
   const MatrixKernels& matrix_;
   const DecodeKernels& rows_;
   const AttentionTask& task_;
+  const BlockChoice choice_ = task_.args->choice;
   int64_t size_;
   int64_t stride_;     // between staged values
   int64_t num_parts_;  // 2 if queries and weights keep what rounding to bf16 lost
@@ -223,6 +286,7 @@ class TiledTask {
   float* output_;      // [queries][head_dim], in the order of `unmix`
   float* sums_;        // [queries][kMostLanes]
   std::vector<float> highest_;
+  std::array<float, kTileTokens> mean_offsets_{};  // to the logits of a summary's tile
   std::vector<Band> bands_;
   std::vector<int64_t> selecting_;  // the queries that write evidence
   int32_t last_position_ = 0;
@@ -237,6 +301,14 @@ void run_tiled_task(const KernelSet& kernels, const AttentionTask& task, Scratch
   TiledTask state(kernels, task, scratch);
   for (int64_t page = task.first_page; page < task.end_page; ++page) state.add_page(page);
   state.write_results(results);
+}
+
+void run_scoring_task(const KernelSet& kernels, const ScoreBlocksArgs& args,
+                      const AttentionTask& task, Scratch& scratch, float* scores) {
+  TiledTask state(kernels, task, scratch);
+  state.start_scoring(args);
+  for (int64_t page = task.first_page; page < task.end_page; ++page)
+    state.score_page(page, scores + (page - task.first_page) * kPageTokens);
 }
 
 }  // namespace sfi::cpu

@@ -4,14 +4,19 @@
 // queries that stay in registers, 16 to a warp. For prefill, a block has eight warps with queries
 // of their own. For decoding and for checking drafts it has four, and where a group has too few
 // queries for them, they divide the tokens instead. attention_splits.cuh says what each block
-// takes. On Hopper, hopper_attention.cu takes the groups with more queries than four warps hold.
+// takes. On Hopper, hopper_attention.cu takes the groups with more queries than four warps hold,
+// unless they are of a sparse prefill.
 #include "kernels/cuda/attention_tiles.cuh"
 
 namespace sfi::cuda {
 namespace {
 
-template <KvType kType, int kHeadDim, int kBlockQueries>
+// With a BlockChoice, a call takes either whole blocks or mean rows.
+template <KvType kType, int kHeadDim, int kBlockQueries, BlockUse kTaken = BlockUse::unseen>
 struct Shape {
+  static constexpr bool kSkipsBlocks = kTaken == BlockUse::whole;
+  static constexpr bool kWeighsMeans = kTaken == BlockUse::mean;
+  static constexpr bool kChooses = kSkipsBlocks || kWeighsMeans;
   static constexpr int kDim = kHeadDim;
   static constexpr int kQueries = kBlockQueries;
   static constexpr int kWarps = kQueries <= kMaxDecodeQueries ? 4 : 8;
@@ -52,25 +57,30 @@ class Block {
       : p_(p),
         share_(share),
         last_position_(p.last_position(share.queries)),
-        writes_norms_(p.needs_norms(share.queries) && warp_index() < S::kTokenParts),
+        writes_norms_(!S::kChooses && p.needs_norms(share.queries) &&
+                      warp_index() < S::kTokenParts),
         warp_(p, share.queries, share.queries.first + first_local_query()) {}
 
   __device__ void run() {
-    if (share_.first + thread_index() < share_.end && thread_index() < kPrefetchedTiles)
+    if (!S::kChooses && share_.first + thread_index() < share_.end &&
+        thread_index() < kPrefetchedTiles)
       prefetch(tile_info(share_.first + thread_index()));
     wait_for_earlier_kernels();
-    if (share_.first < share_.end) start_copy(share_.first);
+    Turn turn{first_taken(share_.first)};
+    if (turn.tile < share_.end) start_copy(turn);
     warp_.load();
     SFI_UNROLL
     for (int step = 0; step < S::kSharedSteps; ++step) {
       const uint32_t(&own)[4] = warp_.queries[step];
       shared_queries(step) = {own[0], own[1], own[2], own[3]};
     }
-    for (int tile = share_.first; tile < share_.end; ++tile) {
+    while (turn.tile < share_.end) {
+      const Turn next{first_taken(turn.tile + 1), !turn.is_odd};
       wait_for_copies<0>();
       __syncthreads();  // everyone's copies have landed, and everyone has left the other stage
-      if (tile + 1 < share_.end) start_copy(tile + 1);
-      add_tile(tile);
+      if (next.tile < share_.end) start_copy(next);
+      add_tile(turn);
+      turn = next;
     }
     write_results();
   }
@@ -80,6 +90,13 @@ class Block {
   static constexpr int kPrefetchedTiles = 4;
   static constexpr int kSteps = WarpQueries<S::kDim>::kSteps;
 
+  struct Turn {
+    int tile;
+    bool is_odd = false;  // among the tiles that are taken
+
+    __device__ int stage() const { return S::kSkipsBlocks ? int{is_odd} : tile; }
+  };
+
   __device__ static Shared<S>& shared() { return shared_memory<Shared<S>>(); }
   __device__ static uint4& shared_queries(int step) {
     return (&shared_memory<uint4>())[kQueriesOffset<S> / sizeof(uint4) + step * S::kThreads +
@@ -88,9 +105,40 @@ class Block {
   __device__ static int first_token() { return warp_index() % S::kTokenParts * S::kWarpTokens; }
   __device__ static int first_local_query() { return warp_index() / S::kTokenParts * kWarpQueries; }
 
+  __device__ const AttentionPage& page_of(int tile) const {
+    return p_.args.pages.address()[share_.queries.group.first_page + tile / kTilesPerPage];
+  }
+
+  __device__ const BlockUse* uses_of(int evidence_index) const {
+    return p_.args.choice.of(share_.queries.group, share_.queries.kv_head,
+                             p_.args.heads.num_kv_heads, evidence_index);
+  }
+
+  // The first tile from `tile` on that the choice does not skip. Each lane looks at one.
+  __device__ int first_taken(int tile) const {
+    for (; S::kSkipsBlocks && tile < share_.end; tile += kWarpSize) {
+      const int own = tile + lane_index();
+      const unsigned taken =
+          __ballot_sync(kWholeWarp, own < share_.end &&
+                                        uses_of(page_of(own).evidence_index)[own % kTilesPerPage] ==
+                                            BlockUse::whole);
+      if (taken != 0) return tile + __popc((taken - 1) & ~taken);
+    }
+    return tile;
+  }
+
+  template <int kOctets>
+  __device__ void weigh_means(float (&logits)[kOctets][4], const Columns& columns) const {
+    const BlockUse* uses =
+        uses_of(columns.evidence_index) + columns.first_token + lane_index() % 4 * 2;
+    SFI_UNROLL
+    for (int i = 0; i < 4 * kOctets; ++i)
+      logits[i / 4][i % 4] +=
+          uses[i / 4 * 8 + i % 2] == BlockUse::mean ? p_.mean_offset : kMinusInfinity;
+  }
+
   __device__ TileInfo tile_info(int tile) const {
-    const AttentionPage& page =
-        p_.args.pages.address()[share_.queries.group.first_page + tile / kTilesPerPage];
+    const AttentionPage& page = page_of(tile);
     const int first = tile % kTilesPerPage * kTileTokens;
     const int count = Min()(last_position_ + 1 - page.first_position, page.num_tokens) - first;
     return {
@@ -106,26 +154,26 @@ class Block {
     prefetch_to_l2(info.keys + kPageTokens * S::KvStages::kRowSize, kBytes);
   }
 
-  __device__ void start_copy(int tile) {
-    const TileInfo info = tile_info(tile);
+  __device__ void start_copy(const Turn& turn) {
+    const TileInfo info = tile_info(turn.tile);
     if (info.columns.end <= 0) return;
-    shared().stages.start_copy(tile, info.keys, info.columns.end);
+    shared().stages.start_copy(turn.stage(), info.keys, info.columns.end);
     commit_copies();
   }
 
-  __device__ void add_tile(int tile) {
-    const Columns all = tile_info(tile).columns;
-    if (all.end > 0) shared().stages.widen(tile);
+  __device__ void add_tile(const Turn& turn) {
+    const Columns all = tile_info(turn.tile).columns;
+    if (all.end > 0) shared().stages.widen(turn.stage());
     if (all.end <= first_token()) return;
     for (int token = first_token() + lane_index();
          writes_norms_ && token < first_token() + S::kWarpTokens; token += kWarpSize) {
       write_norm(p_, share_.queries, all.evidence_index, all.first_token + token,
-                 shared().stages.squared_norm(tile, token));
+                 shared().stages.squared_norm(turn.stage(), token));
     }
     SFI_NO_UNROLL
     for (int pass = 0; pass < S::kWarpTokens / S::kPassTokens; ++pass) {
       const int first = first_token() + pass * S::kPassTokens;
-      add_tokens(shared().stages.tiles(tile), first,
+      add_tokens(shared().stages.tiles(turn.stage()), first,
                  {all.first_token + first, all.first_position + first, 0, all.end - first,
                   all.evidence_index});
     }
@@ -141,17 +189,11 @@ class Block {
       const uint4 words =
           step < S::kSharedSteps ? shared_queries(step) : uint4{held[0], held[1], held[2], held[3]};
       const uint32_t queries[4] = {words.x, words.y, words.z, words.w};
-      SFI_UNROLL
-      for (int n = 0; n < S::kPassTokens / 16; ++n) {
-        uint32_t keys[4];
-        load_matrices<false>(keys, stage.keys.at(first + n * 16 + lane / 16 * 8 + lane % 8,
-                                                 2 * step + lane / 8 % 2));
-        mma(logits[2 * n], queries, keys[0], keys[1]);
-        mma(logits[2 * n + 1], queries, keys[2], keys[3]);
-      }
+      add_logits(logits, queries, stage.keys, first, step);
     }
 
-    warp_.weigh(logits, columns);
+    if constexpr (S::kWeighsMeans) weigh_means(logits, columns);
+    warp_.template weigh<!S::kChooses>(logits, columns);
     warp_.shrink_output();
     uint32_t weights[S::kPassTokens / 16][4];
     pack_weights(logits, weights);
@@ -233,6 +275,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 template <typename S>
 void prefill(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
   SplitAttention p{args, GroupKind::prefill, args.bounds.group_rows * args.heads.group_size()};
+  p.mean_offset = BlockChoice::kLogBlockTokens / args.scale;
   if (library != nullptr) p.library = library->start(context, args);
   p.num_splits = static_cast<int>(
       std::clamp<int64_t>(int64_t{2} * context.num_multiprocessors / p.num_unsplit_blocks(), 1,
@@ -262,6 +305,12 @@ void decode(const Context& context, const AttentionArgs& args, int max_queries) 
 
 template <KvType kType, int kDim>
 void attend_with(const Context& context, const AttentionArgs& args, LibraryAttention* library) {
+  if (!args.choice.uses.empty()) {
+    (args.choice.of_means
+         ? prefill<Shape<kType, kDim, kPrefillQueries, BlockUse::mean>>
+         : prefill<Shape<kType, kDim, kPrefillQueries, BlockUse::whole>>)(context, args, nullptr);
+    return;
+  }
   const int most = args.bounds.group_rows * args.heads.group_size();
   const int longest_tail =
       std::min(args.bounds.group_rows, AttentionGroup::kMaxTailRows) * args.heads.group_size();

@@ -47,6 +47,7 @@ struct SplitAttention {
   int num_splits;
   float* results;  // packed; null if the kernel writes the partials itself
   LibraryWork library;
+  float mean_offset = 0;  // to a mean row's logit before it is scaled: see BlockChoice
 
   constexpr bool decodes() const { return kind != GroupKind::prefill; }
 

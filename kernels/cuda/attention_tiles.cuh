@@ -26,6 +26,21 @@ struct Tile {
   }
 };
 
+// Adds the products of 16 queries with the keys from `first` on, over one step of 16 channels.
+template <int kDim, int kOctets>
+__device__ void add_logits(float (&logits)[kOctets][4], const uint32_t (&queries)[4],
+                           Tile<kDim>& tile, int first, int step) {
+  const int lane = lane_index();
+  SFI_UNROLL
+  for (int n = 0; n < kOctets / 2; ++n) {
+    uint32_t keys[4];
+    load_matrices<false>(
+        keys, tile.at(first + n * 16 + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+    mma(logits[2 * n], queries, keys[0], keys[1]);
+    mma(logits[2 * n + 1], queries, keys[2], keys[3]);
+  }
+}
+
 template <int kDim>
 struct TilePair {
   Tile<kDim> keys, values;

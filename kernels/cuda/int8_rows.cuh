@@ -65,6 +65,13 @@ __device__ void store_int8(const WarpRow<kCount>& x, float squared_norm, Bf16* r
   if (lane_index() == 0) *reinterpret_cast<Int8Tail*>(bytes + kCount * kWarpSize) = tail;
 }
 
+template <KvType kType, int kDim>
+__device__ float stored_element(const Bf16* row, int channel) {
+  if constexpr (kType == KvType::bf16) return low_bf16(row[channel].bits);
+  return static_cast<float>(reinterpret_cast<const int8_t*>(row)[channel]) *
+         low_bf16(reinterpret_cast<const Int8Tail*>(row + kDim / 2)->scale.bits);
+}
+
 // Two of the four bytes in `word`, times `scale`, as bf16. Conversions from integers are slow, so a
 // byte plus 128 goes into the mantissa of 2^15. Both products are exact.
 template <int kFirst>

@@ -199,7 +199,7 @@ class RunScan {
 
   // The lanes whose tokens share a mean divide its channels.
   __device__ static void multiply_means(const Bf16* sketch, float (&products)[kWordHeads]) {
-    constexpr int kLanes = SketchLayout::kBlockTokens / kLaneTokens;
+    constexpr int kLanes = kBlockTokens / kLaneTokens;
     const Bf16* means = sketch + SketchLayout{kDim}.means(lane_index() * kLaneTokens, false);
     SFI_NO_UNROLL
     for (int step = 0; step < kDim / 4 / kLanes; ++step) {

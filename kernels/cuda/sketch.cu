@@ -18,7 +18,7 @@ class SketchMaker {
 
   struct Room {
     uint32_t rows[kPageTokens][kRowWords];
-    float means[SketchLayout::kBlocks][kDim], ranges[kDim];
+    float means[kBlocksPerPage][kDim], ranges[kDim];
     uint8_t signs[kDim / 8][kPageTokens];
   };
 
@@ -61,14 +61,11 @@ class SketchMaker {
   }
 
   __device__ static float element(int token, int channel) {
-    const auto* row = reinterpret_cast<const Bf16*>(room().rows[token]);
-    if constexpr (kType == KvType::bf16) return widened(row[channel]);
-    return static_cast<float>(reinterpret_cast<const int8_t*>(row)[channel]) *
-           widened(reinterpret_cast<const Int8Tail*>(row + kDim / 2)->scale);
+    return stored_element<kType, kDim>(reinterpret_cast<const Bf16*>(room().rows[token]), channel);
   }
 
   __device__ void write_channel(int channel) const {
-    const int block = of_value_ ? kPageTokens : SketchLayout::kBlockTokens;
+    const int block = of_value_ ? kPageTokens : kBlockTokens;
     float distances = 0;
     float farthest = SketchLayout::kLeastScale;
     for (int first = 0; first < kPageTokens; first += block) {
@@ -96,7 +93,7 @@ class SketchMaker {
     SFI_UNROLL
     for (int j = 0; j < kCount; ++j) {
       const int channel = channel_of(j);
-      const int block = of_value_ ? 0 : token / SketchLayout::kBlockTokens;
+      const int block = of_value_ ? 0 : token / kBlockTokens;
       x[j] = (element(token, channel) - room().means[block][channel]) / room().ranges[channel];
       const unsigned signs = __ballot_sync(kWholeWarp, x[j] > 0);
       if (lane_index() % 8 == 0)

@@ -101,10 +101,12 @@ class WarpQueries {
 
   // Keeps the logits for the Selector, masks them, and turns them into weights. `shrink_output`
   // must follow before they are multiplied by the values.
-  template <int kOctets>
+  template <bool kMaySelect = true, int kOctets>
   __device__ void weigh(float (&logits)[kOctets][4], const Columns& columns) {
-    keep_logits<0>(logits, columns);
-    keep_logits<1>(logits, columns);
+    if constexpr (kMaySelect) {
+      keep_logits<0>(logits, columns);
+      keep_logits<1>(logits, columns);
+    }
     if ((columns.begin > 0) | (columns.end < 8 * kOctets) | (p_.args.window != kNoWindow) |
         (columns.first_position + (8 * kOctets - 1) > least_position_)) {
       mask<0>(logits, columns);

@@ -4,6 +4,7 @@
 
 #include "coordinator/engine/run_rank.h"
 #include "measure/bench/stopwatch.h"
+#include "measure/check/sparse_trial.h"
 #include "measure/instruments.h"
 #include "measure/random_model.h"
 #include "model/own_weights.h"
@@ -102,6 +103,10 @@ std::map<std::string, Agreement> check_kernels(const CheckedRanks& ranks, const 
       ranks.connect(Split::required(model.config(), ranks.control.size(), ranks.group_size));
   CheckedDevice checked(ranks.device);
   try_ring_kernels(checked, size.heads);
+  if (size.tries_sparse_prefill) {
+    try_sparse_kernels(checked, {2, 1, size.heads.head_dim, size.heads.kv_type},
+                       {.first_run = 3, .num_runs = 1, .num_kv_heads = 1}, 1);
+  }
   const std::vector<TokenLogprob> expected = run_model(checked, ranks.control, *links, model, size);
   const std::vector<TokenLogprob> actual =
       run_model(ranks.device, ranks.control, *links, model, size);

@@ -16,6 +16,7 @@ struct CheckSize {
   bool is_fp8 = false;
   bool is_mxfp4 = false;
   Mixer first_mixer = Mixer::full;  // any other needs two layers
+  bool tries_sparse_prefill = false;
 };
 
 // What a check runs on.

@@ -311,8 +311,11 @@ void CheckedDevice::attend(const AttentionArgs& args) {
   std::ranges::fill(on_host(plain.evidence), kUndefined);
   plain_.attend(plain);
   inner().attend(args);
-  const std::string kernel = name_for_type(
-      args.bounds.group_rows > 2 ? "prefill attention" : "decode attention", args.heads.kv_type);
+  const std::string kernel =
+      !args.choice.uses.empty()
+          ? "sparse prefill"
+          : name_for_type(args.bounds.group_rows > 2 ? "prefill attention" : "decode attention",
+                          args.heads.kv_type);
   compare(kernel, args.partials, plain.partials, kAfterProducts);
   compare("logits for the Selector", args.evidence, plain.evidence, kAfterProducts);
 }
@@ -436,6 +439,42 @@ void CheckedDevice::attend_recalled(const AttendRecalledArgs& args) {
   Mirror mirror(*this);
   const AttendRecalledArgs plain = mirror.run(&Device::attend_recalled, args);
   compare("recall", args.partials, plain.partials, kInF32);
+}
+
+void CheckedDevice::summarize(const SummarizeArgs& args) {
+  Mirror mirror(*this);
+  const SummarizeArgs plain = mirror.run(&Device::summarize, args);
+  const std::vector<Bf16> actual = sfi::download(inner(), args.to);
+  const int64_t row_size = args.heads.kv_row_size();
+  for (const KvMove& move : on_host(plain.moves)) {
+    for (int64_t i = 0; i < int64_t{2} * args.heads.num_kv_heads * kBlocksPerPage; ++i) {
+      const int64_t at =
+          move.to + (i / kBlocksPerPage * kPageTokens + i % kBlocksPerPage) * row_size;
+      if (args.heads.kv_type == KvType::int8) {
+        count("sparse prefill", int8_rows_agree(args.heads, &actual[at], plain.to.address() + at));
+      } else {
+        compare("sparse prefill", widened(std::span(actual).subspan(at, row_size)),
+                widened(on_host(plain.to).subspan(at, row_size)), kOneBf16Step);
+      }
+    }
+  }
+}
+
+void CheckedDevice::score_blocks(const ScoreBlocksArgs& args) {
+  Mirror mirror(*this);
+  const ScoreBlocksArgs plain = mirror.copy(args);
+  std::ranges::fill(on_host(plain.scores), kUndefined);
+  plain_.score_blocks(plain);
+  inner().score_blocks(args);
+  compare("sparse prefill", args.scores, plain.scores, kAfterProducts);
+  compare("sparse prefill", args.best, plain.best, kAfterProducts);
+}
+
+void CheckedDevice::choose_blocks(const ChooseBlocksArgs& args) {
+  Mirror mirror(*this);
+  const ChooseBlocksArgs plain = mirror.run(&Device::choose_blocks, args);
+  count("sparse prefill", has_bytes_of(inner(), args.uses, plain.uses) &&
+                              has_bytes_of(inner(), args.num_whole, plain.num_whole));
 }
 
 }  // namespace sfi

@@ -16,10 +16,12 @@ std::vector<Variant> list_variants(const SfiOptions& options, const Storage& sto
     return added;
   };
   add("dense").mode = Mode::dense;
-  if (storage.is_rounded()) {
-    add(fmt::format("dense, {} weights, {} KV", name_of(storage.weights), name_of(storage.kv)))
-        .mode = Mode::dense;
-  }
+  variants.front().options.sparse_prefill = false;
+  std::string name = "dense";
+  if (storage.is_rounded())
+    name += fmt::format(", {} weights, {} KV", name_of(storage.weights), name_of(storage.kv));
+  if (options.sparse_prefill) name += ", sparse prefill";
+  if (name != "dense") add(name).mode = Mode::dense;
   add("sfi");
   for (const std::string& text : settings.other_options) {
     const Json parsed = parse_json(text, "--compare");
@@ -40,6 +42,11 @@ std::vector<Variant> list_variants(const SfiOptions& options, const Storage& sto
   stale.recall = 0;
   stale.min_gap = stale.max_gap = 2 * kPageTokens;  // longer than any answer here
   return variants;
+}
+
+void give_options(SequenceRequest& request, const SfiOptions& options) {
+  request.settings.options = options;
+  request.names = PageNames::of(request.prompt, options.sparse_prefill ? "sparse" : "");
 }
 
 std::span<const Token> EvalParts::stretch(int64_t document, int64_t length) const {

@@ -32,10 +32,13 @@ struct Variant {
 };
 
 // The variants to compare. The first is the reference: `dense`, with the checkpoint's weights and
-// bf16 KV. If `storage` uses int8, the rest use it too, and begin with a second `dense`. Then come
-// `sfi`, the user's variants and the controls. Throws InputError.
+// bf16 KV. If `storage` uses int8, or `options` a sparse prefill, the rest use that too, and begin
+// with another `dense`. Then come `sfi`, the user's variants and the controls. Throws InputError.
 std::vector<Variant> list_variants(const SfiOptions& options, const Storage& storage,
                                    const EvalSettings& settings);
+
+// Sets the request's options. A sparse prefill gets pages of its own, or it would use `dense`'s.
+void give_options(SequenceRequest& request, const SfiOptions& options);
 
 using WithEngine = std::function<void(const std::function<void(Engine&)>&)>;
 

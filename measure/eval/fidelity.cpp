@@ -113,7 +113,6 @@ Passage passage_at(std::span<const Token> document, int64_t page) {
   const auto forced = document.subspan(prompt.size(), kPassageTokens);
   return {{.prompt = {prompt.begin(), prompt.end()},
            .settings = {.max_tokens = kPassageTokens, .ignore_eos = true},
-           .names = PageNames::of(prompt, ""),
            .forced = {forced.begin(), forced.end()},
            .plugin = {.observer = kObserveLogits}},
           std::vector<std::vector<float>>(kPassageTokens)};
@@ -130,7 +129,7 @@ void run_passages(
   for (int64_t variant = variants.first; variant < variants.end(); ++variant) {
     for (Passage& passage : passages) {
       SequenceRequest request = passage.request;
-      request.settings.options = parts.variants[variant].options;
+      give_options(request, parts.variants[variant].options);
       listeners.emplace_back(listen(passage, request), variant);
       submissions.push_back({std::move(request), listeners.back().first});
     }
@@ -174,7 +173,6 @@ std::vector<Passage> questions_about(const BenchDocument& document, int64_t memb
     const std::vector<Token> prompt = document.requests(task, member).front().prompt;
     passages.push_back({{.prompt = prompt,
                          .settings = {.max_tokens = kPassageTokens},
-                         .names = PageNames::of(prompt, ""),
                          .plugin = {.observer = kObserveLogits}},
                         std::vector<std::vector<float>>(kPassageTokens)});
   }

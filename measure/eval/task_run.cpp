@@ -69,11 +69,8 @@ SequenceRequest request_about(const EvalParts& parts, const std::string& documen
                               const TaskQuestion& question) {
   const std::string expected = fmt::format("{}", fmt::join(question.expected, ", "));
   const int64_t length = std::ssize(parts.model.tokenizer().encode(expected));
-  SequenceRequest request{
-      .prompt = chat_prompt_for(parts.model, document, question.question),
-      .settings = {.max_tokens = static_cast<int32_t>(length * 5 / 4 + kLeadInTokens)}};
-  request.names = PageNames::of(request.prompt, "");
-  return request;
+  return {.prompt = chat_prompt_for(parts.model, document, question.question),
+          .settings = {.max_tokens = static_cast<int32_t>(length * 5 / 4 + kLeadInTokens)}};
 }
 
 // Returns which were answered rightly.
@@ -84,7 +81,7 @@ std::vector<bool> ask(const EvalParts& parts, Engine& engine, const SfiOptions& 
   for (const Asked& asked : all) {
     replies.push_back(std::make_shared<Reply>(*asked.question, parts.model.tokenizer()));
     submissions.push_back({asked.request, replies.back()});
-    submissions.back().request.settings.options = options;
+    give_options(submissions.back().request, options);
   }
   if (!all.empty()) engine.submit(std::move(submissions));
   for (const auto& reply : replies) reply->wait_until_ended();

@@ -5,6 +5,7 @@
 
 #include "comm/communicator.h"
 #include "coordinator/engine/chunk_sizes.h"
+#include "coordinator/engine/sparse_prefill.h"
 #include "worker/working_set.h"
 
 namespace sfi {
@@ -25,6 +26,17 @@ double tokens_streamed(double context, double resident, double chunk_rows) {
   const double excess = std::max(context - resident, 0.0);
   const double num_chunks = std::floor(excess / chunk_rows);
   return num_chunks * (excess - chunk_rows * (num_chunks + 1) / 2);
+}
+
+// What a sparse prefill is expected to leave out of the prefill's arithmetic.
+double skipped_flops(const ModelConfig& config, const Workload& work) {
+  const Range rows = work.options.sparse_prefill ? sparse_rows_of(work.context) : Range{};
+  double num_pairs = 0;
+  for (int64_t first = rows.first; first < rows.end(); first += kPageTokens)
+    num_pairs += as_real(first * kPageTokens) * (1 - sparse_cost_share(usual_read_share(first)));
+  return 4 * num_pairs *
+         as_real(config.heads.query_size() *
+                 config.count_before(config.num_layers() - 1, Mixer::full));
 }
 
 }  // namespace
@@ -76,6 +88,7 @@ Bounds::Bounds(const ModelOutline& model, const ModelConfig& own, const Hardware
       layer_weight_bytes_(model.layer_weight_bytes()),
       table_weight_bytes_(as_real(size_of(model.weight_type))),
       prefill_flops_(prefill_flops(model.config, work.context)),
+      skipped_flops_(skipped_flops(model.config, work)),
       num_ranks_(num_ranks / split.head_parts),
       num_hosts_(std::min(all_hosts_, num_ranks_)),
       heads_(own.heads),
@@ -219,18 +232,22 @@ Bound Bounds::prefill(const ByTier& pages) const {
               (may_stream ? kStreamedChunkFactor : 1));
   const double num_chunks = std::ceil(context_ / chunk_rows);
   const double whole_layers = std::max(paged_layers_ - 1, 0);
-  const double share = whole_layers / std::max(paged_layers_, 1);
+  // A sparse prefill may choose no cold page.
+  const double share = skipped_flops_ > 0 ? 0 : whole_layers / std::max(paged_layers_, 1);
 
   const double weight_bytes =
       num_chunks * as_real(parameters_.layers - parameters_.last_layer) * layer_weight_bytes_;
   // A link carries the rows of all ranks but one.
   const double rows_on_a_link =
       std::max(context_ - as_real(ceil_div(num_pages, num_ranks_) * kPageTokens), 0.0);
-  // GPUs relay queries and outputs in bf16, which saves as many bytes as a query has in f32.
-  const int64_t row_bytes = partial_bytes() + (hardware_.is_gpu ? 0 : query_bytes());
+  // GPUs relay queries and outputs in bf16, which saves as many bytes as a query has in f32. A
+  // sparse step is not relayed.
+  const bool relays = hardware_.is_gpu && skipped_flops_ == 0;
+  const int64_t row_bytes = partial_bytes() + (relays ? 0 : query_bytes());
   const double link_bytes = whole_layers * rows_on_a_link * as_real(row_bytes);
-  const Costs computing{{prefill_flops_ / all_ranks_ / hardware_.peak, "arithmetic"},
-                        reductions(context_ / num_groups_, num_layers_ - 1)};
+  const Costs computing{
+      {(prefill_flops_ - skipped_flops_) / all_ranks_ / hardware_.peak, "arithmetic"},
+      reductions(context_ / num_groups_, num_layers_ - 1)};
   return longest_of({computing.total(),
                      {weight_bytes / hardware_.memory_bandwidth, "weights"},
                      {link_bytes / slowest_bandwidth(), "links"},

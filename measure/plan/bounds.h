@@ -88,6 +88,7 @@ class Bounds {
   const ParameterCounts whole_parameters_;
   const double context_, batch_;
   const double hidden_size_, layer_weight_bytes_, table_weight_bytes_, prefill_flops_;
+  const double skipped_flops_;
   // These are of one ring, and of one member's share of the model.
   const int num_ranks_, num_hosts_;
   const HeadShape heads_;

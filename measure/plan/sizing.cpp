@@ -5,7 +5,9 @@
 #include "common/error.h"
 #include "coordinator/engine/default_split.h"
 #include "coordinator/engine/pool_size.h"
+#include "coordinator/engine/sparse_prefill.h"
 #include "kernels/gpu_limits.h"
+#include "worker/working_set.h"
 
 namespace sfi {
 namespace {
@@ -100,8 +102,11 @@ struct PagesWanted {
     options.mode = mode;
     sketch = SketchPlaces::of(config.heads, PageLayout(config).num_lists())
                  .num_pool_pages(count_sketched_pages(options, config.heads, work.context));
+    const int64_t summaries =
+        options.sparse_prefill ? pool.summary_pages(sparse_rows_of(work.context).end()) : 0;
     const int64_t working = ceil_div(work.batch, pool.num_ranks) *
-                            (pool.decoding_pages(options, work.context) + sketch);
+                                (pool.decoding_pages(options, work.context) + sketch) +
+                            work.batch * summaries;
     all = working + pool.context_pages(work.batch * round_up(work.context, kPageTokens));
     in_device = working + work.batch * pool.written_pages(options, work.context);
   }

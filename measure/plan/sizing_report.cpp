@@ -5,6 +5,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "coordinator/engine/sparse_prefill.h"
 #include "measure/plan/layouts.h"
 
 namespace sfi {
@@ -111,6 +112,12 @@ std::string describe_bounds(const Sizing& sizing) {
                                 speed->token.limit,
                                 fmt::format("{:.1f}", most_tokens_per_second(work, *speed)))
                   : fmt::format("{:<23}does not fit\n", contender.label);
+  }
+  if (work.options.sparse_prefill) {
+    text += fmt::format(
+        "A sparse prefill's time is an estimate, in which its last rows read {:.0f}% of their "
+        "blocks.\n",
+        100 * usual_read_share(work.context));
   }
   if (!asked.sfi || !asked.dense) return text;
   const auto gain = [&](const Speed& other) {

@@ -80,6 +80,27 @@ class TextBench {
     return watcher->wait();
   }
 
+  // A prompt that ends nearly two pages after a sparse one has a chunk's worth of dense tail, and
+  // takes all else from the cache. A row's cost is linear in its position.
+  double dense_seconds(const Range& rows) {
+    constexpr int kNumSamples = 8;
+    const std::vector<Token>& tokens = document_.tokens();
+    double per_row = 0;
+    for (int sample = 0; sample < kNumSamples; ++sample) {
+      const int64_t middle =
+          rows.first + rows.count * (2 * sample + 1) / (int64_t{2} * kNumSamples);
+      const int64_t end = std::min(round_up(middle + kPageTokens / 2, kPageTokens), rows.end()) - 1;
+      const auto reply = std::make_shared<Stopwatch>();
+      Submission submission{request_for({tokens.begin(), tokens.begin() + end}, Mode::dense, 0),
+                            reply};
+      submission.request.settings.max_tokens = 1;
+      engine_.submit({submission});
+      const Outcome outcome = reply->wait();
+      per_row += outcome.prefill_seconds / static_cast<double>(end - outcome.cached_tokens);
+    }
+    return per_row / kNumSamples * static_cast<double>(rows.count);
+  }
+
   // `dense` is the same task's row in that mode, and may be `row` itself.
   void measure(TextRow& row, const TextRow& dense) {
     std::vector<std::vector<TextRequest>> by_member(row.batch);
@@ -135,7 +156,9 @@ class TextBench {
     request.settings.options.mode = mode;
     fit_recall(request.settings.options, std::ssize(document_.tokens()));
     const bool has_own = settings_.separate_documents && member > 0;
-    request.names = PageNames::of(request.prompt, has_own ? fmt::format("copy {}", member) : "");
+    std::string salt = has_own ? fmt::format("copy {}", member) : "";
+    if (model_.options.sparse_prefill) salt += "sparse";  // or it would use stored dense pages
+    request.names = PageNames::of(request.prompt, salt);
     return request;
   }
 
@@ -227,6 +250,10 @@ TextRun run_text_bench(Engine& engine, const HeldModel& held, const ServedModel&
   run.prefill_seconds = prefill.prefill_seconds;
   run.prefill_flops =
       prefill_flops(held.whole, run.context) - prefill_flops(held.whole, run.cached_tokens);
+  if (prefill.blocks.num_seen > 0) {
+    run.sparse = {prefill.blocks.share(),
+                  bench.dense_seconds({run.cached_tokens, run.context - run.cached_tokens})};
+  }
   const int64_t num_copies = settings.separate_documents ? std::ranges::max(settings.batches) : 1;
   for (int64_t member = 1; member < num_copies; ++member) bench.prefill(member);
 

@@ -51,6 +51,11 @@ struct TextRow {
   std::optional<double> allowed_gain;  // in exact mode: see draft_limit.h
 };
 
+struct SparsePrefill {
+  double share_read = 0;
+  double dense_seconds = 0;  // for the same rows, from dense chunks at sample positions
+};
+
 // One document in one Storage.
 struct TextRun {
   Storage storage;
@@ -60,6 +65,7 @@ struct TextRun {
   int64_t cached_tokens = 0;
   double prefill_seconds = 0;
   double prefill_flops = 0;
+  std::optional<SparsePrefill> sparse;
   std::vector<TextRow> rows;
 };
 

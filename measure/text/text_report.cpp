@@ -37,17 +37,32 @@ struct TextFigures {
 };
 
 double prefill_share_of_peak(const TextRun& run, double peak_flops) {
-  return run.prefill_flops / run.prefill_seconds / peak_flops;
+  return run.prefill_flops / (run.sparse ? run.sparse->dense_seconds : run.prefill_seconds) /
+         peak_flops;
+}
+
+std::string describe_prefill(const TextRun& run, double peak_flops) {
+  const int64_t num_prefilled = run.context - run.cached_tokens;
+  const std::string speed =
+      fmt::format("{} tokens in {:.1f} s, {:.1f} a second", num_prefilled, run.prefill_seconds,
+                  static_cast<double>(num_prefilled) / run.prefill_seconds);
+  const double percent = 100 * prefill_share_of_peak(run, peak_flops);
+  if (!run.sparse) {
+    return fmt::format("Prefill: {}, {:.0f}% of peak; {} were cached", speed, percent,
+                       run.cached_tokens);
+  }
+  return fmt::format(
+      "Sparse prefill: {}, reading {:.0f}% of the blocks; {} were cached\n"
+      "That is {:.2f}x a dense one, which by its chunks at sample positions takes {:.1f} s, at "
+      "{:.0f}% of peak",
+      speed, 100 * run.sparse->share_read, run.cached_tokens,
+      run.sparse->dense_seconds / run.prefill_seconds, run.sparse->dense_seconds, percent);
 }
 
 std::string text_run_table(const TextRun& run, double peak_flops) {
-  const int64_t num_prefilled = run.context - run.cached_tokens;
-  std::string text = fmt::format(
-      "\nA document of {} tokens, {} weights, {} KV\n"
-      "Prefill: {} tokens in {:.1f} s, {:.1f} a second, {:.0f}% of peak; {} were cached\n\n",
-      run.context, name_of(run.storage.weights), name_of(run.storage.kv), num_prefilled,
-      run.prefill_seconds, static_cast<double>(num_prefilled) / run.prefill_seconds,
-      100 * prefill_share_of_peak(run, peak_flops), run.cached_tokens);
+  std::string text = fmt::format("\nA document of {} tokens, {} weights, {} KV\n{}\n\n",
+                                 run.context, name_of(run.storage.weights), name_of(run.storage.kv),
+                                 describe_prefill(run, peak_flops));
   constexpr std::string_view kRow =
       "{:<9}{:<7}{:>5}{:>10} {:>13} {:>7}{:>9}{:>7}{:>10}{:>11}  {}\n";
   text += fmt::format(kRow, "task", "mode", "batch", "tokens/s", "range", "gain", "allowed", "gap",
@@ -131,6 +146,9 @@ std::string TextReport::as_json() const {
                          {"prefill_share_of_peak", prefill_share_of_peak(run, peak_flops)},
                          {"rows", rows},
                          {"token_ids", run.document}});
+    if (!run.sparse) continue;
+    documents.back()["sparse_prefill"] = {{"share_read", run.sparse->share_read},
+                                          {"dense_seconds", run.sparse->dense_seconds}};
   }
   return dump_json({{"model", model},
                     {"device", device},

@@ -130,6 +130,6 @@ def test_several_tasks_under_plain_srun(random_model):
 def test_check_passes_on_the_cpu_and_gives_each_kernels_share():
     result = run("check", "--device", "cpu", ranks=2)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok\n") == 2 * 22 + 1  # the end-to-end row is rank 0's
+    assert result.stdout.count(" ok\n") == 2 * 23 + 1  # the end-to-end row is rank 0's
     assert len(re.findall(r"recall +ok", result.stdout)) == 2
     assert result.stdout.count("% of ") == 2 * 7

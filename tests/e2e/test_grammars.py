@@ -31,7 +31,8 @@ SLOW = {"guided_regex": "".join(f"([a-z]{{1,90}}{i}|[^{i % 10}]{{9,99}})" for i 
 @pytest.fixture(scope="module")
 def server(grammar_model):
     flags = ["--served-model-name", "m", "--chat-template", TEMPLATE, "--max-grammar-seconds", 2]
-    with Server(grammar_model, *SMALL_SUPPORT, *flags, "--threads", 1, ranks=2) as running:
+    env = {"SFI_CPU_KERNELS": "f32"}  # bf16 operands would round a checking step more coarsely
+    with Server(grammar_model, *SMALL_SUPPORT, *flags, "--threads", 1, ranks=2, env=env) as running:
         yield running
 
 

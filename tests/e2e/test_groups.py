@@ -77,7 +77,7 @@ def family_cases():
                 yield pytest.param(family, layout, device, marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("family", "layout", "device"), family_cases())
+@pytest.mark.parametrize(("family", "layout", "device"), list(family_cases()))
 def test_a_family_follows_transformers_cold_cached_and_spilled(tmp_path, family, layout, device):
     model = write_family(tmp_path / "model", family)
     judge = Judge(model)

@@ -17,7 +17,7 @@ from support.fp8 import write_fp8
 from support.gpt_oss import write_mxfp4
 from support.jobs import ended, job_when, submit
 from support.models import edit_config, edit_weights, rounded_copy
-from support.oracle import Yardstick
+from support.oracle import Yardstick, transformers_logprobs
 from support.processes import EMULATED, only_error, run
 from support.replay import replay
 from support.scripted import write_scripted_model
@@ -67,9 +67,9 @@ def served_cases():
                 yield pytest.param(*case, marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("family", "layout", "device"), served_cases())
+@pytest.mark.parametrize(("family", "layout", "device"), list(served_cases()))
 def test_cold_cached_branching_and_killed(checkpoint, tmp_path, family, layout, device):
-    model, _ = checkpoint(family)
+    model, yardstick = checkpoint(family)
     # The prefill must last long enough to be killed.
     chunk, prompt, reached = (200, IDS[:1800], 1100) if device == "cuda" else (24, IDS, 4200)
     flags = [
@@ -100,9 +100,9 @@ def test_cold_cached_branching_and_killed(checkpoint, tmp_path, family, layout, 
         assert metrics(server)["sfi_tier_read_bytes_total", "disk"] > 0
     assert cached(reply) >= 768
     ids = reply["sfi"]["token_ids"]
-    yardstick = Yardstick(model, prompt, ids)
+    exact = transformers_logprobs(model, prompt, ids, torch.float32)  # in bf16 it takes minutes
     ours = torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"])
-    assert yardstick.accepts(ours, yardstick.exact[range(len(ids)), ids])
+    assert yardstick.accepts(ours, exact[range(len(ids)), ids])
 
 
 @needs_cuda

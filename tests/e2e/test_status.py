@@ -60,6 +60,7 @@ def test_each_request_logs_one_line_with_none_of_its_text(server):
     before = len(server.log())
     server.complete("confidential", n=2)
     server.client.post("/v1/completions", json={"prompt": "x", "max_tokens": "confidential"})
+    wait_until(lambda: server.log()[before:].count("\n") >= 2)  # a line may follow its reply
     logged = server.log()[before:]
     assert len(logged.splitlines()) == 2
     assert "confidential" not in logged

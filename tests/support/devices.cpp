@@ -5,10 +5,7 @@
 
 #include "common/machine.h"
 #include "kernels/cpu/cpu_device.h"
-
-namespace sfi::cpu {
-MatrixKernels emulated_avx512_bf16_kernels();
-}  // namespace sfi::cpu
+#include "tests/support/emulated_kernels.h"
 
 namespace sfi::test {
 namespace {
@@ -17,7 +14,7 @@ DeviceKind cpu_kind(std::string name, const cpu::KernelSet& kernels) {
   std::erase_if(name, [](unsigned char c) { return std::isalnum(c) == 0; });
   return {name,
           [kernels](int threads) { return std::make_unique<cpu::CpuDevice>(kernels, threads); },
-          std::nullopt, kernels.bf16.has_value()};
+          std::nullopt, kernels.rounds_operands()};
 }
 
 [[maybe_unused]] DeviceKind cuda_kind(const std::string& name, const CudaLibrary& library) {
@@ -46,10 +43,13 @@ const std::vector<DeviceKind>& device_kinds() {
   static const std::vector<DeviceKind> kinds = [] {
     const std::vector<cpu::KernelSet> sets = cpu::supported_kernel_sets();
     std::vector<DeviceKind> all;
-    all.reserve(sets.size() + 1);
+    all.reserve(sets.size() + 2);
     for (const cpu::KernelSet& set : sets) all.push_back(cpu_kind(set.name(), set));
     all.push_back(
         cpu_kind("EmulatedAVX512BF16", {sets.at(0).vector, cpu::emulated_avx512_bf16_kernels()}));
+    all.push_back(cpu_kind(
+        "EmulatedAMX", {.vector = sets.at(0).vector,
+                        .tiles = cpu::emulated_amx_kernels(cpu::emulated_avx512_bf16_kernels())}));
     add_cuda_kinds(all);
     return all;
   }();

@@ -43,6 +43,7 @@ class FakeWorkers {
 
   void add_sharing(SequenceId id, SequenceRequest request, std::string_view salt = "") {
     request.names = PageNames::of(request.prompt, salt);
+    settings_.fit_sparse_rows(request);
     prompts[id] = request.prompt;
     scheduler.add(id, std::move(request));
   }
@@ -58,7 +59,7 @@ class FakeWorkers {
   double step_seconds = 0;
   std::set<SequenceId> finished, failed;
   std::map<SequenceId, std::vector<Token>> prompts;  // of those that share pages
-  int64_t num_prefilled = 0, num_spoilt = 0;
+  int64_t num_prefilled = 0, num_sparse = 0, num_spoilt = 0, num_pauses = 0;
 
  private:
   struct State {
@@ -66,6 +67,7 @@ class FakeWorkers {
     PageTable table;
 
     int32_t stored = 0, length = 0, generated = 0, num_working_pages = 0;
+    int32_t next_layer = 0, num_paused = 0;
     Token last_token = 0;
     bool fast = false;
     bool is_spoilt = false;
@@ -85,6 +87,7 @@ class FakeWorkers {
     for (const SequenceId id : plan.released) {
       const State state = running_.extract(id).mapped();
       held_[state.admission.decoding_rank] -= state.num_working_pages;
+      for (int64_t& count : held_) count -= state.admission.num_summary_pages;
     }
     for (const Page& page : plan.freed) {
       EXPECT_EQ(contents_.erase(page.id), 1);
@@ -98,6 +101,7 @@ class FakeWorkers {
     for (const Admission& admission : plan.admitted) {
       EXPECT_FALSE(running_.contains(admission.sequence));
       running_[admission.sequence].admission = admission;
+      for (int64_t& count : held_) count += admission.num_summary_pages;
     }
     for (const auto& [id, count] : plan.working_pages) {
       State& state = running_.at(id);
@@ -132,7 +136,8 @@ class FakeWorkers {
     for (int rank = 0; rank < settings_.num_ranks; ++rank) {
       int64_t count = std::ssize(needed[rank]);
       for (const auto& [id, state] : running_)
-        count += state.admission.decoding_rank == rank ? state.num_working_pages : 0;
+        count += (state.admission.decoding_rank == rank ? state.num_working_pages : 0) +
+                 state.admission.num_summary_pages;
       EXPECT_LE(count, settings_.pools().device_pages());
     }
   }
@@ -170,10 +175,18 @@ class FakeWorkers {
       page.push_back(tokens[i]);
     }
     num_prefilled += span.num_rows;
+    if (plan.is_sparse) {
+      EXPECT_TRUE(span.first_position % kPageTokens == 0 && span.num_rows % kPageTokens == 0);
+      num_sparse += span.num_rows;
+      for (const Page& page : pages.subspan(span.first_position / kPageTokens))
+        sparse_.insert(page.id);
+    }
     if (span.num_tail_rows == 0 || !prompts.contains(span.sequence)) return;
     std::vector<Token> seen;
-    for (const Page& page : pages)
+    for (const Page& page : pages) {
       std::ranges::copy(contents_.at(page.id), std::back_inserter(seen));
+      EXPECT_TRUE(state.admission.settings.options.sparse_prefill || !sparse_.contains(page.id));
+    }
     EXPECT_TRUE(seen == prompts.at(span.sequence));
   }
 
@@ -190,6 +203,11 @@ class FakeWorkers {
     }
     EXPECT_EQ(num_rows, std::ssize(plan.tokens));
     EXPECT_LE(num_chunk_rows, settings_.max_chunk_rows * settings_.streamed_chunk_factor);
+    if (plan.first_layer > 0 || plan.pauses_at) {
+      EXPECT_EQ(plan.spans.size(), 1);
+      work =
+          cost.chunk({plan.spans.at(0).first_position, num_rows}, plan.layers(cost.num_layers()));
+    }
     step_seconds = work.bytes / bytes_per_second + work.flops / flops;
     scheduler.record_times(step_seconds, step_seconds);
   }
@@ -198,6 +216,13 @@ class FakeWorkers {
     State& state = running_.at(span.sequence);
     EXPECT_FALSE(state.fast);
     EXPECT_TRUE(state.generated == 0 || tokens[0] == state.last_token);
+    EXPECT_EQ(plan.first_layer, std::exchange(state.next_layer, plan.pauses_at.value_or(0)));
+    EXPECT_TRUE(plan.first_layer == 0 || span.num_rows == state.num_paused);
+    if (plan.pauses_at) {
+      state.num_paused = span.num_rows;
+      ++num_pauses;
+      return;
+    }
     if (state.generated == 0) {
       write_prompt(span, state, tokens);
       if (prompts.contains(span.sequence))
@@ -254,7 +279,7 @@ class FakeWorkers {
   int64_t planned_pages_;
   std::map<PageId, std::vector<Token>> contents_;  // of the pages in the pools
   std::set<PageId> used_ids_;
-  std::set<PageId> wrong_, idle_;
+  std::set<PageId> wrong_, idle_, sparse_;
   std::map<Digest, std::vector<Token>> by_name_;
   std::vector<SequenceId> ended_;
 };

@@ -128,7 +128,8 @@ class StoreModel {
   std::set<PageId> stream(const std::vector<PageId>& cold) {
     std::set<PageId> wrong;
     const PageLayout& layout = case_.layout;
-    const std::vector<PageId> order = stream_->start(cold, layout.num_layers, random_.chance(0.7));
+    const std::vector<PageId> order =
+        stream_->start(cold, {0, layout.num_layers}, random_.chance(0.7));
     for (int64_t layer = 0; layer < layout.num_layers && !order.empty(); ++layer) {
       std::vector<Bf16> batch;
       std::vector<ColdRow> rows;

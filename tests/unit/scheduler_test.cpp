@@ -14,7 +14,7 @@ SequenceRequest request_of(int64_t prompt_tokens, int32_t max_tokens, Mode mode 
 }
 
 // Of SmolLM2-135M.
-constexpr ModelCost kCost{269e6, 23040, 212e6, 69120};
+const ModelCost kCost{269e6, 23040, 212e6, 69120};
 
 SequenceRequest prefill_from(int32_t position, int64_t num_tokens) {
   SequenceRequest request = request_of(num_tokens, 1);
@@ -37,6 +37,9 @@ void run_random_load(FakeWorkers& workers, const PoolSize& pools,
     for (size_t at = 100; at < request.prompt.size(); at += kPageTokens)
       request.prompt[at] = random.chance(0.8) ? 1 : 2;
     request.scores_prompt = random.chance(0.1);
+    request.settings.options.sparse_prefill =
+        pools.max_length(request.settings.options) > request.longest() + 4 * kPageTokens &&
+        random.chance(0.5);
     if (request.scores_prompt) {
       workers.scheduler.add(id, request);
     } else {
@@ -59,17 +62,19 @@ void run_random_load(FakeWorkers& workers, const PoolSize& pools,
 }
 
 SchedulerSettings small_pools(uint64_t seed) {
+  ModelCost cost = kCost;
+  cost.mixers.resize(seed / 4 % 2 == 0 ? 1 : 6, Mixer::full);
   return {.num_ranks = static_cast<int>(seed % 4 + 1),
           .pool_pages = 12,
           .heads = kHeads,
-          .cost = kCost,
+          .cost = cost,
           .max_running = 7,
           .latency_target = seed % 3 == 0 ? 0.03 : 0.5,
           .allowance = 50};
 }
 
 TEST(Scheduler, UnderRandomLoadEverySequenceEndsAndNoPageLeaks) {
-  int64_t num_evictions = 0;
+  int64_t num_evictions = 0, num_pauses = 0, num_sparse = 0;
   for (uint64_t seed = 0; seed < 40; ++seed) {
     SchedulerSettings settings = small_pools(seed);
     settings.cold_pages = seed % 5 < 3 ? 0 : 7;
@@ -77,8 +82,12 @@ TEST(Scheduler, UnderRandomLoadEverySequenceEndsAndNoPageLeaks) {
     run_random_load(workers, settings.pools(), [] {});
     EXPECT_THAT(workers.failed, testing::IsEmpty());
     num_evictions += workers.scheduler.num_evictions();
+    num_pauses += workers.num_pauses;
+    num_sparse += workers.num_sparse;
   }
   EXPECT_GT(num_evictions, 10);
+  EXPECT_GT(num_pauses, 1000);
+  EXPECT_GT(num_sparse, 100 * kPageTokens);
 }
 
 TEST(Scheduler, UnderRandomLossesAndShrinkingPoolsNoWrongPageOrTokenSurvives) {

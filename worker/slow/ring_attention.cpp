@@ -2,13 +2,18 @@
 
 namespace sfi {
 
-void RingAttention::prepare(const StepLayout& layout) {
+void RingAttention::prepare(const StepLayout& layout, bool is_sparse) {
   layout_ = &layout;
+  is_sparse_ = is_sparse;
   local_kv_offsets_.assign(layout.local_kv_offsets);
   travelling_kv_offsets_.assign(layout.travelling_kv_offsets);
   travelling_kv_moves_.assign(layout.travelling_kv_moves);
   gathered_.resize(layout.gathered.total());
   partials_.resize(layout.rows.total() * partial_size(heads_));
+  if (is_sparse) {
+    sparse_.prepare(layout);
+    return;
+  }
   const int64_t block_size = pool_.layout().block_size();
   while (tables_.size() < layout.parts.size()) tables_.emplace_back(parts_.device);
   for (size_t part = 0; part < layout.parts.size(); ++part)
@@ -42,7 +47,8 @@ AttendedLayer RingAttention::attend(int layer, DeviceSpan<float> evidence) {
   } else {
     in_ring([&] { parts_.communicator.all_gather(gathered_.span(), layout_->gathered); });
     copy_travelling_kv(layer);
-    attend_locally(layer, 0, evidence);
+    is_sparse_ ? sparse_.attend(layer, gathered_.span(), partials_.span())
+               : attend_locally(layer, 0, evidence);
     in_ring([&] { parts_.communicator.merge_partials(heads_, partials_.span(), layout_->rows); });
   }
   return {layer, kv_of(layer), gathered_.span(), partials_.span()};

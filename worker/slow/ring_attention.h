@@ -2,19 +2,9 @@
 
 #include "kvstore/page_stream.h"
 #include "worker/slow/relay.h"
-#include "worker/slow/step_tables.h"
+#include "worker/slow/sparse_attention.h"
 
 namespace sfi {
-
-// The objects that the stages of a slow step share. They must outlive the stages.
-struct StepParts {
-  Device& device;
-  Communicator& communicator;
-  Group& group;
-  Forward& forward;
-  PageStore& store;
-  Timeline& timeline;
-};
 
 // Attention of a slow step's rows over whole contexts. The queries go to every rank, each rank
 // attends over its own pages, and the partial results are merged on the rank that owns the row.
@@ -23,13 +13,17 @@ class RingAttention {
   RingAttention(const StepParts& parts, PageStream& stream) : parts_(parts), stream_(stream) {}
 
   // Uploads the step's tables. The other calls use `layout` until the next step.
-  void prepare(const StepLayout& layout);
+  void prepare(const StepLayout& layout, bool is_sparse);
   // Computes a layer's queries, keys and values. One of the next two calls must follow.
   void project(int layer);
   // Only stores the layer's KV, for a layer whose output nobody needs.
   void store_kv(int layer);
   // Stores the KV and attends. It writes the logits that the Selector needs to `evidence`.
   AttendedLayer attend(int layer, DeviceSpan<float> evidence);
+  // Call it after the step's last layer. The counts are zero unless the step is sparse.
+  BlockCounts finish(bool ends_chunk) {
+    return is_sparse_ ? sparse_.finish(ends_chunk) : BlockCounts{};
+  }
 
   // The span's pages on this rank.
   DeviceSpan<const AttentionPage> pages_of(const SpanLayout& span) const {
@@ -48,6 +42,8 @@ class RingAttention {
   const HeadShape& heads_ = parts_.forward.config().heads;
   const PagePool& pool_ = parts_.store.pool();
   const StepLayout* layout_ = nullptr;
+  bool is_sparse_ = false;
+  SparseAttention sparse_{parts_, stream_};
   Relay relay_{parts_.device, parts_.communicator, parts_.timeline};
 
   std::vector<StepTables> tables_;  // for each of the layout's parts

@@ -5,55 +5,81 @@
 
 namespace sfi {
 
-std::vector<SequenceTraffic> SlowStep::run(const Plan& plan, Sequences& sequences) {
+namespace {
+
+// Those of `layers` that have pages, as the pages number them.
+Range paged_among(const ModelConfig& config, const Range& layers) {
+  const auto before = [&](int64_t end) {
+    return std::ranges::count(std::span(config.layers).first(end), Mixer::full, &LayerSpec::mixer);
+  };
+  return {before(layers.first), before(layers.end()) - before(layers.first)};
+}
+
+}  // namespace
+
+void SlowStep::run(const Plan& plan, Sequences& sequences, Report& report) {
   const ModelConfig& config = parts_.forward.config();
-  const int num_paged = config.num_layers(Mixer::full);
   // If no row samples or scores, only the KV of the last layer is needed.
-  const bool skips_last = config.layers.back().mixer == Mixer::full &&
+  const bool skips_last = !plan.pauses_at && config.layers.back().mixer == Mixer::full &&
                           std::ranges::none_of(plan.spans, [](const Span& span) {
                             return span.num_tail_rows > 0 || span.scores;
                           });
+  Range layers = plan.layers(config.num_layers());
+  layers.count -= int{skips_last};
 
-  locate_pages(plan, sequences, num_paged - int{skips_last});
+  locate_pages(plan, sequences, paged_among(config, layers));
   StepLayout layout(
       plan, sequences, config,
       {parts_.communicator.rank(), parts_.communicator.size(), parts_.group.sharers()},
-      parts_.device.can_overlap() && !plan.streams);
+      parts_.device.can_overlap() && !plan.streams && !plan.is_sparse);
   parts_.forward.prepare(layout.input);
-  attention_.prepare(layout);
+  attention_.prepare(layout, plan.is_sparse);
   states_.prepare(layout);
-  const int layers_at_once = refresh_.prepare(layout, plan.streams);
 
-  refresh_.store_fast_rows();
   parts_.forward.embed();
+  if (layers.first > 0) paused_.resume(plan.spans.front().sequence, parts_.forward.hidden());
+  run_layers(layout, layers, plan.streams);
+  if (skips_last) {
+    const Traffic before = parts_.communicator.traffic();
+    attention_.project(config.num_layers() - 1);
+    attention_.store_kv(config.num_layers() - 1);
+    layout.layer_traffic += parts_.communicator.traffic() - before;
+  }
+  send_(parts_.store.take_lost());
+  report.blocks = attention_.finish(!plan.pauses_at);
+
+  if (plan.pauses_at) {
+    paused_.pause(plan.spans.front().sequence, parts_.forward.hidden(), sequences);
+  } else {
+    score_prompts(layout);
+    sample(layout);
+    states_.keep_accepted();
+    if (!plan.streams) refresh_.gather({0, config.num_layers(Mixer::full)});
+    send_histograms(layout);
+  }
+  report.traffic = layout.traffic();
+}
+
+// A step that refreshes has all the layers.
+void SlowStep::run_layers(StepLayout& layout, const Range& layers, bool streams) {
+  const ModelConfig& config = parts_.forward.config();
+  const int num_paged = config.num_layers(Mixer::full);
+  const int layers_at_once = refresh_.prepare(layout, streams);
+  refresh_.store_fast_rows();
   Range pass;  // the paged layers since the Selector last ran
-  for (int layer = 0; layer < config.num_layers(); ++layer) {
-    if (skips_last && layer + 1 == config.num_layers()) {
-      const Traffic before = parts_.communicator.traffic();
-      attention_.project(layer);
-      attention_.store_kv(layer);
-      layout.layer_traffic += parts_.communicator.traffic() - before;
-      break;
-    }
+  for (auto layer = static_cast<int>(layers.first); layer < layers.end(); ++layer) {
     run_layer(layout, layer, refresh_.evidence(pass.count));
     if (config.layers[layer].mixer != Mixer::full) continue;
     if (++pass.count < layers_at_once && pass.end() < num_paged) continue;
     refresh_.select(pass);
-    if (plan.streams) refresh_.gather(pass);  // while the layer is still staged
+    if (streams) refresh_.gather(pass);  // while the layer is still staged
     pass = {pass.end(), 0};
   }
-  send_(parts_.store.take_lost());
-
-  score_prompts(layout);
-  sample(layout);
-  states_.keep_accepted();
-  if (!plan.streams) refresh_.gather({0, num_paged});
-  send_histograms(layout);
-  return layout.traffic();
 }
 
-// Sets the sequences' page offsets, and starts to read the pages that are cold.
-void SlowStep::locate_pages(const Plan& plan, Sequences& sequences, int num_layers) {
+// Sets the sequences' page offsets, and starts to read the pages that are cold. A sparse step reads
+// only those that it chooses, layer by layer.
+void SlowStep::locate_pages(const Plan& plan, Sequences& sequences, const Range& paged_layers) {
   std::unordered_map<PageId, std::vector<int64_t*>> cold;
   std::vector<PageId> ids;
   for (const Span& span : plan.spans) {
@@ -71,7 +97,8 @@ void SlowStep::locate_pages(const Plan& plan, Sequences& sequences, int num_laye
     }
   }
   expect(plan.streams || ids.empty(), "no cold page in a step that does not stream");
-  ids = stream_.start(ids, num_layers, std::ranges::any_of(plan.spans, &Span::refreshes));
+  if (!plan.is_sparse)
+    ids = stream_.start(ids, paged_layers, std::ranges::any_of(plan.spans, &Span::refreshes));
   for (int64_t index = 0; index < std::ssize(ids); ++index) {
     for (int64_t* offset : cold.at(ids[index])) *offset = offset_of_streamed(index);
   }

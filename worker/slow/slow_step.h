@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/slow/paused_rows.h"
 #include "worker/slow/state_layers.h"
 #include "worker/slow/support_refresh.h"
 
@@ -14,11 +15,12 @@ class SlowStep {
       : parts_(parts), send_(std::move(send)), send_once_(std::move(send_once)) {}
 
   // The pages that the step writes must be open. Sends rank 0 the lost pages, and then any scores,
-  // tokens and support histograms. Returns the bytes that this rank sent to others for each span.
-  std::vector<SequenceTraffic> run(const Plan& plan, Sequences& sequences);
+  // tokens and support histograms. Writes the report's traffic and blocks.
+  void run(const Plan& plan, Sequences& sequences, Report& report);
 
  private:
-  void locate_pages(const Plan& plan, Sequences& sequences, int num_layers);
+  void locate_pages(const Plan& plan, Sequences& sequences, const Range& paged_layers);
+  void run_layers(StepLayout& layout, const Range& layers, bool streams);
   void run_layer(StepLayout& layout, int layer, DeviceSpan<float> evidence);
   void score_prompts(const StepLayout& layout);
   void sample(const StepLayout& layout);
@@ -28,6 +30,7 @@ class SlowStep {
   SendToCoordinator send_, send_once_;
   PageStream stream_{parts_.store};
   RingAttention attention_{parts_, stream_};
+  PausedRows paused_{parts_.device};
   StateLayers states_{parts_};
   SupportRefresh refresh_{parts_, stream_, attention_};
 };

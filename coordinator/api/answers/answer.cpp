@@ -156,6 +156,8 @@ void Answer::end_choice(const Outcome& outcome) {
   outcome_.fast_steps += outcome.fast_steps;
   outcome_.approximated_tokens += outcome.approximated_tokens;
   outcome_.recall = num_ended_ == 0 ? outcome.recall : std::min(outcome_.recall, outcome.recall);
+  outcome_.sparse_tokens += outcome.sparse_tokens;
+  outcome_.blocks += outcome.blocks;
   outcome_.drafted += outcome.drafted;
   outcome_.copied_tokens += outcome.copied_tokens;
   outcome_.traffic += outcome.traffic;
@@ -193,6 +195,11 @@ Json Answer::steps() const {
                 {"gather_bytes", outcome_.traffic.gather_bytes},
                 {"prefill_seconds", outcome_.prefill_seconds},
                 {"decode_seconds", outcome_.decode_seconds}};
+  if (request_.settings.options.sparse_prefill) {
+    const BlockCounts& blocks = outcome_.blocks;
+    steps["sparse_prefill"] = {{"tokens", outcome_.sparse_tokens / request_.n},
+                               {"share_read", blocks.num_seen > 0 ? Json(blocks.share()) : Json()}};
+  }
   if (request_.settings.options.mode == Mode::sfi) steps["recall"] = outcome_.recall;
   if (request_.settings.options.mode == Mode::exact) {
     steps["drafted"] = outcome_.drafted;
