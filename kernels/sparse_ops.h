@@ -55,7 +55,8 @@ struct SummarizeArgs {
   DeviceSpan<const KvMove> moves;
 };
 
-// A candidate's score is the sum, over a run's queries, of the softmax weight of its mean key.
+// A candidate's score is the sum, over a run's queries, of the square of its mean key's softmax
+// weight.
 struct ScoreBlocksArgs {
   BlockPlaces places;
   // A group for each run, whose tokens are its candidates' mean rows. It has no partial results.
@@ -69,12 +70,14 @@ struct ScoreBlocksArgs {
   }
 };
 
-// Keeps the candidates whose scores reach `threshold` times the best on any rank.
+// Keeps a candidate if the root mean square of its weights reaches `threshold` times the lesser of
+// 1 / sqrt(candidates) and three times the best on any rank.
 struct ChooseBlocksArgs {
   BlockPlaces places;
   DeviceSpan<const float> scores;
   DeviceSpan<const float> all_best;  // [ranks][lines]
   float threshold = 0;
+  int32_t run_queries = 0;        // for one KV head
   DeviceSpan<BlockUse> uses;      // written: [lines][line_size]
   DeviceSpan<int32_t> num_whole;  // written: [lines]
 
@@ -82,7 +85,10 @@ struct ChooseBlocksArgs {
     float best = 0;
     for (int64_t i = line; i < all_best.size(); i += places.num_lines())
       best = all_best.address()[i] > best ? all_best.address()[i] : best;
-    return threshold * best;
+    const int64_t num_candidates =
+        (places.first_run + line / places.num_kv_heads - 1) * kBlocksPerPage;
+    const float even = static_cast<float>(run_queries) / static_cast<float>(num_candidates);
+    return threshold * threshold * (9 * best < even ? 9 * best : even);
   }
   constexpr BlockUse use_of(int64_t line, int32_t block, float least) const {
     const int64_t run = line / places.num_kv_heads;

@@ -53,8 +53,7 @@ std::vector<OptionSpec> option_specs(SfiOptions& options) {
        &options.memory, 0, 1, false},
       {"recency", "Least score of a candidate, times its distance", &options.recency, 0, 100,
        false},
-      {"sparse_threshold",
-       "Least score of a block that a sparse prefill reads, over the best one's",
+      {"sparse_threshold", "The higher it is, the fewer blocks a sparse prefill reads",
        &options.sparse_threshold, 0, 1, false},
   };
 }

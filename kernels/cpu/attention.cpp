@@ -67,10 +67,13 @@ void merge_results(std::span<const AttentionTask> run, const float* results) {
   for (int64_t query = 0; query < first.num_queries; ++query) {
     const HeadPartial partial(args.heads, args.partials.address(), first.row(query).partial_index,
                               first.head(query));
-    if (!args.merge) partial.clear();
     for (const AttentionTask& task : run) {
       const float* result = results + task.result_offset + query * (task.head_dim() + 1);
-      partial.merge(result, result[task.head_dim()]);
+      if (args.merge || &task != &first) {
+        partial.merge(result, result[task.head_dim()]);
+      } else {
+        partial.assign(result, result[task.head_dim()]);
+      }
     }
   }
 }
@@ -109,7 +112,9 @@ void CpuDevice::score_blocks(const ScoreBlocksArgs& args) {
     PlainDevice::score_blocks(args);
     return;
   }
-  std::vector<AttentionTask> tasks = cut_by_queries(args.means, context_.kernels);
+  AttentionArgs doubled = args.means;
+  doubled.scale *= 2;
+  std::vector<AttentionTask> tasks = cut_by_queries(doubled, context_.kernels);
   cut_by_pages(tasks, context_.threads.count());
   int64_t size = 0;
   for (AttentionTask& task : tasks)

@@ -16,20 +16,19 @@ struct AttentionTask {
   int64_t first_page, end_page;  // within the group
   bool tiled;
   int64_t result_offset;  // of [num_queries][head_dim + 1]: the output, then the log-sum-exp
+  uint32_t group_size = args->heads.group_size();
 
   int64_t head_dim() const { return args->heads.head_dim; }
   bool is_int8() const { return args->heads.kv_type == KvType::int8; }
   int64_t row_size() const { return args->heads.kv_row_size(); }
   const AttentionRow& row(int64_t query) const {
     return args->rows
-        .address()[group->first_row + (first_query + query) / args->heads.group_size()];
+        .address()[group->first_row + static_cast<uint32_t>(first_query + query) / group_size];
   }
   int64_t head_in_group(int64_t query) const {
-    return (first_query + query) % args->heads.group_size();
+    return static_cast<uint32_t>(first_query + query) % group_size;
   }
-  int64_t head(int64_t query) const {
-    return kv_head * args->heads.group_size() + head_in_group(query);
-  }
+  int64_t head(int64_t query) const { return kv_head * group_size + head_in_group(query); }
   const float* query_values(int64_t query) const {
     return args->queries.address() + row(query).query_offset + head(query) * head_dim();
   }
@@ -58,7 +57,8 @@ void run_decode_task(const KernelSet& kernels, const AttentionTask& task, Scratc
 void run_tiled_task(const KernelSet& kernels, const AttentionTask& task, Scratch& scratch,
                     float* results);
 
-// Writes each token's weights, summed over the task's queries: [pages][kPageTokens].
+// Writes the squares of each token's weights, summed over the task's queries: [pages][kPageTokens].
+// For that, the task's scale is twice that of `args`.
 void run_scoring_task(const KernelSet& kernels, const ScoreBlocksArgs& args,
                       const AttentionTask& task, Scratch& scratch, float* scores);
 

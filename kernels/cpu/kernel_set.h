@@ -261,6 +261,9 @@ struct VectorKernels {
   // values[i] *= the activation of gates[i].
   void (*apply_gates)(Activation activation, const float* gates, int64_t count, float* values);
   void (*run_delta)(const MatrixKernels& matrix, const DeltaTask& task);
+  // Multiplies `count` values, a multiple of kSizeMultiple, by `scale`, and rounds as `to_bf16`
+  // does.
+  void (*round_to_pairs)(const float* values, int64_t count, float scale, float* words);
   // Joins rows 2k and 2k + 1 of `rows` into row k of bf16 pairs, in place.
   void (*pair_rows)(float* rows, int64_t num_pairs, int64_t width);
 
@@ -273,6 +276,9 @@ struct VectorKernels {
   DecodeKernels decode_bf16, decode_int8;
   DecodeKernels decode_in_four_lanes, decode_in_two_lanes;  // a query; for bf16 on AVX2 only
   void (*softmax_tile)(const SoftmaxTileArgs& args);
+  // Adds `addends` to each of `num_rows` rows of `size`, a multiple of the lanes.
+  void (*add_to_rows)(const float* addends, int64_t size, float* rows, int64_t num_rows,
+                      int64_t stride);
   // These three step `ahead` once for each cache line that they read. The last two turn `count`
   // rows of `size` elements into rows of f32, or each two into a row of pairs, `stride` apart.
   void (*transpose)(const TransposeArgs& args, Prefetcher& ahead);

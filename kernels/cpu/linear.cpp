@@ -83,19 +83,23 @@ void add_bias(const Weight& bias, const Tile& tile, float* data) {
   });
 }
 
-void store(const LinearArgs& args, const Tile& tile) {
+// `stride` is the tile's `output_stride`, as a constant if it is 1.
+void store(const LinearArgs& args, const Tile& tile, auto stride) {
+  const int64_t count = tile.block.count;
   for (int64_t row = 0; row < tile.num_rows; ++row) {
     const float* from = tile.data + row * tile.row_stride;
     float* to = row_of(args.output, tile.first_row + row) + tile.block.output_column;
     if (args.combine == Combine::add) {
-      for (int64_t i = 0; i < tile.block.count; ++i) to[i] += from[i * tile.output_stride];
+      for (int64_t i = 0; i < count; ++i) to[i] += from[i * stride];
     } else {
-      for (int64_t i = 0; i < tile.block.count; ++i) to[i] = from[i * tile.output_stride];
+      for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
     }
   }
 }
 
-// Scales, adds biases, gates, and stores. `results` is [operands][size], and the tiles lie in its
+constexpr std::integral_constant<int64_t, 1> kAdjacent;
+
+// Scales, adds biases and gates. `results` is [operands][size], and the tiles lie in its
 // first row.
 void finish(const VectorKernels& kernels, const LinearArgs& args, std::span<const Tile> tiles,
             float* results, int64_t size) {
@@ -113,7 +117,6 @@ void finish(const VectorKernels& kernels, const LinearArgs& args, std::span<cons
     for (int64_t i = 0; i < count; ++i) results[i] *= scale;
   }
   if (args.combine == Combine::gate) kernels.gate(results, results + size, size);
-  for (const Tile& tile : tiles) store(args, tile);
 }
 
 void stream_block(const Context& context, const MatrixKernels& kernels, const LinearArgs& args,
@@ -153,6 +156,7 @@ void stream_block(const Context& context, const MatrixKernels& kernels, const Li
                   kRuns};
   }
   finish(context.kernels.vector, args, tiles, results, num_rows * stride);
+  for (const Tile& tile : tiles) store(args, tile, kRuns);
 }
 
 // For more rows, memory would lie idle during the later passes over each stretch of weights. So
@@ -179,6 +183,7 @@ void stream_block_in_passes(const Context& context, const MatrixKernels& kernels
   }
   const Tile tile{block, results, 0, num_rows, stride, 1};
   finish(context.kernels.vector, args, {&tile, 1}, results, num_rows * stride);
+  store(args, tile, kAdjacent);
 }
 
 void stream_weights(const Context& context, const MatrixKernels& kernels, const LinearArgs& args) {
@@ -249,18 +254,36 @@ class PanelProduct {
   int64_t width_of(int64_t panel) const { return round_up(rows_in(panel), kernels_.lanes); }
   float* panel_data(int64_t panel) const { return panels_ + panel * depth_ * panel_rows_; }
 
+  // A vector's worth of rows at a time become words, which are then transposed.
   void pack(int64_t panel, Scratch& scratch) const {
-    const int64_t width = width_of(panel);
-    if (rows_in(panel) < width) std::fill_n(panel_data(panel), depth_ * width, 0.0F);
-    for (int64_t i = 0; i < rows_in(panel); ++i) {
-      const float* row = input_row(args_, first_row(panel) + i, scratch.get(size_));
-      float* column = panel_data(panel) + i;
-      if (kernels_.values_per_word == 1) {
-        for (int64_t k = 0; k < depth_; ++k) column[k * width] = row[k];
-      } else {
-        for (int64_t k = 0; k < depth_; ++k)
-          column[k * width] = pair_word(to_bf16(row[2 * k]), to_bf16(row[2 * k + 1]));
+    const VectorKernels& vector = context_.kernels.vector;
+    const int64_t width = width_of(panel), stride = round_up(depth_, kMostLanes) + kMostLanes;
+    const int64_t num_transposed = depth_ / 4 * 4;
+    float* words = scratch.get(kernels_.lanes * stride + size_);
+    for (int64_t first = 0; first < width; first += kernels_.lanes) {
+      for (int64_t i = 0; i < kernels_.lanes; ++i) {
+        float* own = words + i * stride;
+        if (first + i >= rows_in(panel)) {
+          std::fill_n(own, depth_, 0.0F);
+        } else {
+          to_words(input_row(args_, first_row(panel) + first + i, words + kernels_.lanes * stride),
+                   own);
+        }
+        for (int64_t k = num_transposed; k < depth_; ++k)
+          panel_data(panel)[k * width + first + i] = own[k];
       }
+      Prefetcher idle{words};
+      vector.transpose(
+          {words, stride, kernels_.lanes, num_transposed, panel_data(panel) + first, width, false},
+          idle);
+    }
+  }
+
+  void to_words(const float* row, float* words) const {
+    if (kernels_.values_per_word == 1) {
+      std::copy_n(row, size_, words);
+    } else {
+      context_.kernels.vector.round_to_pairs(row, size_, 1, words);
     }
   }
 
@@ -271,6 +294,14 @@ class PanelProduct {
     const int64_t steps = kernels_.num_steps(block.count, depth_, args_.input.count);
     return {element_address(matrix, block.first, 0),
             std::min(ceil_div(bytes, steps), kCacheLineBytes)};
+  }
+
+  // A row of bf16 is a row of pairs. But AMX reads 16 rows at once, which would fall in too few
+  // sets of the cache.
+  bool reads_in_place(const Weight& matrix) const {
+    return matrix.type == DType::bf16 && kernels_.values_per_word == 2 &&
+           kernels_.block_rows == kBlockRows &&
+           reinterpret_cast<uintptr_t>(matrix.data.get()) % alignof(float) == 0;
   }
 
   // Turns some of a row into words. Scales that change along the row are applied here.
@@ -301,22 +332,31 @@ class PanelProduct {
     const int64_t tile_size = kPanelOutputs * panel_rows_;
     const int64_t tiles_stride = num_operands(args_) * tile_size;
     const int64_t words_stride = slab_depth_ + Scratch::kLineFloats;  // avoids cache conflicts
-    float* words = scratch.get(kPanelOutputs * words_stride + num_panels_ * tiles_stride);
+    float* words =
+        scratch.get(kPanelOutputs * words_stride + num_panels_ * tiles_stride + tile_size);
     float* tiles = words + kPanelOutputs * words_stride;
+    float* by_rows = tiles + num_panels_ * tiles_stride;
     for (int64_t operand = 0; operand < num_operands(args_); ++operand) {
       const Weight& matrix = block.projection[operand].matrix;
+      const bool in_place = reads_in_place(matrix);
       Prefetcher ahead = operand + 1 < num_operands(args_) ? prefetcher(block, operand + 1)
                                                            : prefetcher(next_block, 0);
       for (int64_t first = 0; first < depth_; first += slab_depth_) {
         const int64_t depth = std::min(slab_depth_, depth_ - first);
-        for (int64_t i = 0; i < block.count; ++i)
-          stage(matrix, block.first + i, {first, depth}, words + i * words_stride);
+        const float* weights = words;
+        if (in_place) {
+          weights = static_cast<const float*>(element_address(matrix, block.first, 2 * first));
+        } else {
+          for (int64_t i = 0; i < block.count; ++i)
+            stage(matrix, block.first + i, {first, depth}, words + i * words_stride);
+        }
         for (int64_t panel = 0; panel < num_panels_; ++panel) {
           const int64_t width = width_of(panel);
-          kernels_.multiply({words, words_stride, panel_data(panel) + first * width, width,
-                             tiles + panel * tiles_stride + operand * tile_size, width, block.count,
-                             depth, width, first > 0},
-                            ahead);
+          kernels_.multiply(
+              {weights, in_place ? depth_ : words_stride, panel_data(panel) + first * width, width,
+               tiles + panel * tiles_stride + operand * tile_size, width, block.count, depth, width,
+               first > 0},
+              ahead);
         }
       }
     }
@@ -325,6 +365,11 @@ class PanelProduct {
           block,          tiles + panel * tiles_stride, first_row(panel), rows_in(panel), 1,
           width_of(panel)};
       finish(context_.kernels.vector, args_, {&tile, 1}, tile.data, tile_size);
+      Prefetcher idle{by_rows};
+      context_.kernels.vector.transpose(
+          {tile.data, width_of(panel), block.count, width_of(panel), by_rows, kPanelOutputs, false},
+          idle);
+      store(args_, {block, by_rows, tile.first_row, tile.num_rows, kPanelOutputs, 1}, kAdjacent);
     }
   }
 

@@ -27,7 +27,7 @@ double score_mean(const ScoreBlocksArgs& args, const AttentionGroup& group, int6
     for (int64_t i = 0; i < heads.group_size(); ++i) {
       const int64_t head = kv_head * heads.group_size() + i;
       const float* query = means.queries.address() + row.query_offset + head * heads.head_dim;
-      score += std::exp(stored_dot(heads, query, key) * means.scale - args.lse_of(row, head));
+      score += std::exp(2 * (stored_dot(heads, query, key) * means.scale - args.lse_of(row, head)));
     }
   }
   return score;

@@ -50,6 +50,12 @@ struct HeadPartial {
     *lse = kMinusInfinity;
   }
 
+  void assign(const float* other_output, float other_lse) const {
+    if (other_lse == kMinusInfinity) return clear();
+    std::copy_n(other_output, head_dim, output);
+    *lse = other_lse;
+  }
+
   void merge(const float* other_output, float other_lse) const {
     if (other_lse == kMinusInfinity) return;
     const float share = 1 / (1 + std::exp(*lse - other_lse));

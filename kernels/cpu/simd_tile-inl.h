@@ -93,6 +93,31 @@ inline void pair_values(const Bf16* rows, int64_t count, int64_t size, float* to
   given = ahead;
 }
 
+inline void round_to_pairs(const float* values, int64_t count, float scale, float* words) {
+  const hn::Repartition<uint16_t, Floats> halves;
+  const auto rounded = [&](const float* from) HWY_ATTR {
+    const Vec value = hn::Mul(load(from), splat(scale));
+    const auto bits = hn::BitCast(kWords, value);
+    const auto is_odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));
+    const auto raised = hn::Add(hn::Add(bits, hn::Set(kWords, 0x7FFFU)), is_odd);
+    return hn::BitCast(
+        halves, hn::IfThenElse(hn::Eq(value, value), hn::BitCast(kFloats, raised), splat(NAN)));
+  };
+  for (int64_t at = 0; at < count; at += 2 * kLanes) {
+    store(hn::BitCast(kFloats,
+                      hn::ConcatOdd(halves, rounded(values + at + kLanes), rounded(values + at))),
+          words + at / 2);
+  }
+}
+
+inline void add_to_rows(const float* addends, int64_t size, float* rows, int64_t num_rows,
+                        int64_t stride) {
+  for (; num_rows > 0; --num_rows, rows += stride) {
+    for (int64_t i = 0; i < size; i += kLanes)
+      store(hn::Add(load(rows + i), load(addends + i)), rows + i);
+  }
+}
+
 // A row's highest logit seldom rises after its first tiles.
 HWY_NOINLINE void raise_highest(const SoftmaxTileArgs& args, int64_t row, float highest) {
   const Vec shrink = exp2(splat(std::exchange(args.highest[row], highest) - highest));

@@ -11,6 +11,7 @@ namespace sfi::cpu {
 namespace {
 
 constexpr int64_t kBandQueries = 8 * kBlockRows;  // their logits stay in the L1 cache
+constexpr int64_t kQueriesAhead = 8;              // that are prefetched, since rows lie far apart
 // Rows are padded, so that they do not all fall in a few sets of the cache.
 constexpr int64_t kLine = kTileTokens + Scratch::kLineFloats;
 
@@ -67,11 +68,11 @@ class TiledTask {
     write_norms(index, visible_tokens(task_.page(index), last_position_));
   }
 
-  // With each query's log-sum-exp as its highest logit, a tile's weights are those of the softmax.
+  // Each query's log-sum-exp stands in for its highest logit, so that no weight needs dividing.
   void start_scoring(const ScoreBlocksArgs& args) {
     for (int64_t query = 0; query < task_.num_queries; ++query)
       highest_[query] =
-          args.lse_of(task_.row(query), task_.head(query)) * std::numbers::log2e_v<float>;
+          2 * args.lse_of(task_.row(query), task_.head(query)) * std::numbers::log2e_v<float>;
   }
 
   void score_page(int64_t index, float* scores) {
@@ -132,6 +133,12 @@ class TiledTask {
       band.last_position = std::max(band.last_position, row.position);
       if (row.evidence.offset >= 0) selecting_.push_back(query);
       const float* values = task_.query_values(query);
+      prefetch_bytes(task_.query_values(std::min(query + kQueriesAhead, task_.num_queries - 1)),
+                     size_ * int64_t{sizeof(float)});
+      if (uses_pairs() && num_parts_ == 1) {
+        vector_.round_to_pairs(values, size_, scale, queries_ + query * size_);
+        continue;
+      }
       for (int64_t i = 0; i < size_; ++i) values_[i] = values[i] * scale;
       matrix_.pack_input(values_, size_, DType::f32, queries_ + query * size_);
     }
@@ -203,11 +210,8 @@ class TiledTask {
           next_keys_);
     }
     write_logits(tile, first_token, band, num_tokens);
-    for (int64_t row = 0; choice_.weighs_means() && row < band.count; ++row) {
-#pragma omp simd
-      for (int64_t token = 0; token < kTileTokens; ++token)
-        logits_[row * kLine + token] += mean_offsets_[token];
-    }
+    if (choice_.weighs_means())
+      vector_.add_to_rows(mean_offsets_.data(), kTileTokens, logits_, band.count, kLine);
     if (visible_tokens(tile, band.first_position) < kTileTokens ||
         hidden_from(tile, band.last_position) > 0)
       mask(tile, band);

@@ -45,7 +45,7 @@ struct ScoreRoom {
   float of_warps[kWarps][kTileTokens];
 };
 
-// Adds the weights that 16 queries give to the tile's keys.
+// Adds the squares of the weights that 16 queries give to the tile's keys.
 template <int kDim>
 __device__ void add_weights(const ScoreBlocksLaunch& p, const QuerySlice& slice, int first,
                             Tile<kDim>& keys, float (&sums)[kTileTokens / 8][2]) {
@@ -62,7 +62,8 @@ __device__ void add_weights(const ScoreBlocksLaunch& p, const QuerySlice& slice,
         p.args.lse_of(p.attention.row(slice.group, query), p.attention.head(slice.kv_head, query));
     SFI_UNROLL
     for (int i = 0; i < kTileTokens / 4; ++i)
-      sums[i / 2][i % 2] += quick_exp(logits[i / 2][2 * half + i % 2] * p.args.means.scale - lse);
+      sums[i / 2][i % 2] +=
+          quick_exp(2 * (logits[i / 2][2 * half + i % 2] * p.args.means.scale - lse));
   }
 }
 

@@ -73,7 +73,8 @@ std::vector<float> try_sparse_kernels(Device& device, const HeadShape& heads,
   DeviceArray<int32_t> num_whole(device);
   device.choose_blocks({places, scores.assign(random_floats(num_scores, 1, 3)),
                         best.assign(random_floats(places.num_ranks * places.num_lines(), 1, 4)),
-                        threshold, uses.resize(num_scores), num_whole.resize(places.num_lines())});
+                        threshold, 4 * places.first_run, uses.resize(num_scores),
+                        num_whole.resize(places.num_lines())});
   for (const int32_t count : download(device, num_whole.span()))
     results.push_back(static_cast<float>(count));
   for (const bool of_means : {true, false}) {

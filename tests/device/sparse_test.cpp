@@ -28,7 +28,7 @@ TEST_P(SparseOps, TakesHeadsOf256) {
 }
 
 TEST_P(SparseOps, SkipsLongStretchesAndFillsASecondSummary) {
-  EXPECT_TRUE(agrees({1, 1, 64}, {.first_run = 134, .num_runs = 1, .num_ranks = 2}, 4));
+  EXPECT_TRUE(agrees({1, 1, 64}, {.first_run = 134, .num_runs = 1, .num_ranks = 2}, 1.5));
 }
 
 TEST_P(SparseOps, ARankMayHaveNoCandidateOrNoPage) {
@@ -36,24 +36,28 @@ TEST_P(SparseOps, ARankMayHaveNoCandidateOrNoPage) {
   EXPECT_TRUE(agrees({1, 1, 64}, {.first_run = 5, .num_runs = 1, .first_own = 7, .num_ranks = 8}));
 }
 
-TEST_P(SparseOps, KeepsTheFirstBlockTheLastTwoPagesAndWhatNearsAnyRanksBest) {
+TEST_P(SparseOps, KeepsTheFirstBlockTheLastTwoPagesAndWhatReachesTheLesserStandard) {
   Bench bench(GetParam());
   const BlockPlaces places{.first_run = 4, .num_runs = 1, .num_ranks = 2, .num_kv_heads = 1};
-  std::vector<float> scores{0, 3, 0.9F, 1, 0, 2, 0, 0};
+  std::vector<float> scores{0, 3, 2, 2.25F, 0, 1, 0, 0};
   scores.resize(places.line_size());
-  const ChooseBlocksArgs args{places,
-                              bench.put(scores),
-                              bench.put<float>({3, 4}),
-                              0.25F,
-                              bench.room<BlockUse>(places.line_size()),
-                              bench.room<int32_t>(1)};
-  bench->choose_blocks(args);
-  using enum BlockUse;
-  std::vector expected{whole, whole, mean,  whole, mean,  whole,
-                       mean,  mean,  whole, whole, whole, whole};
-  expected.resize(places.line_size(), unseen);
-  EXPECT_EQ(bench.get(args.uses), expected);
-  EXPECT_EQ(bench.get(args.num_whole)[0], 8);
+  const auto chosen = [&](int32_t run_queries) {
+    const ChooseBlocksArgs args{places,
+                                bench.put(scores),
+                                bench.put<float>({3, 4}),
+                                0.25F,
+                                run_queries,
+                                bench.room<BlockUse>(places.line_size()),
+                                bench.room<int32_t>(1)};
+    bench->choose_blocks(args);
+    const std::vector<BlockUse> uses = bench.get(args.uses);
+    EXPECT_EQ(bench.get(args.num_whole)[0], std::ranges::count(uses, BlockUse::whole));
+    std::string letters;
+    for (const BlockUse use : std::span(uses).first(13)) letters += "-wm"[static_cast<int>(use)];
+    return letters;
+  };
+  EXPECT_EQ(chosen(1024), "wwmwmmmmwwww-");
+  EXPECT_EQ(chosen(12 * 16), "wwwwmwmmwwww-");
 }
 
 SFI_FOR_EVERY_DEVICE(SparseOps);

@@ -15,7 +15,7 @@ from support.processes import EMULATED, Server, only_error, run, wait_until
 from support.sparse import SparseReference
 
 F32 = {"SFI_CPU_KERNELS": "f32"}
-SPARSE = {"mode": "dense", "sparse_prefill": True, "sparse_threshold": 0.8}
+SPARSE = {"mode": "dense", "sparse_prefill": True, "sparse_threshold": 0.5}
 HURRIED = ["--latency-target", 0.001]  # so that every chunk pauses
 
 
@@ -145,7 +145,7 @@ def test_a_killed_job_resumes_as_it_was_asked_and_takes_its_pages_when_deleted(m
 def test_the_measuring_commands_know_of_it(model, tmp_path):
     (tmp_path / "text").write_text("".join(chr(97 + token % 26) for token in blocky_prompt(6000)))
     flags = ["--model", model, "--sparse-prefill", "--json", "--context", 4096]
-    text = ["-f", tmp_path / "text", "--selector", '{"sparse_threshold":0.8}']
+    text = ["-f", tmp_path / "text", "--selector", '{"sparse_threshold":0.5}']
     sizes = ["--documents", 1, "--tokens", 1, "--answer-tokens", 0, "--questions", 0]
     variants = json.loads(run("eval", *flags, *text, *sizes, "--no-controls").stdout)["variants"]
     assert variants[1]["name"] == "dense, sparse prefill"
@@ -157,13 +157,11 @@ def test_the_measuring_commands_know_of_it(model, tmp_path):
     assert document["sparse_prefill"]["dense_seconds"] > 0
     assert "needs --file" in only_error(run("bench", *flags))
 
-    dense, sparse = (
-        json.loads(run("plan", "--model", model, "--context", 30000, "--json", *more).stdout)
-        for more in ([], ["--sparse-prefill"])
-    )
-    assert (
-        sparse["asked"]["dense"]["prefill_seconds"] < dense["asked"]["dense"]["prefill_seconds"] / 2
-    )
+    def planned_seconds(*more):
+        plan = json.loads(run("plan", "--context", 30000, "--model", model, "--json", *more).stdout)
+        return plan["bounds"]["dense"]["min_prefill_seconds"]
+
+    assert planned_seconds("--sparse-prefill") < planned_seconds() / 2
 
 
 def test_an_unknown_set_of_kernels_is_refused(model):

@@ -102,7 +102,7 @@ void SparseAttention::choose(const AttentionArgs& means) {
   ring.all_gather(all_best_.span(), lines);
   parts_.device.choose_blocks(
       {places_, scores_.span(), all_best_.span(), sequence_->options().sparse_threshold,
-       uses_.span(),
+       kPageTokens * heads_.group_size(), uses_.span(),
        num_whole_.span().subspan(num_layers_++ * places_.num_lines(), places_.num_lines())});
 }
 

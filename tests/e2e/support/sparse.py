@@ -34,8 +34,9 @@ class SparseReference:
             means = [t[:, None, :end].unflatten(2, (-1, BLOCK)).mean(3) for t in (key, value)]
             means = [mean.bfloat16().float() for mean in means]
             of_means = query[:, :, rows] @ means[0].mT
-            scores = of_means.softmax(-1).sum((1, 2), keepdim=True)
-            kept = scores >= self.threshold * scores[..., 1:].amax(-1, keepdim=True)
+            scores = of_means.softmax(-1).square().mean((1, 2), keepdim=True).sqrt()
+            best = scores[..., 1:].amax(-1, keepdim=True)
+            kept = scores >= self.threshold * (3 * best).clamp(max=(end // BLOCK) ** -0.5)
             kept[..., 0] = True
             own = logits[:, :, rows].clone()
             own[..., :end].masked_fill_(~kept.repeat_interleave(BLOCK, -1), -math.inf)
