@@ -165,6 +165,7 @@ struct AttentionArgs {
   // A row sees at most this many positions, its own included. With a window, no row selects.
   int32_t window = kNoWindow;
   BlockChoice choice;
+  bool needs_outputs = true;  // if false, it need write only each log-sum-exp, and does not merge
 };
 
 }  // namespace sfi

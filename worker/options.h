@@ -44,7 +44,7 @@ struct SfiOptions {
   float recency = 0.1F;
 
   bool sparse_prefill = false;
-  float sparse_threshold = 0.13F;
+  float sparse_threshold = 0.12F;
 
   // Turns off the steps that follow the top-k, which the published Selector does not have.
   void drop_last_steps() { follow = memory = recency = 0; }

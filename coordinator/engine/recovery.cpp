@@ -38,6 +38,11 @@ std::vector<SequenceId> Scheduler::lose(const LostPages& pages, const Plan& plan
       lost.insert(page.id);
     }
   }
+  // Another sequence may have begun a page that the step went on to write.
+  for (const auto& [id, state] : running_) {
+    if (!std::ranges::binary_search(spoilt, id) && pages_.newest_used(state, lost))
+      spoilt.insert(std::ranges::upper_bound(spoilt, id), id);
+  }
   pages_.empty(lost);
   for (const SequenceId id : spoilt) restart(running_.find(id));
   return spoilt;

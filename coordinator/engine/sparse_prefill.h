@@ -24,12 +24,12 @@ inline Range sparse_rows_of(int64_t prompt_tokens) {
 // The share of their blocks that rows at `position` read, as Granite does on books at the default
 // threshold.
 inline double usual_read_share(int64_t position) {
-  constexpr double kAllReadUpTo = 1024, kExponent = -0.45;
+  constexpr double kAllReadUpTo = 1792, kExponent = -0.6;
   return std::pow(std::max(static_cast<double>(position) / kAllReadUpTo, 1.0), kExponent);
 }
 
 // Their attention's cost, as a share of dense attention's. Choosing passes over the mean rows
-// three times, once without their values.
-inline double sparse_cost_share(double read_share) { return read_share + 2.5 / kBlockTokens; }
+// three times, twice without their values.
+inline double sparse_cost_share(double read_share) { return read_share + 2.0 / kBlockTokens; }
 
 }  // namespace sfi

@@ -7,7 +7,7 @@ namespace sfi {
 // Moves the sequence past what the prefix cache holds. Returns false if it had better wait for
 // another that is ahead in their shared prefix, and that will save its state where they part.
 bool Scheduler::catch_up(SequenceId id, SequenceState& state, Plan& plan) {
-  if (pages_.frontier(state) == nullptr) return true;
+  if (state.paused || pages_.frontier(state) == nullptr) return true;
   state.stored = pages_.first_unfilled(state);
   if (settings_.state.is_empty()) {
     state.length = state.stored;

@@ -1,4 +1,5 @@
 // The scheduler's choice of rows for one slow step.
+#include <functional>
 #include <set>
 
 #include "coordinator/engine/scheduler.h"
@@ -16,12 +17,10 @@ class Scheduler::StepBuilder {
     }
     const bool others_decode = scheduler.is_anyone_decoding();
     for (auto& [id, state] : scheduler.running_) {
-      if (!state.paused) {
-        if (!scheduler.catch_up(id, state, plan)) continue;
-        const SharedPage* frontier = scheduler.pages_.frontier(state);
-        if (frontier != nullptr && !frontiers.insert(frontier).second)
-          continue;  // another sequence is filling the same shared page
-      }
+      if (!scheduler.catch_up(id, state, plan)) continue;
+      const SharedPage* frontier = scheduler.pages_.frontier(state);
+      if (!state.paused && frontier != nullptr && !frontiers.insert(frontier).second)
+        continue;  // another sequence is filling the same shared page
       if (state.chunk_rows_left() > 0) {
         (scheduler.goes_alone(state, others_decode) ? lone_ : chunks_)
             .push_back({id, state.length, state.chunk_rows_left()});
@@ -48,11 +47,15 @@ class Scheduler::StepBuilder {
 
   bool has_lone_chunk() const { return !lone_.empty(); }
   void add_lone_chunk(bool oldest) {
+    constexpr int64_t kMostPaused = 4;  // each keeps its hidden rows on the device
+    const auto is_paused = [&](const Chunk& chunk) {
+      return state_of(chunk.sequence).paused.has_value();
+    };
+    if (std::ranges::count_if(lone_, is_paused) >= kMostPaused)
+      std::erase_if(lone_, std::not_fn(is_paused));
     const SequenceId id = (oldest ? lone_.front() : nearest_to_its_end(lone_, cost_)).sequence;
     SequenceState& state = state_of(id);
-    const Range rows{state.length, state.paused
-                                       ? state.paused->num_rows
-                                       : fit_rows(state, scheduler_.lone_chunk_rows(state))};
+    const Range rows{state.length, state.paused ? state.paused->num_rows : new_lone_rows(state)};
     const Range layers = scheduler_.next_layers(state, rows.count);
     plan_.is_sparse = state.is_sparse_now();
     plan_.first_layer = static_cast<int32_t>(layers.first);
@@ -83,6 +86,14 @@ class Scheduler::StepBuilder {
                          scheduler_.next_save(state) - state.length}));
   }
 
+  // A chunk that will pause leaves half of the spare pages to the requests that arrive meanwhile.
+  int64_t new_lone_rows(const SequenceState& state) {
+    const int64_t wanted = scheduler_.lone_chunk_rows(state);
+    if (scheduler_.next_layers(state, fit_rows(state, wanted)).end() < cost_.num_layers())
+      spare_pages_ /= 2;
+    return fit_rows(state, wanted);
+  }
+
   void add_chunk(SequenceId id, int64_t num_rows, bool may_have_tail) {
     SequenceState& state = state_of(id);
     const int32_t first = state.length;
@@ -92,7 +103,10 @@ class Scheduler::StepBuilder {
                            num_rows < rows_to_save && state.rows_left() <= rows_with_room(state) &&
                            !state.scores_prompt() && try_take_tail(state);
     add_span(id, num_rows, with_tail ? state.num_tail_rows() : 0);
-    if (num_rows == rows_to_save) plan_.saved.push_back({id, state.length});
+    // A sequence that arrived during a pause may want a save that the chunk has passed.
+    if (num_rows >= rows_to_save && state.length % kPageTokens == 0 &&
+        state.length / kPageTokens <= std::ssize(state.request.names.pages))
+      plan_.saved.push_back({id, state.length});
     if (state.reservation.stays_in_device) return;
     const int64_t written =
         scheduler_.pools_.context_pages(state.length - first / kPageTokens * kPageTokens);

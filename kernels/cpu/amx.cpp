@@ -11,6 +11,7 @@
 #define SFI_AMX
 #elif defined(__x86_64__)
 #include <asm/prctl.h>
+#include <cpuid.h>
 #include <immintrin.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -192,7 +193,10 @@ MatrixKernels emulated_amx_kernels(const MatrixKernels& pairs) { return on_tiles
 std::optional<MatrixKernels> amx_kernels([[maybe_unused]] const MatrixKernels& pairs) {
 #ifdef SFI_AMX
   constexpr int kTileData = 18;  // the part of a thread's state that Linux must be asked for
-  if (__builtin_cpu_supports("amx-tile") && __builtin_cpu_supports("amx-bf16") &&
+  constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;  // in EDX, of CPUID's leaf 7
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  if (__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+      (edx & kTilesAndBf16) == kTilesAndBf16 &&
       syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, kTileData) == 0)
     return on_tiles(pairs);
 #endif

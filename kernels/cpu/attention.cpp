@@ -65,8 +65,9 @@ void merge_results(std::span<const AttentionTask> run, const float* results) {
   const AttentionTask& first = run.front();
   const AttentionArgs& args = *first.args;
   for (int64_t query = 0; query < first.num_queries; ++query) {
-    const HeadPartial partial(args.heads, args.partials.address(), first.row(query).partial_index,
-                              first.head(query));
+    HeadPartial partial(args.heads, args.partials.address(), first.row(query).partial_index,
+                        first.head(query));
+    if (!args.needs_outputs) partial.head_dim = 0;
     for (const AttentionTask& task : run) {
       const float* result = results + task.result_offset + query * (task.head_dim() + 1);
       if (args.merge || &task != &first) {

@@ -60,7 +60,8 @@ class TiledTask {
 
   void add_page(int64_t index) {
     for_each_tile(index, [&](const AttentionPage& tile, int64_t first) {
-      stage_values(task_.values(index) + first * task_.row_size(), tile.num_tokens);
+      if (needs_outputs_)
+        stage_values(task_.values(index) + first * task_.row_size(), tile.num_tokens);
       next_keys_.stride = next_values_.stride = pace_.product;
       if (choice_.weighs_means()) weigh_means(task_.uses(index) + first);
       for (const Band& band : bands_) add_tile(tile, first, band);
@@ -93,7 +94,7 @@ class TiledTask {
   void write_results(float* results) const {
     for (int64_t query = 0; query < task_.num_queries; ++query, results += size_ + 1) {
       const float sum = std::reduce(sums_ + query * kMostLanes, sums_ + (query + 1) * kMostLanes);
-      rows_.unmix(output_ + query * size_, size_, 1 / sum, results);
+      if (needs_outputs_) rows_.unmix(output_ + query * size_, size_, 1 / sum, results);
       results[size_] = highest_[query] * std::numbers::ln2_v<float> + std::log(sum);
     }
   }
@@ -223,7 +224,9 @@ class TiledTask {
     find_logits(tile, first_token, band, num_tokens);
     float* output = output_ + band.first * size_;
     vector_.softmax_tile({logits_, kLine, band.count, uses_pairs() && num_parts_ == 1,
-                          &highest_[band.first], sums_ + band.first * kMostLanes, output, size_});
+                          &highest_[band.first], sums_ + band.first * kMostLanes, output,
+                          needs_outputs_ ? size_ : 0});
+    if (!needs_outputs_) return;
     for (int64_t row = 0; num_parts_ > 1 && row < band.count; ++row)
       matrix_.pack_input(logits_ + row * kLine, kTileTokens, DType::bf16, weights_ + row * kLine);
     for (int64_t part = 0; part < num_parts_; ++part) {
@@ -279,6 +282,7 @@ class TiledTask {
   const DecodeKernels& rows_;
   const AttentionTask& task_;
   const BlockChoice choice_ = task_.args->choice;
+  const bool needs_outputs_ = task_.args->needs_outputs;
   int64_t size_;
   int64_t stride_;     // between staged values
   int64_t num_parts_;  // 2 if queries and weights keep what rounding to bf16 lost

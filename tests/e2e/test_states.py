@@ -18,7 +18,7 @@ from support.gpt_oss import write_mxfp4
 from support.jobs import ended, job_when, submit
 from support.models import edit_config, edit_weights, rounded_copy
 from support.oracle import Yardstick, transformers_logprobs
-from support.processes import EMULATED, only_error, run
+from support.processes import EMULATED, Server, only_error, run
 from support.replay import replay
 from support.scripted import write_scripted_model
 from support.stateful import STATEFUL, YARN, write_stateful
@@ -103,6 +103,22 @@ def test_cold_cached_branching_and_killed(checkpoint, tmp_path, family, layout, 
     exact = transformers_logprobs(model, prompt, ids, torch.float32)  # in bf16 it takes minutes
     ours = torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"])
     assert yardstick.accepts(ours, exact[range(len(ids)), ids])
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("gemma3_text", 1), ("qwen3_5_text", 2)])
+def test_chunks_that_pause_between_layers_take_turns(checkpoint, family, ranks):
+    model, yardstick = checkpoint(family)
+    prompts = [IDS[:900], IDS[1000:1700], IDS[2000:2500]]
+    flags = ["--fixed-speeds", "1,0.001", "--latency-target", 0.001]
+    body = {"max_tokens": 6, "temperature": 0, "logprobs": 0, "sfi": {"trace": True}}
+    with Server(model, *flags, ranks=ranks, env={"SFI_CPU_KERNELS": "f32"}) as server:
+        jobs = [submit(server, body | {"prompt": prompt}) for prompt in prompts]
+        replies = [ended(server, job)["result"] for job in jobs]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        ids, (choice,) = reply["sfi"]["token_ids"], reply["choices"]
+        exact = transformers_logprobs(model, prompt, ids, torch.float32)
+        ours = torch.tensor(choice["logprobs"]["token_logprobs"])
+        assert yardstick.accepts(ours, exact[range(len(ids)), ids])
 
 
 @needs_cuda

@@ -60,6 +60,17 @@ TEST(LoneChunks, WhileOthersDecodeAChunkSharesTheirStep) {
   EXPECT_EQ(workers.plan.spans.size(), 2);
 }
 
+TEST(LoneChunks, APauseLeavesDeviceMemoryForAnArrival) {
+  SchedulerSettings settings = large_model();
+  settings.cold_pages = settings.pool_pages - 2;
+  FakeWorkers workers(settings);
+  workers.scheduler.add(0, prompt_of(2049));
+  workers.round();
+  workers.scheduler.add(1, prompt_of(10));
+  workers.round();
+  EXPECT_THAT(workers.finished, testing::ElementsAre(1));
+}
+
 // Returns the rows that it computed: all of them, and the sparse ones.
 std::pair<int64_t, int64_t> prefill(FakeWorkers& workers, int64_t num_tokens, bool is_sparse) {
   const std::pair before(workers.num_prefilled, workers.num_sparse);

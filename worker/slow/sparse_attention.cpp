@@ -93,7 +93,9 @@ void SparseAttention::choose(const AttentionArgs& means) {
   Communicator& ring = parts_.communicator;
   const HeadShape sums = without_outputs(heads_);
   const Blocks lines = Blocks::equal(ring.size(), places_.num_lines());
-  parts_.device.attend(means);
+  AttentionArgs summing = means;
+  summing.needs_outputs = false;
+  parts_.device.attend(summing);
   taking_lse_.run(means.partials, lse_.span());
   ring.merge_partials(sums, lse_.span(), layout_->rows);
   ring.all_gather(lse_.span(), layout_->rows.times(partial_size(sums)));

@@ -65,6 +65,7 @@ void WindowAttention::prepare(std::span<const Run> runs) {
     }
   }
   waves_.clear();
+  has_turns_ = false;
   if (positions.empty()) return;
 
   Tables tables;
@@ -89,7 +90,7 @@ void WindowAttention::prepare(std::span<const Run> runs) {
 void WindowAttention::attend(int layer, const Rows& projected, DeviceSpan<float> partials) {
   if (waves_.empty()) return;
   const int place = config_.place_of(layer);
-  if (place == 0)
+  if (!std::exchange(has_turns_, true) || place == 0)  // a recording starts at the first layer
     device_.rotary({positions_.span(), frequencies_.span(), rotary_.magnitude, turns_.span()});
   const Places& places = places_[place / pool_.layout().num_layers];
   const Rows turns{turns_.span(), projected.count, 2 * frequencies_.span().size()};

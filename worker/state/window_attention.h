@@ -52,6 +52,7 @@ class WindowAttention {
   const Rotary& rotary_ = config_.window_rotary ? *config_.window_rotary : config_.rotary;
   const StateLayout state_{config_};
   std::vector<Wave> waves_;
+  bool has_turns_ = false;  // of this step, which may start at any layer
   std::vector<Places> places_;
   DeviceArray<AttentionGroup> groups_{device_};
   DeviceArray<AttentionRow> rows_{device_};
