@@ -88,7 +88,7 @@ HostWeight RandomCheckpoint::quantized(const TensorSpec& spec) const {
                      0,
                      config_.fp8->scale_shift()};
   } else {
-    weight.scales = {{DType::int8, spec.rows, spec.columns / kFp4Block, exponents_}};
+    weight.scales = StoredScales{{DType::int8, spec.rows, spec.columns / kFp4Block, exponents_}};
     weight.interleaving.emplace();
   }
   return weight;

@@ -130,7 +130,7 @@ void RandomModel::store_in_mxfp4() {
     if (!spec.expert) continue;
     values = {DType::mxfp4, spec.rows, spec.columns, bytes(spec.size() / 2, 0, 0xFF)};
     const int64_t width = spec.columns / kFp4Block;
-    scales = {{DType::int8, spec.rows, width, bytes(spec.rows * width, 119, 3)}};
+    scales = StoredScales{{DType::int8, spec.rows, width, bytes(spec.rows * width, 119, 3)}};
     interleaving.emplace();
   }
 }

@@ -7,7 +7,8 @@ add_library(sfi_emulated_avx512 OBJECT ${PROJECT_SOURCE_DIR}/kernels/cpu/avx512_
 target_link_libraries(sfi_emulated_avx512 PRIVATE sfi_kernels)
 target_include_directories(sfi_emulated_avx512 SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
 target_compile_definitions(sfi_emulated_avx512 PRIVATE SFI_EMULATE_AVX512 SFI_EMULATE_AMX)
-target_compile_options(sfi_emulated_avx512 PRIVATE -Wno-psabi)
+target_compile_options(sfi_emulated_avx512 PRIVATE -Wno-psabi
+                       -include ${CMAKE_CURRENT_SOURCE_DIR}/support/emulated_amx.h)
 # clang-tidy reads the real version: this SIMDe and clang disagree on the bf16 types.
 set_target_properties(sfi_emulated_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD OFF)
 

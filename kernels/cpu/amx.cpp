@@ -1,5 +1,5 @@
 // Matrix products on Intel's tile registers. The tests compile this file a second time with
-// SFI_EMULATE_AMX, so that it runs on any processor.
+// SFI_EMULATE_AMX and intrinsics of their own, so that it runs on any processor.
 #include <array>
 #include <cstring>
 #include <utility>
@@ -7,7 +7,6 @@
 #include "kernels/cpu/amx.h"
 
 #if defined(SFI_EMULATE_AMX)
-#include "tests/support/emulated_amx.h"
 #define SFI_AMX
 #elif defined(__x86_64__)
 #include <asm/prctl.h>

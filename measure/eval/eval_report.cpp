@@ -131,6 +131,14 @@ std::string tasks_table(const EvalReport& report) {
     text += fmt::format("{:>28}{:>6.1f}  {}\n", num_right == 0 ? "-" : kept,
                         ratio(scores.num_tokens, scores.num_slow_steps), report.variants[i].name);
   }
+  text +=
+      "\nRight answers of those asked, by the quarter of the document that holds their first "
+      "fact\n";
+  for (size_t i = 0; i < report.variants.size(); ++i) {
+    for (const TaskScore& score : report.tasks[i].by_quarter)
+      text += fmt::format("{:>10}", fmt::format("{}/{}", score.num_right, score.num_asked));
+    text += fmt::format("  {}\n", report.variants[i].name);
+  }
   return text;
 }
 
@@ -167,8 +175,12 @@ Json tasks_json(const TaskScores& scores, const TaskScores& dense) {
                      {"score", to_json(share_of(score.num_right, score.num_asked))},
                      {"counts", counts(dense.by_task[task])}});
   }
+  Json quarters = Json::array();
+  for (const TaskScore& score : scores.by_quarter)
+    quarters.push_back({{"asked", score.num_asked}, {"right", score.num_right}});
   const auto [num_kept, num_right] = kept_answers(scores, dense);
   return {{"by_task", tasks},
+          {"by_quarter", quarters},
           {"kept", num_kept},
           {"dense_right", num_right},
           {"kept_share", to_json(share_of(num_kept, num_right))},

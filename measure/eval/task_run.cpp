@@ -14,6 +14,7 @@ constexpr int64_t kSharedOverhang = 24;  // of the document, past its last full 
 struct Asked {
   const TaskQuestion* question;
   SequenceRequest request;
+  size_t quarter;
 };
 
 class Reply : public WaitingListener {
@@ -88,9 +89,12 @@ std::vector<bool> ask(const EvalParts& parts, Engine& engine, const SfiOptions& 
   std::vector<bool> is_right;
   for (const auto& reply : replies) {
     const Outcome outcome = reply->wait();
-    TaskScore& score = scores.by_task.at(all[is_right.size()].question->task);
-    ++score.num_asked;
-    score.num_right += int{reply->is_right};
+    const Asked& asked = all[is_right.size()];
+    for (TaskScore* score :
+         {&scores.by_task.at(asked.question->task), &scores.by_quarter.at(asked.quarter)}) {
+      ++score->num_asked;
+      score->num_right += int{reply->is_right};
+    }
     scores.num_tokens += outcome.num_generated;
     scores.num_slow_steps += outcome.slow_steps;
     is_right.push_back(reply->is_right);
@@ -102,8 +106,10 @@ void ask_about(const EvalParts& parts, const std::string& document,
                const std::vector<TaskQuestion>& questions, std::vector<TaskScores>& scores) {
   std::vector<Asked> all;
   all.reserve(questions.size());
-  for (const TaskQuestion& question : questions)
-    all.push_back({&question, request_about(parts, document, question)});
+  for (const TaskQuestion& question : questions) {
+    all.push_back({&question, request_about(parts, document, question),
+                   document.find(question.facts.front()) * 4 / document.size()});
+  }
   std::vector<bool> is_right;
   parts.with_reference([&](Engine& engine) {
     is_right = ask(parts, engine, parts.variants[0].options, all, scores[0]);

@@ -12,6 +12,7 @@ struct TaskScore {
 
 struct TaskScores {
   std::array<TaskScore, kTaskNames.size()> by_task;
+  std::array<TaskScore, 4> by_quarter;  // of the document, in which a question's first fact lies
   int64_t num_tokens = 0, num_slow_steps = 0;  // of the answers
 };
 

@@ -92,10 +92,11 @@ def test_a_real_model_answers_tasks_and_a_window_alone_does_not(real_model):
     options = ["--budget", 256, "--recent", 64, "--compare", '{"budget":0,"recent":32,"recall":0}']
     book = "/usr/share/common-licenses/GPL-3"
     result = run("eval", "--model", real_model, "-f", book, *sizes, *options, "--json")
-    dense, sfi, window = (
-        variant["tasks"]["by_task"][0]["right"] for variant in json.loads(result.stdout)["variants"]
-    )
+    tasks = [variant["tasks"] for variant in json.loads(result.stdout)["variants"]]
+    dense, sfi, window = (scores["by_task"][0]["right"] for scores in tasks)
     assert dense == sfi > window == 0
+    asked = [quarter["asked"] for quarter in tasks[0]["by_quarter"]]
+    assert sum(asked) == 12 > max(asked)
 
 
 def test_the_table_has_the_figures_of_the_json(random_model, text):
