@@ -232,9 +232,9 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
         [code for code in sass.split("Function : ") if name in code.split("\n")[0]]
         for name in ("attention_kernel", "expert_tile_kernel")
     )
-    # Three head sizes and two KV types; for decoding with 16 to 128 queries, and for prefill.
-    assert len(attention) == 30
-    assert len(experts) == 8  # bf16, f16, int8 and FP8, with and without the gate
+    # Three head sizes and two KV types; four for decoding, one for prefill and two for a sparse one.
+    assert len(attention) == 42
+    assert len(experts) == 10  # bf16, f16, int8, FP8 and MXFP4, with and without the gate
     for code in attention + experts:
         assert {"HMMA", "LDSM", "LDGSTS"} <= set(re.findall(r"\w+", code))
     assert not re.search(r"\b(STL|LDL)\b", sass)

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 from support.counts import metrics
 from support.cuda import needs_cuda
 from support.jobs import ended, job_when, submit, text_of
-from support.processes import EMULATED, Server, children, run, wait_until
+from support.processes import EMULATED, IN_F32, Server, children, run, wait_until
 from support.random_schemas import CLOSING, bias, random_regex, random_schema, token_id
 
 STRING = {"type": "string"}
@@ -31,8 +31,9 @@ SLOW = {"guided_regex": "".join(f"([a-z]{{1,90}}{i}|[^{i % 10}]{{9,99}})" for i 
 @pytest.fixture(scope="module")
 def server(grammar_model):
     flags = ["--served-model-name", "m", "--chat-template", TEMPLATE, "--max-grammar-seconds", 2]
-    env = {"SFI_CPU_KERNELS": "f32"}  # bf16 operands would round a checking step more coarsely
-    with Server(grammar_model, *SMALL_SUPPORT, *flags, "--threads", 1, ranks=2, env=env) as running:
+    with Server(
+        grammar_model, *SMALL_SUPPORT, *flags, "--threads", 1, ranks=2, env=IN_F32
+    ) as running:
         yield running
 
 

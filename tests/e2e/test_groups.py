@@ -14,7 +14,7 @@ from support.jobs import ended, job_when, probe_body, submit, text_of
 from support.models import edit_weights, rounded_copy, space_out_routers, write_random_model
 from support.oracle import Yardstick
 from support.probe import make_case
-from support.processes import EMULATED, ROOT, Server, command, only_error, run
+from support.processes import EMULATED, IN_F32, ROOT, Server, command, only_error, run
 from support.random_schemas import random_schema
 from test_experts import EXPERTS
 from test_families import FAMILIES
@@ -184,9 +184,8 @@ def test_the_evaluation_measures_the_same_in_groups(random_model, tmp_path):
     flags += ["--tokens", 224, "--questions", 0, "--budget", 64, "--recent", 32, "--recall", 0]
 
     def measure(ranks):
-        result = run(
-            "eval", *flags, "--no-controls", "--json", "--tensor-parallel", ranks, ranks=ranks
-        )
+        more = ["--no-controls", "--json", "--tensor-parallel", ranks]
+        result = run("eval", *flags, *more, ranks=ranks, env=IN_F32)
         return json.loads(result.stdout)["variants"][-1]["fidelity"]
 
     def numbers(value):

@@ -11,10 +11,9 @@ from support.cuda import needs_cuda
 from support.jobs import ended, job_when, submit
 from support.models import write_random_model
 from support.oracle import Yardstick, transformers_logprobs
-from support.processes import EMULATED, Server, only_error, run, wait_until
+from support.processes import EMULATED, IN_F32, Server, only_error, run, wait_until
 from support.sparse import SparseReference
 
-F32 = {"SFI_CPU_KERNELS": "f32"}
 SPARSE = {"mode": "dense", "sparse_prefill": True, "sparse_threshold": 0.5}
 HURRIED = ["--latency-target", 0.001]  # so that every chunk pauses
 
@@ -72,7 +71,7 @@ def model(tmp_path_factory):
     ],
 )
 def test_it_follows_the_rule_on_any_layout_cold_and_cached(model, ranks, flags):
-    with Server(model, *flags, ranks=ranks, env=F32) as server:
+    with Server(model, *flags, ranks=ranks, env=IN_F32) as server:
         shorter, longer, again = ask(server, PROMPT[:2400]), ask(server), ask(server)
         cold = ask(server, salt="other")
     assert [cached(reply) for reply in (shorter, longer, again, cold)] == [0, 2048, 2816, 0]
@@ -95,7 +94,7 @@ def test_it_follows_the_rule_on_the_emulated_gpu(model):
 
 
 def test_dense_requests_never_get_sparse_pages_and_sparse_ones_get_dense_pages(model):
-    with Server(model, env=F32) as server:
+    with Server(model, env=IN_F32) as server:
         ask(server)
         dense = ask(server, sparse_prefill=False)
         sparse = ask(server)
@@ -126,13 +125,13 @@ def test_cold_pages_that_nobody_chose_are_not_read(model):
 
 def test_a_killed_job_resumes_as_it_was_asked_and_takes_its_pages_when_deleted(model, tmp_path):
     prompt = blocky_prompt(30000)
-    with Server(model, "--state-dir", tmp_path, "--threads", 1, env=F32) as server:
+    with Server(model, "--state-dir", tmp_path, "--threads", 1, env=IN_F32) as server:
         sparse = submit(server, body_of(prompt))
         body = body_of() | {"sfi": {}, "cache_salt": "other"}
         job_when(server, sparse, lambda job: job["progress"]["prefilled_tokens"] > 8000)
         dense = submit(server, body)
         server.kill()
-    with Server(model, "--state-dir", tmp_path, "--sparse-prefill", env=F32) as server:
+    with Server(model, "--state-dir", tmp_path, "--sparse-prefill", env=IN_F32) as server:
         resumed = ended(server, sparse)["result"]
         assert "sparse_prefill" not in ended(server, dense)["result"]["sfi"]
         assert server.client.delete(f"/v1/jobs/{sparse}").status_code == 200

@@ -18,7 +18,7 @@ from support.gpt_oss import write_mxfp4
 from support.jobs import ended, job_when, submit
 from support.models import edit_config, edit_weights, rounded_copy
 from support.oracle import Yardstick, transformers_logprobs
-from support.processes import EMULATED, Server, only_error, run
+from support.processes import EMULATED, IN_F32, Server, only_error, run
 from support.replay import replay
 from support.scripted import write_scripted_model
 from support.stateful import STATEFUL, YARN, write_stateful
@@ -111,7 +111,7 @@ def test_chunks_that_pause_between_layers_take_turns(checkpoint, family, ranks):
     prompts = [IDS[:900], IDS[1000:1700], IDS[2000:2500]]
     flags = ["--fixed-speeds", "1,0.001", "--latency-target", 0.001]
     body = {"max_tokens": 6, "temperature": 0, "logprobs": 0, "sfi": {"trace": True}}
-    with Server(model, *flags, ranks=ranks, env={"SFI_CPU_KERNELS": "f32"}) as server:
+    with Server(model, *flags, ranks=ranks, env=IN_F32) as server:
         jobs = [submit(server, body | {"prompt": prompt}) for prompt in prompts]
         replies = [ended(server, job)["result"] for job in jobs]
     for prompt, reply in zip(prompts, replies, strict=True):
