@@ -232,7 +232,7 @@ def test_attention_and_experts_use_tensor_cores_and_no_kernel_spills(architectur
         [code for code in sass.split("Function : ") if name in code.split("\n")[0]]
         for name in ("attention_kernel", "expert_tile_kernel")
     )
-    # Three head sizes and two KV types; four for decoding, one for prefill and two for a sparse one.
+    # Three head sizes and two KV types; four for decoding, one for prefill and two for sparse.
     assert len(attention) == 42
     assert len(experts) == 10  # bf16, f16, int8, FP8 and MXFP4, with and without the gate
     for code in attention + experts:
