@@ -27,13 +27,13 @@ def command(*args, ranks=1):
     return [str(part) for part in (*launcher, BUILD / "sfi", *args)]
 
 
-def run(*args, ranks=1, env=None, stdin=b"", cwd=None):
+def run(*args, ranks=1, env=None, stdin=b"", cwd=None, timeout=120):
     result = subprocess.run(
         command(*args, ranks=ranks),
         input=stdin,
         capture_output=True,
         cwd=cwd,
-        timeout=120,
+        timeout=timeout,
         env=os.environ | (env or {}),
     )
     result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
