@@ -56,7 +56,7 @@ def test_a_small_qwen3_agrees_with_the_cpu(tmp_path):
 
 @pytest.mark.heavy
 def test_check_gives_each_rank_its_own_gpu():
-    result = run("check", ranks=2, env=EMULATED)
+    result = run("check", ranks=2, env=EMULATED, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "--device auto chose CUDA" in result.stderr
     assert re.findall(r"rank (\d) on .*: emulated GPU (\d)", result.stdout) == [

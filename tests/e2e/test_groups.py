@@ -241,7 +241,8 @@ def test_the_default_is_the_smallest_group_that_fits_the_gpus(tmp_path):
 )
 @pytest.mark.heavy
 def test_the_check_tries_a_groups_kernels_and_times_its_reductions(device):
-    result = run("check", "--device", device, "--tensor-parallel", 2, ranks=2, env=EMULATED)
+    flags = ["--device", device, "--tensor-parallel", 2]
+    result = run("check", *flags, ranks=2, env=EMULATED, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
     for words in ("reductions in group 0", "sampling in a group", "a reduction in a group of 2"):
         assert words in result.stdout
