@@ -9,10 +9,8 @@ namespace {
 
 // Those of `layers` that have pages, as the pages number them.
 Range paged_among(const ModelConfig& config, const Range& layers) {
-  const auto before = [&](int64_t end) {
-    return std::ranges::count(std::span(config.layers).first(end), Mixer::full, &LayerSpec::mixer);
-  };
-  return {before(layers.first), before(layers.end()) - before(layers.first)};
+  const int first = config.count_before(static_cast<int>(layers.first), Mixer::full);
+  return {first, config.count_before(static_cast<int>(layers.end()), Mixer::full) - first};
 }
 
 }  // namespace
