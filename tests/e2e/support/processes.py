@@ -16,9 +16,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = ROOT / os.environ.get("SFI_TEST_BUILD", "build")
 EMULATED = {"SFI_CUDA_LIBRARY": str(BUILD / "libsfi_cuda_emulated.so")}
-# Open MPI 5's mpirun has no quiet mode.
 # For tests that must see small differences, which rounding operands to bf16 would hide.
 IN_F32 = {"SFI_CPU_KERNELS": "f32"}
+# Open MPI 5's mpirun has no quiet mode.
 PRTERUN_NOTICE = re.compile(r"-+\nprterun detected that .*?\n-+\n", re.DOTALL)
 
 
