@@ -12,7 +12,7 @@ include(cmake/Cuda.cmake)
 add_subdirectory(cmake/xgrammar)
 
 # Each folder uses only the folders before it.
-set(SFI_FOLDERS common text model kernels comm kvstore worker coordinator measure cli)
+set(SFI_FOLDERS common documents text model kernels comm kvstore worker coordinator measure cli)
 foreach(folder IN LISTS SFI_FOLDERS)
   add_subdirectory(${folder})
 endforeach()

@@ -24,10 +24,15 @@ dependencies:
   - prometheus-cpp
   - xxhash
   - libiconv
+  - libgumbo
+  - libzip
+  - pugixml
+  - poppler
   # For the tests.
   - gtest
   - gmock
   - simde
   - python=3.11
   - git
+  - qpdf
   - socat

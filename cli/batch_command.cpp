@@ -8,6 +8,7 @@
 #include "common/progress.h"
 #include "coordinator/api/answers/answer.h"
 #include "coordinator/api/dialects/dialect.h"
+#include "coordinator/api/file_parts.h"
 #include "coordinator/grammars/grammars.h"
 #include "coordinator/http/api_error.h"
 #include "coordinator/jobs/stored_request.h"
@@ -81,8 +82,9 @@ class Batch {
   void add(const BatchLine& line) {
     std::optional<Request> request;
     try {
-      request = read_batch_line({parse_json(line.text, "the line", model_.limits.json), ""},
-                                line.text, model_);
+      Json parsed = parse_json(line.text, "the line", model_.limits.json);
+      read_files_of_line(parsed, {model_.limits.max_convert_seconds});
+      request = read_batch_line({parsed, ""}, line.text, model_);
       Answer::check(engine_, *request);
       grammars_.attach(*request);
     } catch (const InputError& error) {

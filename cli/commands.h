@@ -69,10 +69,11 @@ struct EvalCommandSettings {
 struct SubmitSettings {
   ServerAddress server;
   Question question;
-  std::optional<std::string> model, mode, idempotency_key;
+  std::optional<std::string> model, mode, idempotency_key, custom_id, previous_job;
   std::map<std::string, double> options;  // SfiOptions, by name
   bool sparse_prefill = false;
   bool detach = false;
+  bool json = false;
 };
 
 struct JobsSettings {

@@ -1,7 +1,6 @@
 #include <cstdio>
 
 #include "cli/commands.h"
-#include "common/text_file.h"
 #include "measure/eval/eval_report.h"
 
 namespace sfi {
@@ -18,7 +17,7 @@ void eval_command(Job& job, const EvalCommandSettings& settings) {
       refuse("--tokens and --questions are both 0, which leaves nothing to measure: raise one");
     variants = list_variants(settings.node.options, settings.node.storage(), settings.eval);
     for (const std::string& path : settings.files)
-      text += read_text_file(path, Encoding::from_flag(settings.encoding)) + "\n\n";
+      text += read_document_file(path, {.encoding = settings.encoding}) + "\n\n";
   });
   const ServedModel& model = node.load_model();
   for (Variant& variant : variants) {

@@ -1,14 +1,9 @@
 #include "cli/folder_files.h"
 
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 
 #include "cli/gitignore.h"
+#include "common/child_process.h"
 #include "common/files.h"
 #include "common/log.h"
 #include "common/machine.h"
@@ -26,22 +21,8 @@ std::string first_line_of(std::string_view text) {
 // Git alone can resolve its settings, with their includes. Empty if it is not set, or Git is
 // absent.
 std::string configured_ignore_file(const fs::path& folder) {
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) refuse("cannot run git: {}", system_reason());
-  posix_spawn_file_actions_t actions;
-  ::posix_spawn_file_actions_init(&actions);
-  ::posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-  std::array<const char*, 8> words{"git",    "-C",    folder.c_str(),      "config",
-                                   "--path", "--get", "core.excludesFile", nullptr};
-  pid_t child = 0;
-  const bool runs = ::posix_spawnp(&child, "git", &actions, nullptr,
-                                   const_cast<char**>(words.data()), environ) == 0;
-  ::posix_spawn_file_actions_destroy(&actions);
-  ::close(ends[1]);
-  const std::string output = read_descriptor(ends[0], "git's output", kMiB);
-  ::close(ends[0]);
-  if (runs) ::waitpid(child, nullptr, 0);
-  return first_line_of(output);
+  return first_line_of(
+      run_child({"git", "-C", folder, "config", "--path", "--get", "core.excludesFile"}).output);
 }
 
 fs::path global_ignore_file(const fs::path& top) {

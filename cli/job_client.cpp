@@ -54,6 +54,7 @@ class EventReader {
       is_ours ? JsonField(parsed["error"], url).at("message").string()
               : fmt::format("{} answered {}: check that --url names an sfi server", url, status);
   if (status >= 502 && status <= 504) throw Unreachable(message);
+  if (status == 413) throw InputError(message, "", "too_large");
   if (status == 401)
     refuse("the server wants another API key: give it with --api-key-file or SFI_API_KEY");
   throw InputError(message, "",
@@ -100,12 +101,13 @@ Json JobClient::call(const char* method, const std::string& path) const {
   return fetch_json(path, [&](WebRequest& request) { request.set(CURLOPT_CUSTOMREQUEST, method); });
 }
 
-Json JobClient::submit(const std::string& body, const std::string& idempotency_key) const {
+Json JobClient::post(const std::string& path, const std::string& body,
+                     const std::string& idempotency_key) const {
   for (int tries = 1;; ++tries) {
     try {
-      return fetch_json("/v1/jobs", [&](WebRequest& request) {
+      return fetch_json(path, [&](WebRequest& request) {
         request.add_header("Content-Type", "application/json");
-        request.add_header("Idempotency-Key", idempotency_key);
+        if (!idempotency_key.empty()) request.add_header("Idempotency-Key", idempotency_key);
         request.set(CURLOPT_POSTFIELDS, body.data());
         request.set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));
       });

@@ -26,7 +26,8 @@ class JobClient {
 
   Json call(const char* method, const std::string& path) const;
   // Tries again, under one idempotency key, if the answer is lost.
-  Json submit(const std::string& body, const std::string& idempotency_key) const;
+  Json post(const std::string& path, const std::string& body,
+            const std::string& idempotency_key = {}) const;
   // Passes on the job's events until it ends, through any restarts of the server. Returns the job.
   Json follow(
       const std::string& job_id,

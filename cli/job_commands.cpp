@@ -14,6 +14,7 @@
 #include "common/progress.h"
 #include "common/utf8.h"
 #include "common/web_request.h"
+#include "coordinator/api/metadata.h"
 
 namespace sfi {
 namespace {
@@ -35,11 +36,21 @@ int64_t count_in(const JsonField& progress, const char* key) {
   return progress.at(key).integer(0, INT64_MAX);
 }
 
+// The first choice of a job that has ended, or as much of it as there was.
+std::string first_text_of(const JsonField& job) {
+  const std::optional<JsonField> result = job.find("result");
+  const std::optional<JsonField> choices = result ? result->at("choices") : job.find("partial");
+  if (!choices || choices->size() == 0) return "";
+  const JsonField choice = choices->element(0);
+  return choice.find("message") ? choice.at("message").string_or("content", "")
+                                : choice.at("text").string();
+}
+
 // A terminal sees the text as it comes. Anything else gets the result alone, since text that has
 // been written cannot be taken back if the job starts again.
-void follow(const JobClient& client, const JsonField& job) {
+void follow(const JobClient& client, const JsonField& job, bool prints_json) {
   const std::string& id = job.at("id").string();
-  const bool streams = ::isatty(STDOUT_FILENO) != 0;
+  const bool streams = !prints_json && ::isatty(STDOUT_FILENO) != 0;
   AnswerPrinter printer;
   std::optional<ProgressBar> bar;
   bool has_printed = false;
@@ -63,15 +74,29 @@ void follow(const JobClient& client, const JsonField& job) {
   });
   bar.reset();
   const JsonField last(ended, client.url());
+  const std::optional<JsonField> result = last.find("result");
+  const std::string text = prints_json ? dump_json(ended) : streams ? "" : first_text_of(last);
+  if (result || has_printed || !text.empty()) {
+    printer.print(text);
+    printer.finish();
+  }
   if (const auto error = last.find("error"))
     refuse("{} failed: {}", id, error->at("message").string());
-  if (!last.find("result")) refuse("{} was cancelled", id);
-  const JsonField choice = last.at("result").at("choices").elements().at(0);
-  if (!streams)
-    printer.print(choice.find("message") ? choice.at("message").string_or("content", "")
-                                         : choice.at("text").string());
-  printer.finish();
-  log_summary(last.at("result"));
+  if (!result) refuse("{} was cancelled", id);
+  log_summary(*result);
+}
+
+// Such as `report-7: Who signed it? [a.pdf, b.docx]`, on one line.
+std::string describe_subject(const JsonField& job) {
+  constexpr size_t kMostBytes = 60;
+  const auto label = [&](const char* key) {
+    return job.find("metadata") ? shortened(job.at("metadata").string_or(key, ""), kMostBytes) : "";
+  };
+  std::string text = label("question");
+  if (const std::string files = label("files"); !files.empty()) text += " [" + files + "]";
+  if (const auto own = job.find("custom_id"))
+    text = shortened(own->string(), kMostBytes) + (text.empty() ? "" : ": " + text);
+  return printable(text);
 }
 
 std::string table_row(const JsonField& job) {
@@ -81,12 +106,12 @@ std::string table_row(const JsonField& job) {
   const std::time_t created_at = count_in(job, "created_at");
   std::tm local{};
   ::localtime_r(&created_at, &local);
-  return fmt::format("{:<30}{:<11}{:%F %T}{:>20}{:>11}{:>13}\n", printable(job.at("id").string()),
-                     printable(job.at("status").string()), local,
+  return fmt::format("{:<30}{:<11}{:%F %T}{:>20}{:>11}{:>13}  {}\n",
+                     printable(job.at("id").string()), printable(job.at("status").string()), local,
                      fmt::format("{}/{}", count_in(progress, "prefilled_tokens"),
                                  count_in(progress, "prompt_tokens")),
                      count_in(progress, "generated_tokens"),
-                     eta ? format_duration(eta->number(0, 1e18)) : "");
+                     eta ? format_duration(eta->number(0, 1e18)) : "", describe_subject(job));
 }
 
 void list(const JobClient& client, const JobsSettings& settings) {
@@ -103,45 +128,84 @@ void list(const JobClient& client, const JobsSettings& settings) {
     has_more = page.at("has_more").boolean();
     after = "&after=" + percent_encoded(page.string_or("last_id", ""));
   }
-  std::string text = fmt::format("{:<30}{:<11}{:<19}{:>20}{:>11}{:>13}\n", "id", "status",
+  std::string text = fmt::format("{:<30}{:<11}{:<19}{:>20}{:>11}{:>13}  question\n", "id", "status",
                                  "created", "prefilled", "generated", "time left");
   for (const Json& job : jobs) text += table_row({job, client.url()});
   std::fputs((settings.json ? dump_json(jobs) + "\n" : text).c_str(), stdout);
   if (has_more) log_info("there are older jobs: raise --limit");
 }
 
-}  // namespace
+// What tells a job from the others in a list. A follow-up has the files of its earlier job too.
+Json metadata_of(const UserMessage& message, std::string files) {
+  constexpr size_t kMostBytes = kMostMetadataChars - 3;
+  for (const UserMessage::File& file : message.files) {
+    if (files.size() <= kMostBytes) files += (files.empty() ? "" : ", ") + file.name;
+  }
+  return {{"question", shortened(message.question, kMostBytes)},
+          {"files", shortened(files, kMostBytes)}};
+}
 
-void submit_command(const SubmitSettings& settings) {
-  const JobClient client(settings.server);
+Json post_job(const JobClient& client, const SubmitSettings& settings, const UserMessage& message) {
   const Question& question = settings.question;
-  const std::string message = compose_message(question.files, question.prompt);
+  bool is_chat = !question.raw;
+  Json line = {{"keep_conversation", true}};
+  std::string earlier_files;
+  if (settings.previous_job) {
+    if (question.system)
+      refuse("a follow-up has its earlier job's system message: leave --system out");
+    const Json parsed = client.call("GET", JobClient::path_of(*settings.previous_job));
+    const JsonField earlier(parsed, client.url());
+    is_chat = earlier.at("url").string() == chat_dialect().facts.path;
+    earlier_files = earlier.at("metadata").string_or("files", "");
+    line["previous_job_id"] = *settings.previous_job;
+  }
+  line["metadata"] = metadata_of(message, earlier_files);
+  if (settings.custom_id) line["custom_id"] = *settings.custom_id;
   const std::string key = settings.idempotency_key.value_or(new_id("submit-"));
-  const auto submit = [&](bool is_chat) {
-    const char* url = (is_chat ? chat_dialect() : completions_dialect()).facts.path;
-    Json body = question.body(is_chat, message);
+  const auto post = [&] {
+    line["url"] = (is_chat ? chat_dialect() : completions_dialect()).facts.path;
+    Json& body = line["body"] = question.body(is_chat, message.text);
     if (settings.model) body["model"] = *settings.model;
     if (settings.sparse_prefill) body["sfi"]["sparse_prefill"] = true;
     if (!settings.options.empty()) body["sfi"].update(Json(settings.options));
     if (settings.mode) body["sfi"]["mode"] = *settings.mode;
-    return client.submit(dump_json({{"url", url}, {"body", std::move(body)}}), key);
+    return client.post("/v1/jobs", dump_json(line), key);
   };
+  try {
+    return post();
+  } catch (const InputError& error) {
+    if (error.code() != "no_chat_template" || settings.previous_job) throw;
+    log_info("the model has no chat template: it continues the text as it is");
+    is_chat = false;
+    return post();
+  }
+}
+
+int64_t count_tokens(const JobClient& client, std::string_view text) {
+  const Json body = {
+      {"prompt", text}, {"add_special_tokens", false}, {"split_special_tokens", true}};
+  return count_in({client.post("/tokenize", dump_json(body)), client.url()}, "count");
+}
+
+}  // namespace
+
+void submit_command(const SubmitSettings& settings) {
+  const JobClient client(settings.server);
+  const UserMessage message = compose_message(settings.question.files, settings.question.prompt);
   Json accepted;
   try {
-    accepted = submit(!question.raw);
+    accepted = post_job(client, settings, message);
   } catch (const InputError& error) {
-    if (error.code() != "no_chat_template") throw;
-    log_info("the model has no chat template: it continues the text as it is");
-    accepted = submit(false);
+    message.explain(error, std::bind_front(count_tokens, std::cref(client)));
   }
   const JsonField job(accepted, client.url());
   detach_on_ctrl_c(job.at("id").string());
   log_info("the prompt has {} tokens; its job is {}", count_in(job.at("progress"), "prompt_tokens"),
            job.at("id").string());
   if (settings.detach) {
-    std::puts(printable(job.at("id").string()).c_str());
+    std::puts((settings.json ? dump_json(accepted) : printable(job.at("id").string())).c_str());
   } else {
-    follow(client, job);
+    follow(client, job, settings.json);
   }
 }
 
@@ -160,7 +224,7 @@ void jobs_command(const JobsSettings& settings) {
                                       : client.call(action == "delete" ? "DELETE" : "GET", path);
   if (action == "follow") {
     detach_on_ctrl_c(*settings.id);
-    follow(client, {job, client.url()});
+    follow(client, {job, client.url()}, settings.json);
   } else if (action == "show" || settings.json) {
     std::puts(job.dump(settings.json ? -1 : 2).c_str());
   } else {

@@ -9,6 +9,7 @@
 #include "common/error.h"
 #include "common/utf8.h"
 #include "coordinator/grammars/compiler_process.h"
+#include "documents/converter.h"
 
 namespace {
 
@@ -38,6 +39,7 @@ int main(int argc, char** argv) {
   std::unique_ptr<sfi::Job> job;
   try {
     if (argc == 2 && argv[1] == sfi::kGrammarCompilerArgument) return sfi::run_grammar_compiler();
+    if (argc == 3 && argv[1] == sfi::kConverterArgument) return sfi::run_converter(argv[2]);
     const sfi::Command command = sfi::parse_command_line(argc, argv);
     sfi::Launch launch = sfi::join_job(command.peer_timeout);
     job = std::move(launch.job);

@@ -64,16 +64,25 @@ void run_command(Job& job, const RunSettings& settings) {
   NodeSettings node_settings = settings.node;
   node_settings.chats = !settings.question.raw;
   Node node(job, node_settings);
-  std::string message;
+  UserMessage message;
   node.on_first_rank(
       [&] { message = compose_message(settings.question.files, settings.question.prompt); });
   const ServedModel& model = node.load_model();
   node.open_kv_folder(Keeping::kept);
   node.run(model.max_context, [&](Engine& engine) {
-    Request request = request_for(settings.question, std::exchange(message, {}), model);
-    log_info("the prompt has {} tokens", request.prompt_tokens());
-    const auto terminal = std::make_shared<Terminal>(request.prompt_tokens());
-    Answer::start(engine, model.tokenizer(), std::move(request), terminal);
+    std::shared_ptr<Terminal> terminal;
+    try {
+      Request request = request_for(settings.question, message.text, model);
+      log_info("the prompt has {} tokens", request.prompt_tokens());
+      terminal = std::make_shared<Terminal>(request.prompt_tokens());
+      Answer::start(engine, model.tokenizer(), std::move(request), terminal);
+    } catch (const InputError& error) {
+      message.explain(error, [&](std::string_view text) {
+        return std::ssize(
+            model.tokenizer().encode(text, {.add_special_tokens = false, .match_special = false}));
+      });
+    }
+    message = {};
     terminal->wait();
   });
 }

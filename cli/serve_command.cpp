@@ -81,14 +81,15 @@ void serve_command(Job& job, const ServeSettings& settings) {
     const std::unique_ptr<HttpServer> owned = std::move(server);  // it must not outlive the engine
     owned->listen();
     Grammars grammars(engine, model);
-    const Serving serving{engine, model, grammars};
-    Jobs jobs(serving, *store, settings.jobs);
-    const BatchRunner batches(jobs, grammars, model);
+    Jobs jobs(engine, model, grammars, *store, settings.jobs);
+    const BodyReader bodies(model.limits, std::bind_front(find_upload, std::ref(jobs)));
+    const Serving serving{engine, model, grammars, bodies};
+    const BatchRunner batches(jobs, serving);
     StoredResponses responses(jobs);
     Api api(access);
     api.add(model_routes(serving));
     api.add(response_routes(serving, jobs, responses));
-    api.add(text_routes(engine, model));
+    api.add(text_routes(serving));
     api.add(job_routes(serving, jobs));
     api.add(batch_routes(jobs, model));
     api.add(status_routes(engine, ranks));

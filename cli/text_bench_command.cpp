@@ -3,7 +3,6 @@
 
 #include "cli/commands.h"
 #include "common/machine.h"
-#include "common/text_file.h"
 #include "measure/instruments.h"
 #include "measure/text/text_report.h"
 
@@ -31,7 +30,7 @@ void text_bench_command(Job& job, const BenchCommandSettings& settings) {
   Node node(job, node_settings);
   std::string text;
   node.on_first_rank(
-      [&] { text = read_text_file(*settings.file, Encoding::from_flag(settings.encoding)); });
+      [&] { text = read_document_file(*settings.file, {.encoding = settings.encoding}); });
   const ServedModel& model = node.load_model();
   std::vector<BenchDocument> documents;
   node.on_first_rank([&] {

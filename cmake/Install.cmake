@@ -29,7 +29,8 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_MAIN_PACKAGE_NAME sfi)
 set(CPACK_DEBIAN_MAIN_DESCRIPTION "Serves Hugging Face checkpoints by Slow-Fast Inference.")
 set(CPACK_DEBIAN_MAIN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_MAIN_PACKAGE_DEPENDS "ca-certificates, iproute2, openmpi-bin")
+set(CPACK_DEBIAN_MAIN_PACKAGE_DEPENDS
+    "ca-certificates, iproute2, openmpi-bin, poppler-data, poppler-utils")
 
 # NVIDIA's libraries come from its own repository or its installer, so apt cannot insist on them.
 set(CPACK_DEBIAN_CUDA_PACKAGE_NAME sfi-cuda)

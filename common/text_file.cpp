@@ -27,8 +27,8 @@ constexpr auto kByteOrderMarks = std::to_array<Signature>({{"\xEF\xBB\xBF", "UTF
                                                            {"\xFE\xFF", "UTF-16BE"}});
 
 constexpr auto kBinaryFormats = std::to_array<Signature>(
-    {{"%PDF-", "a PDF: extract its text first, for example with pdftotext"},
-     {"PK\x03\x04", "a zip archive or an Office file: save it as plain text"},
+    {{"%PDF-", "a PDF, and plain text is needed here: give it as a file with a question"},
+     {"PK\x03\x04", "a zip archive or an Office file: unpack it, or save it as plain text"},
      {"\xD0\xCF\x11\xE0", "an Office file: save it as plain text"},
      {"\x89PNG", "an image, and the model reads only text: run OCR on it first"},
      {"\xFF\xD8\xFF", "an image, and the model reads only text: run OCR on it first"},
@@ -121,11 +121,6 @@ DecodedText decode_text(std::string_view bytes, const std::string& name, const E
 
 std::string read_text_file(const std::filesystem::path& path, const Encoding& encoding) {
   return decode_text(read_file(path, kMaxTextBytes), path.string(), encoding).text;
-}
-
-void append_document(std::string& prompt, std::string_view name, std::string_view text) {
-  while (text.ends_with('\n')) text.remove_suffix(1);
-  prompt.append(repair_utf8(name)).append(":\n").append(text).append("\n\n");
 }
 
 }  // namespace sfi

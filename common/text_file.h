@@ -38,7 +38,4 @@ DecodedText decode_text(std::string_view bytes, const std::string& name,
 
 std::string read_text_file(const std::filesystem::path& path, const Encoding& encoding = {});
 
-// Appends a file to a prompt: its name, its text and a blank line.
-void append_document(std::string& prompt, std::string_view name, std::string_view text);
-
 }  // namespace sfi

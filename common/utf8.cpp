@@ -112,10 +112,15 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-std::string excerpt(std::string_view text) {
-  constexpr size_t kMaxBytes = 80;
-  if (text.size() <= kMaxBytes) return repair_utf8(text);
-  text = text.substr(0, kMaxBytes);
+std::string ascii_lower(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return lower;
+}
+
+std::string shortened(std::string_view text, size_t max_bytes) {
+  if (text.size() <= max_bytes) return repair_utf8(text);
+  text = text.substr(0, max_bytes);
   return repair_utf8(text.substr(0, size_without_partial_char(text))) + "...";
 }
 

@@ -57,13 +57,19 @@ size_t size_without_partial_char(std::string_view bytes);
 
 int64_t count_chars(std::string_view text);
 
+// `text` with A to Z in lower case.
+std::string ascii_lower(std::string_view text);
+
 // Unicode's White_Space property.
 bool is_white_space(char32_t code);
 
 // `text` made safe for a terminal or a log: valid, on one line, control characters escaped.
 std::string printable(std::string_view text);
 
+// At most `max_bytes` of `text` as valid UTF-8, and then "..." if it had more.
+std::string shortened(std::string_view text, size_t max_bytes);
+
 // The start of `text`, short enough to quote in a message.
-std::string excerpt(std::string_view text);
+inline std::string excerpt(std::string_view text) { return shortened(text, 80); }
 
 }  // namespace sfi

@@ -17,5 +17,5 @@ std::vector<const Dialect*> all_dialects() { return {&@dialects@}; }
 
 sfi_library(coordinator
   SOURCES ${EMBEDDED_SOURCE} ${CMAKE_CURRENT_BINARY_DIR}/dialects.cpp
-  PUBLIC sfi_worker PkgConfig::PROMETHEUS
+  PUBLIC sfi_documents sfi_worker PkgConfig::PROMETHEUS
   PRIVATE OpenSSL::Crypto PkgConfig::XXHASH SQLite::SQLite3)

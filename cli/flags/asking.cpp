@@ -7,10 +7,12 @@ namespace {
 void add_question_flags(CLI::App& app, Question& question) {
   app.add_option("prompt", question.prompt, "The question; it follows the files");
   add_repeatable(app, "-f,--file", question.files.paths,
-                 "A text file, a folder, or - for standard input");
+                 "A text, PDF, docx or HTML file, a folder, or - for standard input");
   add_repeatable(app, "--exclude", question.files.excluded,
                  "Files to leave out of folders, as a line of .gitignore");
   add_encoding_flag(app, question.files.encoding);
+  app.add_flag("--keep-html", question.files.keeps_html, "Send HTML files with their markup");
+  add_convert_flag(app, question.files.max_convert_seconds);
   app.add_option("--system", question.system, "A system message");
   app.add_flag("--raw,--no-chat-template", question.raw,
                "Continue the text, with no chat template");
@@ -44,6 +46,11 @@ void add_encoding_flag(CLI::App& app, std::optional<std::string>& encoding) {
                  "Of files with no byte order mark, such as windows-1252 (default: UTF-8)");
 }
 
+void add_convert_flag(CLI::App& app, int64_t& seconds) {
+  add_number(app, "--max-convert-seconds", seconds,
+             "Time to turn a PDF, docx or HTML file into text", 1, 86400);
+}
+
 void add_run_flags(CLI::App& app, RunSettings& run) {
   add_question_flags(app, run.question);
   add_template_flags(app, run.node);
@@ -54,6 +61,11 @@ void add_submit_flags(CLI::App& app, SubmitSettings& submit) {
   add_question_flags(app, submit.question);
   add_server_flags(app, submit.server);
   app.add_flag("--detach", submit.detach, "Print the job's id, and do not wait");
+  app.add_flag("--json", submit.json, "Print the job as JSON, in place of the answer or the id");
+  app.add_option("--follow-up", submit.previous_job,
+                 "Go on with the documents and conversation of this job")
+      ->type_name("JOB");
+  app.add_option("--custom-id", submit.custom_id, "Your own name for the job");
   app.add_option("--idempotency-key", submit.idempotency_key,
                  "The same command again then finds the same job");
   app.add_option("--cache-salt", submit.question.cache_salt,

@@ -35,6 +35,7 @@ void add_device_flags(CLI::App& app, NodeSettings& node);
 void add_node_flags(CLI::App& app, NodeSettings& node, OwnFlags own = {});
 void add_template_flags(CLI::App& app, NodeSettings& node);
 void add_key_flags(CLI::App& app, ApiKey& key);
+void add_convert_flag(CLI::App& app, int64_t& seconds);
 void add_encoding_flag(CLI::App& app, std::optional<std::string>& encoding);
 
 // `kv` and `weights` are each a type, or a list of them.

@@ -24,6 +24,7 @@ void add_request_flags(CLI::App& app, NodeSettings& node) {
   add_number(app, "--max-messages", node.limits.max_messages, "Messages of a chat", 1, 1e9);
   add_number(app, "--max-grammar-seconds", node.limits.max_grammar_seconds,
              "Processor time to compile a schema or grammar", 1, 3600);
+  add_convert_flag(app, node.limits.max_convert_seconds);
   add_size(app, "--max-reply-size", node.limits.max_reply_bytes, "A reply that does not stream");
   add_number(app, "--max-json-depth", node.limits.json.max_depth, "Nesting of a body", 4, 1000);
   add_number(app, "--max-json-values", node.limits.json.max_values, "Values in a body", 100, 1e9);

@@ -94,23 +94,34 @@ std::map<std::string, std::string> Api::extra_headers(const HttpRequest& head) c
   return access_.cors_headers(head);
 }
 
-void Api::handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) {
-  const ApiRoute& route = *find_route(request);
-  const auto defer = [&](std::function<void()> work) {
-    constexpr size_t kMostDeferred = 256;
-    const Tenant tenant = access_.tenant_of(request);
-    if (deferred_.num_waiting(tenant) >= kMostDeferred)
-      throw InputError("too many requests wait for their grammars: try again later", "",
-                       "queue_full");
+void Api::call_route(const std::shared_ptr<const HttpRequest>& request,
+                     const std::shared_ptr<HttpReply>& reply, bool may_convert) {
+  const ApiRoute& route = *find_route(*request);
+  const std::stop_token stop = stopping_.get_token();
+  const auto post = [&](TaskQueue& queue, const char* awaited, std::function<void()> work) {
+    constexpr size_t kMostWaiting = 256;
+    const Tenant tenant = access_.tenant_of(*request);
+    if (queue.num_waiting(tenant) >= kMostWaiting)
+      throw InputError(fmt::format("too many requests wait for their {}: try again later", awaited),
+                       "", "queue_full");
     const auto has_left = std::make_shared<std::atomic<bool>>(false);
     reply->on_abandoned([has_left] { *has_left = true; });
-    deferred_.post(tenant, [&route, head = HttpRequest{request.method, request.path}, reply,
-                            has_left, work = std::move(work)] {
-      if (!*has_left) answer_or_fail(route, head, *reply, work);
+    queue.post(tenant, [&route, head = HttpRequest{request->method, request->path}, reply, has_left,
+                        stop, work = std::move(work)] {
+      if (!*has_left && !stop.stop_requested()) answer_or_fail(route, head, *reply, work);
     });
   };
-  answer_or_fail(route, request, *reply, [&] {
-    route.answer({request, *match(route.path, request.path), reply, access_, defer});
+  const auto defer = [&](std::function<void()> work) {
+    post(deferred_, "grammars", std::move(work));
+  };
+  const auto move_on = [&] {
+    if (!may_convert)
+      post(converting_, "files", [this, request, reply] { call_route(request, reply, true); });
+    return !may_convert;
+  };
+  answer_or_fail(route, *request, *reply, [&] {
+    route.answer(
+        {*request, *match(route.path, request->path), reply, access_, defer, move_on, stop});
   });
 }
 

@@ -17,6 +17,11 @@ struct Call {
   // Goes on with slow work on another thread, in turn, unless the client has left by then. The work
   // must answer or throw, as a handler does.
   std::function<void(std::function<void()>)> defer;
+  // A handler calls this before it converts a file, which may take a minute. If the result is true,
+  // the handler must return: it is called again in turn on another thread, where the result is
+  // false.
+  std::function<bool()> moves_to_converting_thread;
+  std::stop_token stop;  // set when the server stops
 
   Tenant tenant() const { return access.tenant_of(request); }
 };
@@ -35,6 +40,9 @@ struct ApiRoute {
 class Api : public HttpHandler {
  public:
   explicit Api(AccessRules access) : access_(std::move(access)) {}
+  Api(const Api&) = delete;
+  Api& operator=(const Api&) = delete;
+  ~Api() override { stopping_.request_stop(); }
 
   // Call this only before the server starts.
   void add(const std::vector<ApiRoute>& routes) {
@@ -47,16 +55,23 @@ class Api : public HttpHandler {
   bool is_monitoring(const HttpRequest& head) const override {
     return head.method != "POST" && (head.path == "/health" || head.path == "/metrics");
   }
-  void handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) override;
+  void handle(const std::shared_ptr<const HttpRequest>& request,
+              const std::shared_ptr<HttpReply>& reply) override {
+    call_route(request, reply, false);
+  }
 
  private:
   std::vector<const ApiRoute*> routes_for(const std::string& path) const;
   const ApiRoute* find_route(const HttpRequest& head) const;
   HttpResponse no_route(const HttpRequest& head) const;
+  void call_route(const std::shared_ptr<const HttpRequest>& request,
+                  const std::shared_ptr<HttpReply>& reply, bool may_convert);
 
   AccessRules access_;
   std::vector<ApiRoute> routes_;
+  std::stop_source stopping_;
   TaskQueue deferred_;
+  TaskQueue converting_;  // its tasks may defer work, so it ends first
 };
 
 // Ignores the content type, because `curl -d` labels JSON as form data.

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "documents/document.h"
 #include "model/checkpoint.h"
 #include "text/chat_template.h"
 #include "worker/plan.h"
@@ -18,6 +19,7 @@ struct RequestLimits {
   int64_t max_stops = 64;
   int64_t max_messages = 32768;
   int64_t max_grammar_seconds = 10;
+  int64_t max_convert_seconds = kDefaultConvertSeconds;
   int64_t max_reply_bytes = 512 * kMiB;  // for a reply that is not streamed
 };
 

@@ -4,7 +4,7 @@
 
 #include "common/text_file.h"
 #include "coordinator/api/dialects/dialect.h"
-#include "coordinator/api/dialects/responses_prompt.h"
+#include "coordinator/api/metadata.h"
 #include "coordinator/batches/batch_table.h"
 #include "coordinator/http/api_error.h"
 #include "coordinator/http/multipart.h"
@@ -18,24 +18,28 @@ PageQuery page_query(const Call& call, int64_t limit) {
           call.request.parameter("order") == "asc"};
 }
 
-HttpResponse upload_file(const Call& call, JobStore& store) {
+HttpResponse upload_file(const Call& call, Jobs& jobs) {
   const std::map<std::string, FormPart> form = read_form(call.request);
-  if (!form.contains("purpose") || form.at("purpose").bytes != "batch")
-    throw InputError("'purpose' must be batch: files have no other use here", "purpose");
+  const std::string purpose(form.contains("purpose") ? form.at("purpose").bytes : "");
+  if (purpose != "batch" && purpose != "user_data" && purpose != "assistants")
+    throw InputError("'purpose' must be batch, or user_data or assistants for a document",
+                     "purpose");
   if (!form.contains("file")) throw InputError("'file' is missing: add it to the form", "file");
   if (form.contains("expires_after[seconds]")) {
     throw InputError("'expires_after' is not supported: leave it out, and delete the file instead",
                      "expires_after");
   }
   const FormPart& file = form.at("file");
-  store.check_room(std::ssize(file.bytes));
-  Database& database = store.database();
-  std::string id;
-  database.transaction([&] {
-    id = create_file(database, call.tenant(), file.filename, "batch");
-    append_to_file(database, id, file.bytes);
+  return jobs.with_store([&](JobStore& store) {
+    store.check_room(std::ssize(file.bytes));
+    Database& database = store.database();
+    std::string id;
+    database.transaction([&] {
+      id = create_file(database, call.tenant(), file.filename, purpose.c_str());
+      append_to_file(database, id, file.bytes);
+    });
+    return json_response(describe_file(database, id, call.tenant()));
   });
-  return json_response(describe_file(database, id, call.tenant()));
 }
 
 HttpResponse page_of_files(const Call& call, JobStore& store) {
@@ -83,12 +87,8 @@ HttpResponse start_batch(const Call& call, Jobs& jobs, const ServedModel& model)
     fields["metadata"] = metadata->raw();
   }
   const Tenant tenant = call.tenant();
-  const std::string text = decode_text(jobs.with_store([&](JobStore& store) {
-                             describe_file(store.database(), file.string(), tenant);
-                             return file_content(store.database(), file.string());
-                           }),
-                                       file.string())
-                               .text;
+  const std::string text =
+      decode_text(find_upload(jobs, file.string(), tenant).bytes, file.string()).text;
   const std::vector<BatchLine> lines =
       split_batch(text, file.string(), model.limits.json, kMostLines);
   return jobs.with_store([&](JobStore& store) {
@@ -114,6 +114,13 @@ HttpResponse cancel_batch(const Call& call, JobStore& store) {
 
 }  // namespace
 
+NamedFile find_upload(Jobs& jobs, const std::string& id, const Tenant& tenant) {
+  return jobs.with_store([&](JobStore& store) {
+    return NamedFile{describe_file(store.database(), id, tenant).at("filename"),
+                     file_content(store.database(), id)};
+  });
+}
+
 std::vector<ApiRoute> batch_routes(Jobs& jobs, const ServedModel& model) {
   const auto in_store = [&jobs](HttpResponse (*answer)(const Call&, JobStore&)) {
     return [&jobs, answer](const Call& call) {
@@ -121,7 +128,7 @@ std::vector<ApiRoute> batch_routes(Jobs& jobs, const ServedModel& model) {
     };
   };
   return {
-      {"POST", "/v1/files", in_store(upload_file)},
+      {"POST", "/v1/files", [&](const Call& call) { call.reply->send(upload_file(call, jobs)); }},
       {"GET", "/v1/files", in_store(page_of_files)},
       {"GET", "/v1/files/{id}", in_store(show_file)},
       {"DELETE", "/v1/files/{id}", in_store(delete_file)},

@@ -24,19 +24,19 @@ void BatchRunner::run(const std::stop_token& stop) {
     has_more = false;
     attempt([&] {
       for (const OpenBatch& batch : jobs_.with_store(open_batches))
-        attempt([&] { has_more |= advance(batch); });
+        attempt([&] { has_more |= advance(batch, stop); });
     });
   }
 }
 
-bool BatchRunner::advance(const OpenBatch& batch) {
+bool BatchRunner::advance(const OpenBatch& batch, const std::stop_token& stop) {
   const std::vector<std::string> unfinished =
       jobs_.with_store([&](JobStore& store) { return unfinished_jobs(store.database(), batch); });
   if (batch.is_cancelling) {
     for (const std::string& id : unfinished) jobs_.cancel(id);
   } else if (batch.next_line < batch.num_lines) {
     if (std::ssize(unfinished) >= 2 * jobs_.settings().max_running) return false;
-    start_line(batch, unfinished.empty());
+    start_line(batch, unfinished.empty(), stop);
     return true;
   } else if (!unfinished.empty()) {
     return false;
@@ -46,17 +46,18 @@ bool BatchRunner::advance(const OpenBatch& batch) {
 }
 
 // A batch's own results may be what fills the store, so it does not wait for room once `is_idle`.
-void BatchRunner::start_line(const OpenBatch& batch, bool is_idle) {
+void BatchRunner::start_line(const OpenBatch& batch, bool is_idle, const std::stop_token& stop) {
   const std::string text =
       jobs_.with_store([&](JobStore& store) { return next_request(store.database(), batch); });
-  const Json parsed = parse_json(text, "the stored line", {1000, INT64_MAX});
+  Json parsed = parse_json(text, "the stored line", {1000, INT64_MAX});
   const JsonField line(parsed, "");
   try {
     if (line.at("url").string() != batch.endpoint)
       line.at("url").reject_as_not(fmt::format("the batch's endpoint, {}", batch.endpoint));
-    Request request = read_batch_line(line, text, model_);
+    read_files_of_line(parsed, serving_.bodies.reading_for(batch.tenant, stop));
+    Request request = read_batch_line(line, text, serving_.model);
     request.party.tenant = batch.tenant;
-    grammars_.attach(request);
+    serving_.grammars.attach(request);
     jobs_.add(request, {},
               {.id = job_of_line(batch, batch.next_line),
                .parent = batch.id,

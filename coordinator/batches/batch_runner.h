@@ -1,5 +1,6 @@
 #pragma once
 
+#include "coordinator/api/serving.h"
 #include "coordinator/batches/batch_table.h"
 #include "coordinator/jobs/jobs.h"
 
@@ -10,18 +11,16 @@ namespace sfi {
 class BatchRunner {
  public:
   // The arguments must outlive it.
-  BatchRunner(Jobs& jobs, Grammars& grammars, const ServedModel& model)
-      : jobs_(jobs), grammars_(grammars), model_(model) {}
+  BatchRunner(Jobs& jobs, const Serving& serving) : jobs_(jobs), serving_(serving) {}
 
  private:
   void run(const std::stop_token& stop);
   // Returns whether there is more to do at once.
-  bool advance(const OpenBatch& batch);
-  void start_line(const OpenBatch& batch, bool is_idle);
+  bool advance(const OpenBatch& batch, const std::stop_token& stop);
+  void start_line(const OpenBatch& batch, bool is_idle, const std::stop_token& stop);
 
   Jobs& jobs_;
-  Grammars& grammars_;
-  const ServedModel& model_;
+  const Serving& serving_;
   std::string last_warning_;
   std::jthread thread_{[this](const std::stop_token& stop) { run(stop); }};
 };

@@ -33,7 +33,7 @@ int64_t member_weight_bytes(const ModelOutline& model, const Split& split);
 // copies what it cuts or quantises.
 int64_t own_copy_bytes(const ModelOutline& model, const Split& split);
 
-// docs/groups.md lists the rules. `kv_bytes` is --kv-device, if it was given.
+// docs/cluster.md lists the rules. `kv_bytes` is --kv-device, if it was given.
 SplitChoice choose_split(const ModelOutline& model, int num_ranks, std::span<const RankRoom> rooms,
                          std::optional<int64_t> kv_bytes);
 

@@ -20,6 +20,6 @@ struct GrammarOrder {
 
 // Returns what compile_grammar does. Throws InputError if the grammar is at fault, and PeerError if
 // the process could not run.
-std::string compile_in_process(const GrammarOrder& order);
+std::string compile_in_child(const GrammarOrder& order);
 
 }  // namespace sfi

@@ -47,7 +47,7 @@ Grammars::Entry Grammars::compile(const Request& request) {
   }
   GrammarChange change{.added = ++last_id_};
   try {
-    change.compiled = compile_in_process(order);
+    change.compiled = compile_in_child(order);
   } catch (const InputError&) {
     return {.key = grammar_key(request), .error = std::current_exception()};
   }

@@ -42,11 +42,4 @@ class Grammars {
   std::list<Entry> recent_;  // the last used comes first
 };
 
-// What runs a request.
-struct Serving {
-  Engine& engine;
-  const ServedModel& model;
-  Grammars& grammars;
-};
-
 }  // namespace sfi

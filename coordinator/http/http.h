@@ -72,7 +72,9 @@ class HttpHandler {
   virtual bool is_instant(const HttpRequest& request) const = 0;
   // Whether the request is answered even when there are too many connections.
   virtual bool is_monitoring(const HttpRequest& head) const = 0;
-  virtual void handle(const HttpRequest& request, const std::shared_ptr<HttpReply>& reply) = 0;
+  // The body counts towards `max_pending_bytes` for as long as `request` is held.
+  virtual void handle(const std::shared_ptr<const HttpRequest>& request,
+                      const std::shared_ptr<HttpReply>& reply) = 0;
 };
 
 struct HttpLimits {

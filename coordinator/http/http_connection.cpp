@@ -18,6 +18,7 @@
 #include <boost/beast/http/string_body.hpp>
 #include <cctype>
 
+#include "common/utf8.h"
 #include "coordinator/http/api_error.h"
 #include "coordinator/http/reply_queue.h"
 #include "coordinator/http/tcp_peer.h"
@@ -75,9 +76,7 @@ HttpRequest to_request(const Parser& parser) {
   HttpRequest request{std::string(parser.get().method_string()), target.substr(0, mark),
                       mark == std::string::npos ? "" : target.substr(mark + 1)};
   for (const auto& field : parser.get()) {
-    std::string name(field.name_string());
-    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    request.headers.emplace(std::move(name), field.value());
+    request.headers.emplace(ascii_lower(field.name_string()), field.value());
   }
   if (authority) request.headers["host"] = *authority;
   return request;
@@ -260,14 +259,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void dispatch(std::shared_ptr<Incoming> incoming, const std::shared_ptr<HttpReply>& reply) const {
     if (shared_.handler->is_instant(incoming->request)) {
-      shared_.handler->handle(incoming->request, reply);
+      shared_.handler->handle({incoming, &incoming->request}, reply);
       return;
     }
     const bool is_small = std::ssize(incoming->request.body) < kLargeBodyBytes;
     asio::post(is_small ? *shared_.small_bodies : *shared_.large_bodies,
                [handler = shared_.handler, incoming = std::move(incoming), reply]() mutable {
                  const size_t num_bytes = incoming->request.body.size();
-                 handler->handle(incoming->request, reply);
+                 handler->handle({incoming, &incoming->request}, reply);
                  incoming.reset();
                  give_back_memory_after(num_bytes);
                });

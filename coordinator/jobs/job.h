@@ -29,17 +29,21 @@ struct JobSummary {
   AnswerProgress progress;
   std::string error;  // why it failed, or why it cannot start
   Tenant tenant{};
+  std::string labels;  // a JSON object with any `custom_id` and `metadata`, or empty
 
   bool has_ended() const { return status != JobStatus::queued && status != JobStatus::running; }
   Json progress_json() const;
-  // `result` is JSON text, or empty.
-  std::string to_text(std::string_view result = {}) const;
+  // Both arguments are JSON text, or empty.
+  std::string to_text(std::string_view result = {}, std::string_view partial = {}) const;
 };
 
 // The text events of one run of a job. A job runs again from the start after an interruption.
 struct JobEvents {
   std::string run;    // a random id, new for each run
   std::string lines;  // one JSON event on each line, ending in a line break
+
+  // A JSON array with the `index`, `text` and `reasoning` of each choice that has events.
+  std::string joined() const;
 };
 
 }  // namespace sfi

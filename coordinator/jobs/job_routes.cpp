@@ -2,10 +2,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include "common/ids.h"
 #include "common/sha256.h"
 #include "coordinator/api/dialects/dialect.h"
+#include "coordinator/api/metadata.h"
 #include "coordinator/api/routes/generation.h"
 #include "coordinator/http/api_error.h"
+#include "coordinator/jobs/follow_ups.h"
 #include "coordinator/jobs/paging.h"
 
 namespace sfi {
@@ -20,7 +23,21 @@ void acknowledge(const std::string& id, Jobs& jobs, HttpReply& reply) {
   reply.send(std::move(response));
 }
 
-void submit(const Call& call, const Serving& serving, Jobs& jobs) {
+std::string read_labels(const JsonField& line) {
+  Json labels = Json::object();
+  if (const auto id = line.find("custom_id")) {
+    if (count_chars(id->string()) > kMostMetadataChars)
+      id->reject(fmt::format("is longer than the limit of {} characters", kMostMetadataChars));
+    labels["custom_id"] = id->raw();
+  }
+  if (const auto metadata = line.find("metadata")) {
+    check_metadata(*metadata);
+    labels["metadata"] = metadata->raw();
+  }
+  return labels.empty() ? "" : dump_json(labels);
+}
+
+void submit(const Call& call, Json parsed, const Serving& serving, Jobs& jobs) {
   Idempotency idempotency{call.request.header("idempotency-key")};
   if (idempotency.key.size() > kMaxKeyBytes)
     refuse("the Idempotency-Key is longer than the limit of {} bytes", kMaxKeyBytes);
@@ -29,15 +46,20 @@ void submit(const Call& call, const Serving& serving, Jobs& jobs) {
     acknowledge(*id, jobs, *call.reply);
     return;
   }
-  const Json parsed = parse_body(call, serving.model.limits.json);
   const JsonField line(parsed, "");
   // The commands and the status page read a job's result by its choices.
   if (const JsonField url = line.at("url");
       url.string() != chat_dialect().facts.path && url.string() != completions_dialect().facts.path)
     url.reject_as_not("/v1/chat/completions or /v1/completions");
-  prepare_request(call, serving.grammars, read_batch_line(line, call.request.body, serving.model),
-                  [&jobs, idempotency, reply = call.reply](const Request& ready) {
-                    acknowledge(jobs.add(ready, idempotency), jobs, *reply);
+  JobOrigin origin{.id = new_id("job-"), .labels = read_labels(line)};
+  const std::string joined =
+      add_earlier_turns(parsed, call.tenant(), jobs) ? dump_json(parsed) : "";
+  Request request =
+      read_batch_line(line, joined.empty() ? call.request.body : joined, serving.model);
+  if (line.boolean_or("keep_conversation", !joined.empty())) keep_conversation(line, jobs, origin);
+  prepare_request(call, serving.grammars, std::move(request),
+                  [&jobs, idempotency, origin, reply = call.reply](const Request& ready) {
+                    acknowledge(jobs.add(ready, idempotency, origin), jobs, *reply);
                   });
 }
 
@@ -75,8 +97,11 @@ std::vector<ApiRoute> job_routes(const Serving& serving, Jobs& jobs) {
     jobs.cancel(call.id);
     describe(call);
   };
+  const auto add = [serving, &jobs](const Call& call, Json line) {
+    submit(call, std::move(line), serving, jobs);
+  };
   return {
-      {"POST", "/v1/jobs", [serving, &jobs](const Call& call) { submit(call, serving, jobs); }},
+      {"POST", "/v1/jobs", serving.bodies.handler(add, "body")},
       {"GET", "/v1/jobs", [&](const Call& call) { list(call, jobs); }},
       {"GET", "/v1/jobs/{id}", of_own_job(describe)},
       {"DELETE", "/v1/jobs/{id}", of_own_job(erase)},

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "coordinator/api/api.h"
+#include "coordinator/api/serving.h"
 #include "coordinator/jobs/jobs.h"
 
 namespace sfi {

@@ -24,7 +24,7 @@ constexpr const char* kPragmas = R"(
 
 constexpr std::string_view kSelectSummaries =
     "SELECT id, url, status, created_at, ended_at, prompt_tokens, prefilled_tokens, "
-    "generated_tokens, error, tenant FROM jobs";
+    "generated_tokens, error, tenant, labels FROM jobs";
 
 // The column is unique over all tenants. No header holds a line break, so a key cannot pose as
 // another tenant's.
@@ -41,7 +41,8 @@ JobSummary summary_of(const Database::Row& row) {
           row.integer(4),
           {row.integer(5), row.integer(6), row.integer(7)},
           row.text(8),
-          digest_of(row.bytes(9))};
+          digest_of(row.bytes(9)),
+          row.text(10)};
 }
 
 int64_t now() { return std::time(nullptr); }
@@ -76,7 +77,8 @@ JobStore::JobStore(const StateFolder& folder, const ModelFingerprint& fingerprin
     database_.transaction([&] {
       if (version < 2) upgrade_from_format_1();
       if (version < 3) database_.run_script(kUpgradeToFormat3);
-      database_.run_script(kUpgradeToFormat4);
+      if (version < 4) database_.run_script(kUpgradeToFormat4);
+      database_.run_script(kUpgradeToFormat5);
     });
   }
   // A job of format 1 belongs to the first model that has its samples.
@@ -175,18 +177,19 @@ void JobStore::check_room(int64_t bytes) {
 void JobStore::add_row(const JobSummary& job, const Idempotency& idempotency,
                        const JobOrigin& origin) {
   database_.run(
-      R"(INSERT INTO jobs (id, url, model, status, created_at, prompt_tokens, idempotency_key, digest, tenant, parent)
-         VALUES (?, ?, ?, 'queued', ?, ?, nullif(?, ''), ?, ?, ?))",
+      R"(INSERT INTO jobs (id, url, model, status, created_at, prompt_tokens, idempotency_key, digest, tenant, parent, labels)
+         VALUES (?, ?, ?, 'queued', ?, ?, nullif(?, ''), ?, ?, ?, ?))",
       {job.id, job.url, fingerprint_, job.created_at, job.progress.prompt_tokens,
-       stored_key(job.tenant, idempotency), idempotency.digest, blob_of(job.tenant),
-       origin.parent});
+       stored_key(job.tenant, idempotency), idempotency.digest, blob_of(job.tenant), origin.parent,
+       job.labels});
   if (origin.write) origin.write(database_);
 }
 
 void JobStore::add(const JobSummary& job, const StoredRequest& request,
                    const Idempotency& idempotency, const JobOrigin& origin) {
   const auto tokens = std::as_bytes(std::span(request.tokens));
-  check_room(std::ssize(tokens) + std::ssize(request.settings) + origin.bytes);
+  check_room(std::ssize(tokens) + std::ssize(request.settings) + std::ssize(job.labels) +
+             origin.bytes);
   database_.transaction([&] {
     add_row(job, idempotency, origin);
     database_.run("INSERT INTO requests VALUES (?, ?, ?)", {job.id, request.settings, tokens});
@@ -270,6 +273,11 @@ JobEvents JobStore::events(const std::string& id) {
   JobEvents events;
   database_.run("SELECT run, events FROM outputs WHERE id = ?", {id},
                 [&](const Database::Row& row) { events = {row.text(0), row.text(1)}; });
+  database_.run("SELECT run, events FROM early_events WHERE id = ? ORDER BY first_byte", {id},
+                [&](const Database::Row& row) {
+                  events.run = row.text(0);
+                  events.lines += row.bytes(1);
+                });
   return events;
 }
 
@@ -305,12 +313,25 @@ void JobStore::update(std::span<const JobSummary> jobs) {
   });
 }
 
+void JobStore::add_events(std::span<const NewEvents> additions) {
+  if (additions.empty()) return;
+  database_.transaction([&] {
+    for (const auto& [id, first_byte, events] : additions) {
+      if (first_byte == 0) database_.run("DELETE FROM early_events WHERE id = ?", {id});
+      database_.run("INSERT INTO early_events VALUES (?, ?, ?, ?)",
+                    {id, static_cast<int64_t>(first_byte), events.run, events.lines});
+    }
+  });
+}
+
 void JobStore::finish(const JobSummary& job, std::string_view result, const JobEvents& events,
                       std::span<const Digest> answer_pages) {
   database_.transaction([&] {
     add_pages(job.id, answer_pages);
     write_summary(job);
     database_.run("DELETE FROM requests WHERE id = ?", {job.id});
+    if (!result.empty() || !events.lines.empty())
+      database_.run("DELETE FROM early_events WHERE id = ?", {job.id});
     database_.run("INSERT INTO outputs VALUES (?, ?, ?, ?)",
                   {job.id, events.run, result, events.lines});
   });

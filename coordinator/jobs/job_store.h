@@ -17,12 +17,20 @@ struct Idempotency {
   std::string digest;  // of the request's body
 };
 
-// For a job that is part of a batch or a response. /v1/jobs does not show such a job.
+// What is stored with a job, beside its request.
 struct JobOrigin {
-  std::string id;                        // for the job
-  std::string parent;                    // a batch's id, or "response"
-  int64_t bytes = 0;                     // that `write` adds
+  std::string id;      // for the job
+  std::string parent;  // a batch's id, or "response", which hides it from /v1/jobs
+  int64_t bytes = 0;   // that `write` adds
   std::function<void(Database&)> write;  // runs in the transaction that adds the job
+  std::string labels;                    // as in JobSummary
+};
+
+// More events of a job that is running. Those from byte 0 replace an earlier run's.
+struct NewEvents {
+  std::string id;
+  size_t first_byte = 0;
+  JobEvents events;
 };
 
 inline std::span<const std::byte> blob_of(const Digest& digest) {
@@ -81,7 +89,9 @@ class JobStore {
   // Writes the status and progress of unfinished jobs. A job that has got further than at any crash
   // is no longer a suspect.
   void update(std::span<const JobSummary> jobs);
-  // `result` is JSON if the job completed, and otherwise empty.
+  void add_events(std::span<const NewEvents> additions);
+  // `result` is JSON if the job completed, and otherwise empty. A job that ends with neither that
+  // nor `events` keeps those that were added.
   void finish(const JobSummary& job, std::string_view result, const JobEvents& events,
               std::span<const Digest> answer_pages = {});
   // Both overwrite the deleted data on disk, and add the pages that no job uses any more to

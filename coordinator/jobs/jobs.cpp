@@ -16,6 +16,7 @@ namespace {
 constexpr Seconds kChoreInterval{1};
 // How far a suspect got decides whether a crash counts against it.
 constexpr Seconds kSuspectInterval{0.1};
+constexpr Seconds kTextInterval{3};
 constexpr Seconds kFollowInterval{0.05};
 constexpr Seconds kWarningInterval{60};
 constexpr std::chrono::seconds kRetryInterval{10};
@@ -41,10 +42,11 @@ bool Jobs::Alarm::wait(Seconds timeout) {
   return std::exchange(is_ringing, false);
 }
 
-Jobs::Jobs(const Serving& serving, JobStore& store, const JobSettings& settings)
-    : engine_(serving.engine),
-      model_(serving.model),
-      grammars_(serving.grammars),
+Jobs::Jobs(Engine& engine, const ServedModel& model, Grammars& grammars, JobStore& store,
+           const JobSettings& settings)
+    : engine_(engine),
+      model_(model),
+      grammars_(grammars),
       settings_(settings),
       store_(store),
       thread_([this] { run(); }) {}
@@ -74,7 +76,8 @@ std::string Jobs::add(const Request& request, const Idempotency& idempotency,
                        .url = request.reply.dialect->facts.path,
                        .created_at = std::time(nullptr),
                        .progress = {.prompt_tokens = request.prompt_tokens()},
-                       .tenant = request.party.tenant};
+                       .tenant = request.party.tenant,
+                       .labels = origin.labels};
   const std::lock_guard lock(mutex_);
   if (const std::optional<std::string> reason = engine_.stop_reason()) throw PeerError(*reason);
   if (std::optional<std::string> first = store_.find_repeated(job.tenant, idempotency))
@@ -94,7 +97,12 @@ JobSummary Jobs::summary(const std::string& id) {
 
 std::string Jobs::describe(const std::string& id) {
   const std::lock_guard lock(mutex_);
-  return summary(id).to_text(store_.result(id));
+  return describe_locked(summary(id));
+}
+
+std::string Jobs::describe_locked(const JobSummary& job) {
+  const bool was_cut = job.has_ended() && job.status != JobStatus::completed;
+  return job.to_text(store_.result(job.id), was_cut ? store_.events(job.id).joined() : "");
 }
 
 std::vector<JobSummary> Jobs::list(const JobQuery& query) {
@@ -187,6 +195,7 @@ void Jobs::stop(bool is_drain) {
   end_thread();
   const std::lock_guard lock(mutex_);
   attempt([&] { store_ended(); });
+  attempt([&] { store_text(); });
   std::vector<std::string> ids;
   ids.reserve(running_.size());
   for (const auto& [id, running] : running_) ids.push_back(id);
@@ -200,7 +209,7 @@ void Jobs::run() {
   const auto chore_interval = [&] {
     return runs_suspect_ && !running_.empty() ? kSuspectInterval : kChoreInterval;
   };
-  Clock::time_point chores_done_at;
+  Clock::time_point chores_done_at, text_stored_at;
   for (Seconds pause{0};;) {
     const bool was_rung = alarm_->wait(pause);
     try {
@@ -221,6 +230,10 @@ void Jobs::run() {
       attempt([&] { store_progress(); });
       attempt([&] { erase_expired(); });
       chores_done_at = Clock::now();
+    }
+    if (Clock::now() - text_stored_at >= kTextInterval) {
+      attempt([&] { store_text(); });
+      text_stored_at = Clock::now();
     }
     tell_followers();
     pause = followers_.empty() ? chore_interval() : kFollowInterval;
@@ -266,6 +279,7 @@ void Jobs::hold_failed() {
   for (const auto& [id, running] : running_) {
     if (running.run->ending() == Ending::failed) ids.push_back(id);
   }
+  if (!ids.empty()) attempt([&] { store_text(); });
   for (const std::string& id : ids) {
     held_[id] = {running_.at(id).run->failure(), Clock::now() + kRetryInterval};
     running_.erase(id);
@@ -349,6 +363,21 @@ void Jobs::store_progress() {
   store_.update(jobs);
 }
 
+// A job that is cancelled or fails after an interruption then still has its text.
+void Jobs::store_text() {
+  std::vector<NewEvents> additions;
+  for (auto& [id, running] : running_) {
+    NewEvents addition{id, running.num_stored_bytes};
+    running.run->read([&](const JobEvents& events) {
+      addition.events = {events.run, events.lines.substr(addition.first_byte)};
+    });
+    if (!addition.events.lines.empty()) additions.push_back(std::move(addition));
+  }
+  store_.add_events(additions);
+  for (const NewEvents& addition : additions)
+    running_.at(addition.id).num_stored_bytes += addition.events.lines.size();
+}
+
 void Jobs::set_status(const std::vector<std::string>& ids, JobStatus status) {
   std::vector<JobSummary> jobs;
   jobs.reserve(ids.size());
@@ -378,7 +407,7 @@ void Jobs::tell(const std::string& id, JobFollower& follower) {
   const JobSummary job = summary(id);
   if (job.has_ended()) {
     follower.send_text(store_.events(id));
-    follower.end("done", job.to_text(store_.result(id)));
+    follower.end("done", describe_locked(job));
     return;
   }
   if (follower.wants_progress()) follower.send_progress(job);

@@ -21,8 +21,9 @@ struct JobSettings {
 // it except the engine's, which must never wait for the disk. Calls may throw InputError.
 class Jobs {
  public:
-  // What `serving` refers to, and `store`, must outlive this object.
-  Jobs(const Serving& serving, JobStore& store, const JobSettings& settings);
+  // The first four must outlive this object.
+  Jobs(Engine& engine, const ServedModel& model, Grammars& grammars, JobStore& store,
+       const JobSettings& settings);
   Jobs(const Jobs&) = delete;
   Jobs& operator=(const Jobs&) = delete;
   ~Jobs() { end_thread(); }
@@ -42,7 +43,7 @@ class Jobs {
   // Throws the same error for another tenant's job, or one that has a parent, as for one that does
   // not exist.
   void check_owner(const std::string& id, const Tenant& tenant);
-  // Returns the job as JSON, with its result if it has one.
+  // Returns the job as JSON, with its result, or with the text that it had if it was cut short.
   std::string describe(const std::string& id);
   std::vector<JobSummary> list(const JobQuery& query);
   void follow(const std::string& id, std::shared_ptr<HttpReply> reply,
@@ -66,6 +67,7 @@ class Jobs {
   struct Running {
     std::shared_ptr<JobRun> run;
     std::vector<SequenceId> sequences;
+    size_t num_stored_bytes = 0;  // of its events
   };
 
   // Wakes the jobs' thread. It is shared, because the engine may ring it after Jobs is destroyed.
@@ -89,6 +91,8 @@ class Jobs {
   bool try_start(const std::string& id);
   void compile_later(Request request);
   void store_progress();
+  void store_text();
+  std::string describe_locked(const JobSummary& job);
   void erase_expired();
   void tell_followers();
   void tell(const std::string& id, JobFollower& follower);

@@ -5,7 +5,7 @@
 
 namespace sfi {
 
-inline constexpr int64_t kFormatVersion = 4;
+inline constexpr int64_t kFormatVersion = 5;
 
 // A new store is made in format 1 and then upgraded, so that there is one way to reach each format.
 inline constexpr const char* kSchema = R"(
@@ -84,5 +84,14 @@ inline constexpr const char* kUpgradeToFormat4 = R"(
     custom_id TEXT NOT NULL, request TEXT NOT NULL, refusal TEXT NOT NULL,
     PRIMARY KEY (batch, number));
   PRAGMA user_version = 4;)";
+
+inline constexpr const char* kUpgradeToFormat5 = R"(
+  ALTER TABLE jobs ADD COLUMN labels TEXT NOT NULL DEFAULT '';
+  CREATE TABLE conversations (
+    id TEXT PRIMARY KEY REFERENCES jobs (id) ON DELETE CASCADE, body TEXT NOT NULL);
+  CREATE TABLE early_events (
+    id TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, first_byte INTEGER NOT NULL,
+    run TEXT NOT NULL, events TEXT NOT NULL, PRIMARY KEY (id, first_byte));
+  PRAGMA user_version = 5;)";
 
 }  // namespace sfi

@@ -43,8 +43,7 @@ void check_background(const JsonField& body) {
     body.at("store").reject("cannot be false with 'background': leave one out");
 }
 
-void respond(const Call& call, const Serving& serving, StoredResponses& stored) {
-  Json parsed = parse_body(call, serving.model.limits.json);
+void respond(const Call& call, Json parsed, const Serving& serving, StoredResponses& stored) {
   resolve_references(parsed, call.tenant(), stored);
   RequestBody body = body_of(call, parsed);
   const bool is_job = body.fields.boolean_or("background", false);
@@ -108,8 +107,10 @@ std::vector<ApiRoute> response_routes(const Serving& serving, Jobs& jobs, Stored
   };
   return {
       {"POST", "/v1/responses",
-       [serving, &stored](const Call& call) { respond(call, serving, stored); }, Key::needed,
-       std::bind_front(&Dialect::error, &responses_dialect())},
+       serving.bodies.handler([serving, &stored](const Call& call, Json parsed) {
+         respond(call, std::move(parsed), serving, stored);
+       }),
+       Key::needed, std::bind_front(&Dialect::error, &responses_dialect())},
       {"GET", "/v1/responses/{id}", describe},
       {"DELETE", "/v1/responses/{id}", erase},
       {"POST", "/v1/responses/{id}/cancel", cancel},

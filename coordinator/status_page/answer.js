@@ -50,8 +50,9 @@ export class AnswerView {
     this.#source = source;
   }
 
-  // Resolves to the answer, or to null if there is none.
-  async follow() {
+  // Resolves to the answer, or to null if there is none. `saved` is an answer that the page kept,
+  // which is shown if the server no longer has the job.
+  async follow(saved = null) {
     try {
       for await (const [name, data] of jobEvents(this.#id)) {
         if (this.#isAbandoned) break;
@@ -62,7 +63,12 @@ export class AnswerView {
         if (name === "done") return this.#finish(data);
       }
     } catch (error) {
-      this.#problem.textContent = error.message;
+      if (saved && error.code === "job_not_found") {
+        this.#text.textContent = saved;
+        this.#ending.textContent = "The server no longer has this job. This is the page's copy.";
+      } else {
+        this.#problem.textContent = error.message;
+      }
     } finally {
       if (this.#running.contains(document.activeElement)) this.node.focus();
       this.#running.remove();

@@ -2,15 +2,25 @@
 
 import { byId, html, smallButton } from "./dom.js";
 import { plural } from "./format.js";
+import { load, save } from "./saved.js";
 import { post } from "./server.js";
 
-const entries = []; // {name, prompt, count} in the order given; the last two once it is read
-let reading = Promise.resolve();
+// In the order given: {id, name}, and once it is read, what /extract gives. A failure sets `problem`.
+const entries = [];
+let reading = load("documents").then((saved) => saved.forEach((entry) => list(entry)()));
 
-// Those that could be read, once all have been tried.
+const saveEntries = () => save("documents", entries);
+
+// All the documents, once each has been tried.
 export async function documents() {
   await reading;
-  return entries.filter((entry) => entry.prompt !== undefined);
+  return [...entries];
+}
+
+export function clearDocuments() {
+  entries.length = 0;
+  byId("documents").replaceChildren();
+  saveEntries();
 }
 
 async function extract(file, encoding) {
@@ -24,28 +34,45 @@ async function extract(file, encoding) {
   return post(`extract?${query}`, file);
 }
 
-function add(file) {
-  const entry = { name: file.name };
-  const encoding = byId("encoding").value.trim();
+// Adds a row, and gives a function that shows what came of reading the file.
+function list(entry) {
   const note = html("span", { class: "note" }, "reading");
   const problem = html("p", { class: "error" });
   const remove = smallButton("Remove", () => {
     entries.splice(entries.indexOf(entry), 1);
+    saveEntries();
     row.remove();
     byId("choose").focus();
   });
-  remove.setAttribute("aria-label", `Remove ${file.name}`);
-  const row = html("li", {}, html("div", {}, html("bdi", {}, file.name), note, problem), remove);
+  remove.setAttribute("aria-label", `Remove ${entry.name}`);
+  const row = html("li", {}, html("div", {}, html("bdi", {}, entry.name), note, problem), remove);
   entries.push(entry);
   byId("documents").append(row);
+  return () => {
+    if (entry.prompt === undefined) {
+      note.textContent = "not read";
+      problem.textContent = entry.problem ?? "The page closed while reading this: add it again.";
+      return;
+    }
+    const kind = entry.format === "text" ? entry.encoding : entry.format.toUpperCase();
+    note.textContent = `${plural(entry.count, "token")}, ${kind}`;
+    problem.textContent = entry.warnings.join(". ");
+  };
+}
+
+function add(file) {
+  const entry = { id: Math.random(), name: file.name };
+  const encoding = byId("encoding").value.trim();
+  const show = list(entry);
   reading = reading.then(async () => {
+    saveEntries();
     try {
       Object.assign(entry, await extract(file, encoding));
-      note.textContent = `${plural(entry.count, "token")}, ${entry.encoding}`;
     } catch (error) {
-      note.textContent = "left out";
-      problem.textContent = error.message;
+      entry.problem = error.message;
     }
+    saveEntries();
+    show();
   });
 }
 

@@ -27,7 +27,8 @@ function describe({ status, progress, error, ended_at }) {
   return `${plural(progress.prompt_tokens, "token")} in, ${count(progress.generated_tokens)} out`;
 }
 
-function jobRow({ id, created_at }) {
+function jobRow({ id, created_at, custom_id, metadata }) {
+  const subject = [custom_id, metadata.question].filter(Boolean).join(": ");
   const status = html("span");
   const bar = html("progress", { "aria-label": "Prompt read" });
   const detail = html("span");
@@ -37,7 +38,9 @@ function jobRow({ id, created_at }) {
     .toLocaleString(undefined, { dateStyle: "short", timeStyle: "short" });
   return {
     node: html("li", { "aria-label": id },
-      html("div", { class: "row" }, status, html("code", {}, id), stop, result), bar,
+      html("div", { class: "row" }, status, html("code", {}, id), stop, result),
+      html("p", { class: "subject", title: subject, dir: "auto" }, subject),
+      html("p", { class: "subject note", title: metadata.files ?? "" }, metadata.files ?? ""), bar,
       html("p", { class: "row spread note" }, detail, html("span", {}, when))),
     update(job) {
       status.className = `status ${job.status}`;

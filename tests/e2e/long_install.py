@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from support.documents import SIGNER, SIGNER_QUESTION, forty_pages
 from support.jobs import probe_body
 from support.probe import make_case
 from support.processes import ROOT, wait_until
@@ -69,11 +70,15 @@ class Root:
             process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
 
-    def check_answers(self, server, probe_model):
+    def check_answers(self, server, program, probe_model):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         with self.serve(server) as client:
             body = {"messages": question, "temperature": 0, "max_tokens": 20}
             assert "Paris" in client.post("/v1/chat/completions", json=body).text
+            (self.path / "lease.pdf").write_bytes(forty_pages())
+            (self.path / "lease.pdf").chmod(0o644)
+            flags = f"--url {client.base_url} --temperature 0 --max-tokens 40 --file /lease.pdf"
+            self.run(f"{program} submit {flags} '{SIGNER_QUESTION}' | grep '{SIGNER}'")
         shutil.copytree(probe_model, self.path / "probe")
         subprocess.run(["chmod", "-R", "a+rX", self.path / "probe"], check=True)
         case = make_case(8192, seed=0)
@@ -120,12 +125,12 @@ def stages():
 def test_the_package_serves_with_only_what_it_depends_on(stages, probe_model):
     _, installed, entry_point = stages
     installed.run("sfi --version | grep -x 'CUDA: no'; test ! -e /usr/bin/g++")
-    installed.check_answers(f"{entry_point} --ranks 2 serve", probe_model)
+    installed.check_answers(f"{entry_point} --ranks 2 serve", "sfi", probe_model)
 
 
 def test_a_clone_serves_and_passes_its_tests_with_no_cuda_toolkit(stages, probe_model):
     built, *_ = stages
-    built.check_answers("scripts/serve", probe_model)
+    built.check_answers("scripts/serve", "build/sfi", probe_model)
     built.run("scripts/test -q")
 
 

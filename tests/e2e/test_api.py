@@ -247,10 +247,12 @@ def test_a_files_bytes_become_a_document(server):
     assert extract("5 €\r\n<|endoftext|>".encode("cp1252"), encoding="Windows-1252").json() == {
         "prompt": prompt,
         "count": len(prompt.encode()),
+        "format": "text",
         "encoding": "Windows-1252",
+        "warnings": [],
     }
     for content, hint in [
-        (b"%PDF-1.7", "pdftotext"),
+        (b"%PDF-1.7", "damaged"),
         (b"\x7fELF\0\0\0\0\1\0", "binary"),
         (b"5 \x80", "'encoding'"),
     ]:

@@ -194,7 +194,7 @@ def test_a_queued_job_waits_for_its_own_checkpoint(random_model, tmp_path):
         assert ended(server, queued)["status"] == "completed"
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_store_of_each_format_opens_whole(probe_model, tmp_path, version):
     """The dump holds a completed job and a queued one, both of probe case (200, 0)."""
     with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
@@ -221,6 +221,19 @@ def test_the_response_and_the_unfinished_batch_of_format_4_open_whole(probe_mode
         (choice,) = client.files.content(output).json()["response"]["body"]["choices"]
         stored = client.responses.retrieve(response_id)
     assert choice["text"] == stored.output_text == make_case(200, 0)["answer"]
+
+
+def test_the_labels_and_the_conversation_of_format_5_open_whole(probe_model, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "jobs.db")) as database:
+        database.executescript((ROOT / "tests/e2e/data/jobs_format_5.sql").read_text())
+    case = make_case(200, 0)
+    with Server(probe_model, "--state-dir", tmp_path, "--job-retention", 10**10) as server:
+        first = server.get("/v1/jobs")["data"][-1]
+        body = probe_body({"prompt": case["prompt"][-2:]})
+        line = {"url": first["url"], "previous_job_id": first["id"], "body": body}
+        follow_up = ended(server, server.client.post("/v1/jobs", json=line).json()["id"])
+    assert (first["custom_id"], first["metadata"]) == ("first", {"team": "é"})
+    assert text_of(follow_up) == case["answer"]
 
 
 @pytest.mark.heavy

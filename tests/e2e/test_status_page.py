@@ -72,6 +72,35 @@ def test_an_answer_its_slow_steps_its_map_and_a_follow_up(view, server):
     expect(follow_up).to_contain_text("Reused 5,888 of 6,066 prompt tokens")
 
 
+def test_a_reload_keeps_the_documents_and_the_conversation_until_they_are_cleared(view, server):
+    def reload():
+        view.page.reload()
+        view.set_options(temperature=0)
+
+    view.choose("notes", document_of(CASE))
+    assert finished_text(view.ask(question_of(CASE))) == CASE["answer"]
+    expect(view.jobs.first).to_contain_text(question_of(CASE) + "notes")
+    reload()
+    expect(view.documents).to_contain_text("6,007 tokens")
+    assert finished_text(view.answers.first) == CASE["answer"]
+    server.client.delete(f"/v1/jobs/{server.get('/v1/jobs')['data'][0]['id']}")
+    reload()
+    expect(view.answers.first).to_contain_text(CASE["answer"])
+    follow_up = view.ask(" " + question_of(CASE))
+    assert finished_text(follow_up) == CASE["answer"]
+    assert server.get("/v1/jobs")["data"][0]["progress"]["prompt_tokens"] == 6066
+
+    view.choose("long", document_of(make_case(500_000, seed=3)))
+    expect(view.ask("AB")).to_contain_text("Reading")
+    reload()
+    expect(view.answers).to_have_count(3)
+    view.answers.last.get_by_role("button", name="Cancel").click()
+    view.page.get_by_role("button", name="Clear all").click()
+    reload()
+    assert finished_text(view.ask("say ABC; A")) == "BC"
+    assert (view.answers.count(), view.documents.count()) == (1, 0)
+
+
 def test_progress_ranks_charts_and_cancel(view, server):
     view.choose("long", document_of(make_case(500_000, seed=1)))
     answer = view.ask("AB")
@@ -141,8 +170,11 @@ def test_a_phone_and_the_keyboard_alone(browser, server):
 def test_what_is_refused_says_why_and_keeps_the_question(view):
     view.drop("paper.pdf", b"%PDF-1.7\n\x00\x01")
     view.drop("program", bytes(range(256)))
-    expect(view.documents.first).to_contain_text("is a PDF: extract its text first")
+    expect(view.documents.first).to_contain_text("paper.pdf is damaged")
     expect(view.documents.last).to_contain_text("is binary")
+    view.ask("hello")
+    expect(view.page.locator("#ask-error")).to_contain_text("paper.pdf was not read")
+    view.page.get_by_role("button", name="Clear all").click()
     view.ask("")
     expect(view.page.locator("#ask-error")).to_contain_text("type one first")
     view.set_options(temperature=1000)
@@ -221,4 +253,4 @@ def test_a_file_gives_one_answer_however_it_was_saved_and_sent(browser, random_m
             assert answers(text.encode(encoding), encoding) == same
         assert answers(text.replace("é", "è").encode()).isdisjoint(same)
         for result in commands(b"%PDF-1.7\n"):
-            assert "pdftotext" in only_error(result)
+            assert "is damaged" in only_error(result)

@@ -43,7 +43,7 @@ TEST(TextFile, WhatCannotBeReadSafelyIsRefusedWithAHint) {
   const auto refusal_of = [](const std::string& bytes) {
     return refusal([&] { decode_text(bytes, "a.txt", Encoding::from_flag({})); });
   };
-  EXPECT_THAT(refusal_of("%PDF-1.7\n"), HasSubstr("pdftotext"));
+  EXPECT_THAT(refusal_of("%PDF-1.7\n"), HasSubstr("is a PDF"));
   EXPECT_THAT(refusal_of("\x7F"s + "ELF\x02\x01\x01\0\0\0\0\0\0\0\0\0"s), HasSubstr("binary"));
   EXPECT_THAT(refusal_of("\xFF\xFE"s + "a\0b"s), HasSubstr("UTF-16LE"));
   for (const std::string& bytes :
@@ -59,7 +59,7 @@ TEST(Documents, FilesComeFirstInOrderEachUnderItsPath) {
   folder.write("docs/a/z.txt", "first\r\n\r\n");
   const std::string binary = folder.write("docs/image.png", "\x89PNG\0\0\0\0\1\2\3"s);
   const std::string root = folder.path();
-  EXPECT_EQ(compose_message({{root + "/docs"}}, "Why?"),
+  EXPECT_EQ(compose_message({{root + "/docs"}}, "Why?").text,
             root + "/docs/a/z.txt:\nfirst\n\n" + root + "/docs/b é.txt:\nsecond\n\nWhy?");
   EXPECT_THAT(refusal([&] { compose_message({{binary}}, "Why?"); }),
               HasSubstr("image.png is an image"));
@@ -108,7 +108,7 @@ TEST(Documents, HiddenAndExcludedFilesAreLeftOutUnlessNamed) {
   for (const char* name : {".env", ".ssh/key", "a.txt", "b.log", "c/d.log", "c/e"})
     folder.write(name, "x");
   const std::string root = folder.path();
-  EXPECT_EQ(compose_message({{root, root + "/.ssh"}, {"*.log", "/c/e"}}, ""),
+  EXPECT_EQ(compose_message({{root, root + "/.ssh"}, {"*.log", "/c/e"}}, "").text,
             root + "/a.txt:\nx\n\n" + root + "/.ssh/key:\nx\n\n");
 }
 

@@ -19,7 +19,7 @@ std::string read_content(const JsonField& content) {
   for (bool first = true; const JsonField& part : content.elements()) {
     const std::string& type = part.at("type").string();
     if (type != "text" && type != "refusal")
-      part.at("type").reject_as_not("text, which is all that the model reads");
+      part.at("type").reject_as_not("text or file, which are all that the model reads");
     if (!std::exchange(first, false)) text += '\n';
     text += part.at(type).string();
   }

@@ -20,11 +20,12 @@ std::string block_text(const JsonField& block) {
   const JsonField type = block.at("type");
   if (type.string() == "text") return block.at("text").string();
   if (type.string() == "tool_reference") return block.at("tool_name").string();
-  if (type.string() != "document") type.reject_as_not("text, which is all that the model reads");
+  if (type.string() != "document")
+    type.reject_as_not("text or document, which are all that the model reads");
   const JsonField source = block.at("source");
   const std::string& kind = source.at("type").string();
   if (kind != "text" && kind != "content")
-    source.at("type").reject_as_not("text or content, which are all that the model reads");
+    source.at("type").reject_as_not("text, content, base64 or file");
   std::string text;
   for (const char* key : {"title", "context"}) {
     if (const auto line = block.find(key)) text += line->string() + "\n";

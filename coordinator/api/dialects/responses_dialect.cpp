@@ -4,6 +4,7 @@
 #include "common/utf8.h"
 #include "coordinator/api/dialects/blocks.h"
 #include "coordinator/api/dialects/responses_prompt.h"
+#include "coordinator/api/metadata.h"
 
 namespace sfi {
 namespace {
@@ -268,18 +269,6 @@ class Responses : public Dialect {
 };
 
 }  // namespace
-
-void check_metadata(const JsonField& metadata) {
-  constexpr int64_t kMostPairs = 16, kMostKeyChars = 64, kMostValueChars = 512;
-  const auto fits = [&](const std::string& key) {
-    return count_chars(key) <= kMostKeyChars &&
-           count_chars(metadata.at(key).string()) <= kMostValueChars;
-  };
-  if (std::ssize(metadata.raw()) <= kMostPairs && std::ranges::all_of(metadata.keys(), fits))
-    return;
-  metadata.reject(fmt::format("may hold {} strings of {} characters, under keys of {}", kMostPairs,
-                              kMostValueChars, kMostKeyChars));
-}
 
 std::string describe_unfinished_response(const Request& request) {
   const ReplyOptions& reply = request.reply;

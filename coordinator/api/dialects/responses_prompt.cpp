@@ -13,7 +13,7 @@ std::string joined_parts(const JsonField& content) {
     const JsonField part = content.element(i);
     const std::string& type = part.at("type").string();
     if (!type.ends_with("text") && type != "refusal")
-      part.at("type").reject_as_not("text, which is all that the model reads");
+      part.at("type").reject_as_not("text or input_file, which are all that the model reads");
     text.append(i > 0 ? "\n" : "").append(part.at(type == "refusal" ? type : "text").string());
   }
   return text;

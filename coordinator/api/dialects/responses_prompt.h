@@ -16,7 +16,4 @@ ChatPrompt read_responses_prompt(const RequestBody& body, const ServedModel& mod
 // A response that has no output yet, as JSON.
 std::string describe_unfinished_response(const Request& request);
 
-// Refuses `metadata` past OpenAI's limits.
-void check_metadata(const JsonField& metadata);
-
 }  // namespace sfi

@@ -40,15 +40,16 @@ std::vector<ApiRoute> model_routes(const Serving& serving) {
   std::vector<ApiRoute> routes;
   for (const Dialect* dialect : all_dialects()) {
     if (dialect == &responses_dialect()) continue;
-    const auto generate = [&, &grammars = serving.grammars, dialect](const Call& call) {
-      Request request =
-          read_request(*dialect, body_of(call, parse_body(call, model.limits.json)), model);
+    const auto generate = [&, &grammars = serving.grammars, dialect](const Call& call,
+                                                                     Json parsed) {
+      Request request = read_request(*dialect, body_of(call, parsed), model);
+      parsed = nullptr;
       prepare_request(call, grammars, std::move(request),
                       [&engine, &model, reply = call.reply](Request ready) {
                         answer_over_http(engine, model.tokenizer(), std::move(ready), reply);
                       });
     };
-    routes.push_back({"POST", dialect->facts.path, generate, Key::needed,
+    routes.push_back({"POST", dialect->facts.path, serving.bodies.handler(generate), Key::needed,
                       std::bind_front(&Dialect::error, dialect)});
   }
   const int64_t max_length = engine.max_length(model.options);

@@ -3,8 +3,7 @@
 
 #include "coordinator/api/api.h"
 #include "coordinator/api/request.h"
-#include "coordinator/api/served_model.h"
-#include "coordinator/grammars/grammars.h"
+#include "coordinator/api/serving.h"
 
 namespace sfi {
 
@@ -21,7 +20,7 @@ struct RankInfo {
 std::vector<ApiRoute> model_routes(const Serving& serving);
 
 // From text to tokens and back, and from a file to text.
-std::vector<ApiRoute> text_routes(const Engine& engine, const ServedModel& model);
+std::vector<ApiRoute> text_routes(const Serving& serving);
 
 // Health, metrics, the cluster and the schema.
 std::vector<ApiRoute> status_routes(const Engine& engine, const std::vector<RankInfo>& ranks);

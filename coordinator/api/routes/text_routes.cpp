@@ -1,6 +1,5 @@
 #include <nlohmann/json.hpp>
 
-#include "common/text_file.h"
 #include "common/utf8.h"
 #include "coordinator/api/dialects/dialect.h"
 #include "coordinator/api/dialects/messages_prompt.h"
@@ -44,15 +43,26 @@ Json tokenize(const RequestBody& body, const ServedModel& model) {
   return {{"tokens", tokens}, {"count", tokens.size()}};
 }
 
-Json extract(const HttpRequest& request, const ServedModel& model) {
+void extract(const Call& call, const ServedModel& model) {
+  const HttpRequest& request = call.request;
   const std::string name = request.parameter("name").value_or("document");
-  const auto [text, encoding] = decode_text(
-      request.body, excerpt(name), {request.parameter("encoding"), "the 'encoding' option"});
+  if (name.size() > kMostFileNameBytes)
+    refuse("'name' is over {} bytes: shorten it", kMostFileNameBytes);
+  const DocumentOptions options{
+      .encoding = {request.parameter("encoding"), "the 'encoding' option"},
+      .max_seconds = model.limits.max_convert_seconds,
+      .stop = call.stop};
+  if (needs_converter(request.body, name, options) && call.moves_to_converting_thread()) return;
+  const Document document = read_document(request.body, name, options);
   std::string prompt;
-  append_document(prompt, name, text);
+  append_document(prompt, name, document.text);
   const size_t count =
       model.encode_prompt(prompt, {.add_special_tokens = false, .match_special = false}).size();
-  return {{"prompt", std::move(prompt)}, {"count", count}, {"encoding", encoding}};
+  call.reply->send(json_response({{"prompt", std::move(prompt)},
+                                  {"count", count},
+                                  {"format", document.format},
+                                  {"encoding", document.encoding},
+                                  {"warnings", document.warnings}}));
 }
 
 Json detokenize(const JsonField& body, const ServedModel& model) {
@@ -63,25 +73,22 @@ Json detokenize(const JsonField& body, const ServedModel& model) {
 
 }  // namespace
 
-std::vector<ApiRoute> text_routes(const Engine& engine, const ServedModel& model) {
-  const int64_t max_length = engine.max_length(model.options);
+std::vector<ApiRoute> text_routes(const Serving& serving) {
+  const ServedModel& model = serving.model;
+  const int64_t max_length = serving.engine.max_length(model.options);
+  const auto give_tokens = [&model, max_length](const Call& call, const Json& parsed) {
+    Json reply = tokenize(body_of(call, parsed), model);
+    reply["max_model_len"] = max_length;
+    call.reply->send(json_response(reply));
+  };
+  const auto give_count = [&model](const Call& call, const Json& parsed) {
+    call.reply->send(json_response(count_message_tokens(body_of(call, parsed), model)));
+  };
   return {
-      {"POST", "/tokenize",
-       [&model, max_length](const Call& call) {
-         Json reply = tokenize(body_of(call, parse_body(call, model.limits.json)), model);
-         reply["max_model_len"] = max_length;
-         call.reply->send(json_response(reply));
-       }},
-      {"POST", "/v1/messages/count_tokens",
-       [&model](const Call& call) {
-         const Json parsed = parse_body(call, model.limits.json);
-         call.reply->send(json_response(count_message_tokens(body_of(call, parsed), model)));
-       },
-       Key::needed, std::bind_front(&Dialect::error, &messages_dialect())},
-      {"POST", "/extract",
-       [&model](const Call& call) {
-         call.reply->send(json_response(extract(call.request, model)));
-       }},
+      {"POST", "/tokenize", serving.bodies.handler(give_tokens)},
+      {"POST", "/v1/messages/count_tokens", serving.bodies.handler(give_count), Key::needed,
+       std::bind_front(&Dialect::error, &messages_dialect())},
+      {"POST", "/extract", [&model](const Call& call) { extract(call, model); }},
       {"POST", "/detokenize",
        [&model](const Call& call) {
          call.reply->send(

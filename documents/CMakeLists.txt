@@ -1,0 +1,3 @@
+sfi_library(documents
+  PUBLIC sfi_common
+  PRIVATE PkgConfig::GUMBO PkgConfig::LIBZIP PkgConfig::UTF8PROC pugixml::pugixml)
