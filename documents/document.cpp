@@ -60,7 +60,8 @@ std::optional<Format> format_of(std::string_view bytes, const std::string& name,
   if (bytes.starts_with("%PDF-") || extension == ".pdf") return Format::pdf;
   if (bytes.starts_with(kZipMark)) {
     const bool is_word =
-        is_word_extension(extension) || bytes.find("word/document") != std::string_view::npos;
+        is_word_extension(extension) || ((extension.empty() || extension == ".doc") &&
+                                         bytes.find("word/document") != std::string_view::npos);
     return is_word ? std::optional(Format::docx) : std::nullopt;
   }
   if (!options.keeps_html && is_html(bytes, extension, options.media_type)) return Format::html;

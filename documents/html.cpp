@@ -175,6 +175,7 @@ class HtmlReader {
     const std::string_view tag = tag_of(node);
     if (has_tag_among(node, " h1 h2 h3 h4 h5 h6 ")) out_.add_label(std::string(tag[1] - '0', '#'));
     if (tag == "sup") out_.add("^");
+    if (tag == "option" && attribute_of(node, "selected")) out_.add("[x] ");
     const bool is_struck = tag == "s" || tag == "strike";
     const bool kept_spaces = keeps_spaces_;
     keeps_spaces_ |= tag == "pre" || tag == "textarea";
@@ -212,6 +213,7 @@ class HtmlReader {
     };
     add_break();
     add_element(node);
+    if (has_tag_among(node, " li h1 h2 h3 h4 h5 h6 ")) out_.end_label();
     add_break();
   }
 

@@ -23,7 +23,7 @@ void TextWriter::add(std::string_view text) {
 
 void TextWriter::add_label(std::string_view label) {
   if (label.empty()) return;
-  follows_label_ = false;
+  end_label();
   end_line();
   add(label);
   add_space();

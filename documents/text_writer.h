@@ -13,6 +13,8 @@ class TextWriter {
   void add(std::string_view text);
   // A list item's number, or a heading's mark. It stays on the line of the next text.
   void add_label(std::string_view label);
+  // Call this at the end of the item, so that an empty one does not label what follows it.
+  void end_label() { follows_label_ = false; }
   void add_space() { request(Break::space); }
   void end_line() { request(Break::line); }
   void end_paragraph() { request(Break::paragraph); }

@@ -52,8 +52,7 @@ int64_t PrefixIndex::num_held(const PageNames& names) const {
 }
 
 SharedPage* PrefixIndex::find(const Digest& name) {
-  const auto found = entries_.find(name);
-  return found == entries_.end() ? nullptr : &found->second;
+  return const_cast<SharedPage*>(std::as_const(*this).find(name));
 }
 
 const SharedPage* PrefixIndex::find(const Digest& name) const {
@@ -64,10 +63,8 @@ const SharedPage* PrefixIndex::find(const Digest& name) const {
 // A request that waits asks in every round, so the steps grow with the index.
 std::optional<int32_t> PrefixIndex::first_owner(const PageNames& names, int num_ranks) const {
   for (int64_t index = 0; index < std::ssize(names.pages); index += 1 + index / 32) {
-    const auto found = entries_.find(names.pages[index]);
-    if (found != entries_.end())
-      return static_cast<int32_t>((found->second.page.owner + num_ranks - index % num_ranks) %
-                                  num_ranks);
+    if (const SharedPage* found = find(names.pages[index]))
+      return static_cast<int32_t>((found->page.owner + num_ranks - index % num_ranks) % num_ranks);
   }
   return std::nullopt;
 }

@@ -79,7 +79,7 @@ class RuleReader {
     }
     if (!field.raw().is_object()) field.reject_as_not("a JSON Schema");
     check_rule_size(dump_json(field.raw()).size(), field.path());
-    jinja::Value schema = body_.in_order();
+    jinja::Value schema = body_.in_order.get();
     for (const std::string& key : path) schema = schema.member(key);
     set(field, RuleKind::schema, schema.to_json());
   }

@@ -52,10 +52,26 @@ struct Request {
   int64_t longest_prompt() const;
 };
 
+// A body with its keys in order, which only templates and schemas need. It is parsed at first use.
+class OrderedBody {
+ public:
+  OrderedBody() = default;
+  template <std::invocable Parse>
+  OrderedBody(Parse parse) : parse_(std::move(parse)) {}  // NOLINT(*-explicit-*)
+
+  const jinja::Value& get() const {
+    if (!parsed_) parsed_ = parse_();
+    return *parsed_;
+  }
+
+ private:
+  std::function<jinja::Value()> parse_;
+  mutable std::optional<jinja::Value> parsed_;
+};
+
 struct RequestBody {
   JsonField fields;
-  // Parses the same body again with its keys in order, which only templates need.
-  std::function<jinja::Value()> in_order;
+  OrderedBody in_order;
   // The conversation that a `previous_response_id` stands for.
   std::optional<JsonField> earlier_items;
 };

@@ -195,6 +195,7 @@ def test_a_picture_in_a_word_file_is_marked_and_reported(server):
     [
         ("<h2>A &amp; B</h2>x<sup>2</sup> <del>no</del><ins>yes</ins>", "## A & B\n\nx^2 yes"),
         ("<ol type=a start=26><li><p>x<li>y<ul><li>z</ul></ol>", "z. x\n\naa. y\n  - z"),
+        ("<h1></h1><p>a<select><option>b<option selected>c</select>", "#\n\na\nb\n[x] c"),
         ("<table><tr><td rowspan=2>a<td>b<tr><td>c</table>", "| a | b |\n|  | c |"),
         ("<table><tr><td><p>a<p>b</table><pre>1\n  2</pre>", "a\n\nb\n\n1\n  2"),
         (

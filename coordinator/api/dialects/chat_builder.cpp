@@ -28,11 +28,6 @@ ChatBuilder::ChatBuilder(const RequestBody& body, const JsonField& items, const 
     set("chat_template_kwargs", variables->raw());
 }
 
-const jinja::Value& ChatBuilder::in_order() {
-  if (!in_order_) in_order_ = body_.in_order();
-  return *in_order_;
-}
-
 bool ChatBuilder::ends_with(const char* role) const {
   return !messages_.empty() && messages_.back().at("role") == role;
 }

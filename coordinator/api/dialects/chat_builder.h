@@ -15,7 +15,7 @@ class ChatBuilder {
   ChatBuilder(const RequestBody& body, const JsonField& items, const ServedModel& model);
 
   // The body with its keys in order.
-  const jinja::Value& in_order();
+  const jinja::Value& in_order() const { return body_.in_order.get(); }
 
   void add_instructions(const std::string& text);
   void add_user_text(const std::string& text);
@@ -45,7 +45,6 @@ class ChatBuilder {
   const RequestBody& body_;
   const JsonField& items_;
   const ServedModel& model_;
-  std::optional<jinja::Value> in_order_;
   Json chat_ = {{"messages", Json::array()}};
   Json& messages_ = chat_["messages"];
   std::vector<jinja::Value> tools_;

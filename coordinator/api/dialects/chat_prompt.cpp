@@ -170,7 +170,7 @@ class ConversationReader {
         .variables = read_variables()};
     if (conversation.add_generation_prompt && continues(fields))
       fields.at("continue_final_message").reject("needs 'add_generation_prompt' to be false");
-    conversation.tools = read_tools({fields, [this] { return in_order(); }}, model_, prompt);
+    conversation.tools = read_tools(body_, model_, prompt);
     std::vector<Value> messages;
     const JsonField given = fields.at("messages");
     messages.reserve(given.size());
@@ -193,11 +193,6 @@ class ConversationReader {
   }
 
  private:
-  const Value& in_order() {
-    if (!in_order_) in_order_ = body_.in_order();
-    return *in_order_;
-  }
-
   Value::Items read_variables() {
     Value::Items variables = model_.template_variables;
     if (const auto effort = body_.fields.find("reasoning_effort")) {
@@ -217,7 +212,7 @@ class ConversationReader {
       variables.emplace_back("enable_thinking", Value::boolean(thinks->boolean()));
     if (const auto given = body_.fields.find("chat_template_kwargs");
         given && !given->keys().empty()) {
-      std::ranges::move(in_order().member("chat_template_kwargs").items(),
+      std::ranges::move(body_.in_order.get().member("chat_template_kwargs").items(),
                         std::back_inserter(variables));
     }
     return variables;
@@ -360,7 +355,8 @@ class ConversationReader {
     const JsonField function = call.at("function");
     Value arguments = Value::dict({});
     if (const auto given = function.find("arguments"); given && given->raw().is_object()) {
-      const Value calls = in_order().member("messages").element(message_index).member("tool_calls");
+      const Value calls =
+          body_.in_order.get().member("messages").element(message_index).member("tool_calls");
       arguments = calls.element(index).member("function").member("arguments");
     } else if (given) {
       arguments = parse_arguments(*given);
@@ -377,7 +373,6 @@ class ConversationReader {
   const ChatTemplate& template_;
   const ToolFormat format_ = tool_format_of(template_);
   CallStyle style_;
-  std::optional<Value> in_order_;
   std::map<std::string, Value> words_;
   bool style_matters_ = false;
   int64_t num_argument_values_ = 0;

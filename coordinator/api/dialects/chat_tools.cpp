@@ -110,7 +110,7 @@ jinja::Value read_tools(const RequestBody& body, const ServedModel& model, ChatP
         "Llama 3's does, and this model's does not: leave it out, or start the server with "
         "--chat-template");
   }
-  const jinja::Value in_order = body.in_order().member("tools");
+  const jinja::Value in_order = body.in_order.get().member("tools");
   jinja::Value shown =
       format == ToolFormat::addressed ? with_descriptions(with_text_defaults(in_order)) : in_order;
   if (!choice.may_call) {
