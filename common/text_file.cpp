@@ -40,12 +40,13 @@ struct Converted {
 };
 
 // Converts to UTF-8. A slash in `encoding` is refused: iconv's //IGNORE would hide invalid input.
-Converted convert(std::string_view bytes, const std::string& encoding) {
+Converted convert(std::string_view bytes, const std::string& encoding, const std::string& name) {
   iconv_t handle = ::iconv_open("UTF-8", encoding.c_str());
   const std::unique_ptr<void, int (*)(iconv_t)> closer(
       reinterpret_cast<intptr_t>(handle) == -1 ? nullptr : handle, ::iconv_close);
   if (!closer || encoding.empty() || encoding.find_first_of("/\0"sv) != std::string::npos)
-    refuse("the encoding '{}' is not known: `iconv --list` has the names", excerpt(encoding));
+    refuse("the encoding '{}' of {} is not known: `iconv --list` has the names", excerpt(encoding),
+           name);
   std::string text;
   std::array<char, 16 * kKiB> block{};
   char* in = const_cast<char*>(bytes.data());  // iconv does not write to it
@@ -101,7 +102,15 @@ DecodedText decode_text(std::string_view bytes, const std::string& name, const E
   const auto* mark = std::ranges::find_if(kByteOrderMarks, starts);
   const bool is_marked = mark != kByteOrderMarks.end();
   std::string used = is_marked ? mark->name : encoding.name.value_or("UTF-8");
-  Converted converted = convert(bytes, used);
+  Converted converted = convert(bytes, used, name);
+  // One encoding is named for all the files of a folder, and some of them may be in UTF-8.
+  if (!is_marked && converted.text != bytes && is_utf8(bytes) &&
+      count_chars(bytes) < std::ssize(bytes) && !looks_binary(bytes)) {
+    refuse(
+        "{} is UTF-8 text, and would be garbled as {}: name UTF-8 as its encoding, and save any "
+        "other files as UTF-8 too",
+        name, used);
+  }
   // iconv lets code points past Unicode's last through.
   const bool is_unicode = is_utf8(converted.text);
   if (!is_unicode && used == "UTF-8") converted.num_read = valid_utf8_bytes(bytes);

@@ -5,6 +5,7 @@
 
 #include "common/utf8.h"
 #include "documents/converter.h"
+#include "documents/formats.h"
 
 namespace sfi {
 namespace {
@@ -21,7 +22,7 @@ struct OtherFormat {
 constexpr auto kOtherFormats = std::to_array<OtherFormat>(
     {{" .doc .odt .fodt .pages .wpd ", "a word processor's file", "save it as .docx or PDF"},
      {" .xls .xlsx .xlsm .xlsb .ods .numbers ", "a spreadsheet", "save each sheet as CSV"},
-     {" .ppt .pptx .odp ", "a presentation", "save it as PDF"},
+     {" .ppt .pptx .pptm .pps .ppsx .odp ", "a presentation", "save it as PDF"},
      {" .epub .mobi .djvu .xps .oxps .msg ", "a document", "save it as PDF or plain text"},
      {" .mht .mhtml .webarchive ", "a web archive", "save the page as HTML or PDF"}});
 
@@ -29,12 +30,8 @@ std::string extension_of(const std::string& name) {
   return ascii_lower(std::filesystem::path(name).extension().native());
 }
 
-bool is_among(const std::string& extension, std::string_view extensions) {
-  return !extension.empty() && extensions.find(" " + extension + " ") != std::string_view::npos;
-}
-
 bool is_word_extension(const std::string& extension) {
-  return is_among(extension, " .docx .docm .dotx ");
+  return is_among(extension, " .docx .docm .dotx .dotm ");
 }
 
 const OtherFormat* other_format_of(const std::string& extension) {
@@ -59,9 +56,11 @@ std::optional<Format> format_of(std::string_view bytes, const std::string& name,
   const std::string extension = extension_of(name);
   if (bytes.starts_with("%PDF-") || extension == ".pdf") return Format::pdf;
   if (bytes.starts_with(kZipMark)) {
-    const bool is_word =
-        is_word_extension(extension) || ((extension.empty() || extension == ".doc") &&
-                                         bytes.find("word/document") != std::string_view::npos);
+    // Other archives may hold a Word file, and so its parts' names.
+    const bool is_other =
+        extension == ".zip" || (extension != ".doc" && other_format_of(extension) != nullptr);
+    const bool is_word = is_word_extension(extension) ||
+                         (!is_other && bytes.find("word/document") != std::string_view::npos);
     return is_word ? std::optional(Format::docx) : std::nullopt;
   }
   if (!options.keeps_html && is_html(bytes, extension, options.media_type)) return Format::html;
@@ -93,6 +92,10 @@ Document read_plain_text(std::string_view bytes, const std::string& name,
   if (is_among(extension, " .fodt .mht .mhtml ")) refuse_as_other();
   try {
     auto [text, used] = decode_text(bytes, name, encoding);
+    // Web applications export HTML under the extensions of Word and Excel.
+    const size_t first = std::min(text.find_first_not_of(" \t\n"), text.size());
+    if (text[first] == '<' || text.substr(first, 16).starts_with("MIME-Version:"))
+      refuse_as_other();
     return {std::move(text), "text", std::move(used)};
   } catch (const NotText&) {
     refuse_as_other();

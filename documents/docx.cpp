@@ -4,6 +4,7 @@
 #include "common/utf8.h"
 #include "documents/formats.h"
 #include "documents/text_writer.h"
+#include "documents/word_formula.h"
 #include "documents/word_numbering.h"
 
 namespace sfi {
@@ -93,7 +94,9 @@ class DocxReader {
   void add_paragraph(pugi::xml_node paragraph) {
     const pugi::xml_node properties = child_named(paragraph, "pPr");
     const bool has_end = !is_removed(child_named(properties, "rPr"));
+    const pugi::xml_node outer = std::exchange(paragraph_properties_, properties);
     const std::string text = text_in(paragraph);
+    paragraph_properties_ = outer;
     run_on_ += text;
     if (!has_end && local_name(paragraph.next_sibling().name()) == "p") return;
     const std::string label = has_end ? numbering_.next_label(properties) : "";
@@ -126,15 +129,23 @@ class DocxReader {
 
   // Without their marks, struck words would read as if they held, and 10 squared as 102.
   void add_run(pugi::xml_node run) {
-    const pugi::xml_node properties = child_named(run, "rPr");
-    if (is_switched_on(properties, "vanish")) return;
+    const WordStyles::Layers layers =
+        styles_.of_run(child_named(run, "rPr"), paragraph_properties_);
+    const auto layer_with = [&](std::string_view name) {
+      const auto found = std::ranges::find_if(
+          layers, [&](pugi::xml_node layer) { return !child_named(layer, name).empty(); });
+      return found == layers.end() ? pugi::xml_node() : *found;
+    };
+    const auto is_on = [&](std::string_view name) {
+      return is_switched_on(layer_with(name), name);
+    };
+    if (is_on("vanish")) return;
     const std::string text = text_in(run);
     if (text.empty()) return;
     const bool is_raised =
-        std::string_view(setting(properties, "vertAlign").value()) == "superscript" &&
+        std::string_view(setting(layer_with("vertAlign"), "vertAlign").value()) == "superscript" &&
         !child_named(run, "t").empty();
-    const bool is_struck =
-        is_switched_on(properties, "strike") || is_switched_on(properties, "dstrike");
+    const bool is_struck = is_on("strike") || is_on("dstrike");
     out_.add(fmt::format("{0}{1}{2}{0}", is_struck ? "~~" : "", is_raised ? "^" : "", text));
   }
 
@@ -171,9 +182,18 @@ class DocxReader {
     out_.add(text.empty() ? "[symbol]" : text);
   }
 
-  void add_formula_part(pugi::xml_node part, const char* before) {
-    if (const std::string text = text_in(part); !text.empty())
-      out_.add(fmt::format("{}({})", before, text));
+  void add_chosen_entry(pugi::xml_node list) {
+    int before = setting(list, "result").as_int(setting(list, "default").as_int());
+    for (const pugi::xml_node entry : list.children()) {
+      if (local_name(entry.name()) == "listEntry" && before-- == 0)
+        out_.add(attribute_named(entry, "val").value());
+    }
+  }
+
+  // Each child shows the same thing. Only the fallback has an emoji's character.
+  void add_alternative(pugi::xml_node node) {
+    const pugi::xml_node choice = child_named(node, "Choice");
+    add_children(child_named(choice, "symEx").empty() ? choice : child_named(node, "Fallback"));
   }
 
   bool add_inline(pugi::xml_node node, std::string_view name) {
@@ -191,8 +211,14 @@ class DocxReader {
     } else if (name == "checkBox") {
       const bool is_set = !child_named(node, "checked").empty();
       out_.add(is_switched_on(node, is_set ? "checked" : "default") ? "[x]" : "[ ]");
-    } else if (name == "num" || name == "den" || name == "sup" || name == "sub") {
-      add_formula_part(node, name == "num" ? "" : name == "den" ? "/" : name == "sup" ? "^" : "_");
+    } else if (name == "ddList") {
+      add_chosen_entry(node);
+    } else if (name == "ruby") {
+      out_.add(text_in(child_named(node, "rubyBase")));
+      out_.add("(" + text_in(child_named(node, "rt")) + ")");
+    } else if (const auto formula =
+                   formula_text(node, [this](pugi::xml_node part) { return text_in(part); })) {
+      out_.add(*formula);
     } else {
       return false;
     }
@@ -212,8 +238,8 @@ class DocxReader {
       add_run(node);
     } else if (name == "tr") {
       add_row(node);
-    } else if (name == "AlternateContent") {  // each child shows the same thing
-      add_children(child_named(node, "Choice"));
+    } else if (name == "AlternateContent") {
+      add_alternative(node);
     } else if (name == "drawing" || name == "pict" || name == "object" || name == "altChunk") {
       add_drawing(node);
     } else {
@@ -224,11 +250,13 @@ class DocxReader {
 
   const std::string& name_;
   WordPackage package_;
-  WordNumbering numbering_{package_};
+  WordStyles styles_{package_};
+  WordNumbering numbering_{package_, styles_};
   std::array<NoteKind, 3> note_kinds_{{{"footnote"}, {"endnote"}, {"comment"}}};
   std::vector<std::pair<std::string, pugi::xml_node>> notes_;  // with their marks
   TextWriter out_;
-  std::string run_on_;  // the text of paragraphs whose ends were deleted
+  pugi::xml_node paragraph_properties_;  // of the paragraph being read
+  std::string run_on_;                   // the text of paragraphs whose ends were deleted
   bool has_text_ = false;
   int64_t num_pictures_ = 0;
 };

@@ -1,6 +1,7 @@
 #include <gumbo.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <memory>
 #include <span>
@@ -25,6 +26,23 @@ constexpr std::string_view kLineTags =
     " div br li ul ol dt dd caption figcaption summary details option legend fieldset center"
     " textarea text ";
 
+// What stands before each child of an element that is only laid out, and after the last.
+struct FormulaForm {
+  std::string_view tag;
+  std::array<const char*, 3> before;
+  const char* after;
+};
+
+constexpr auto kFormulaForms = std::to_array<FormulaForm>({{"msup", {"", "^(", ""}, ")"},
+                                                           {"msub", {"", "_(", ""}, ")"},
+                                                           {"msubsup", {"", "_(", ")^("}, ")"},
+                                                           {"munder", {"", "_(", ""}, ")"},
+                                                           {"munderover", {"", "_(", ")^("}, ")"},
+                                                           {"mfrac", {"(", ")/(", ""}, ")"},
+                                                           {"msqrt", {"sqrt(", "", ""}, ")"},
+                                                           {"mroot", {"(", ")^(1/(", ""}, "))"},
+                                                           {"mtr", {"[", ", ", ", "}, "]"}});
+
 class HtmlTree {
  public:
   // `text` must outlive the tree.
@@ -44,12 +62,17 @@ class HtmlTree {
 };
 
 std::string_view tag_of(const GumboNode& node) {
-  return node.type == GUMBO_NODE_ELEMENT ? ::gumbo_normalized_tagname(node.v.element.tag) : "";
+  if (node.type != GUMBO_NODE_ELEMENT) return "";
+  if (node.v.element.tag != GUMBO_TAG_UNKNOWN)
+    return ::gumbo_normalized_tagname(node.v.element.tag);
+  GumboStringPiece written = node.v.element.original_tag;
+  if (written.length == 0) return "";
+  ::gumbo_tag_from_original_text(&written);
+  return {written.data, written.length};
 }
 
 bool has_tag_among(const GumboNode& node, std::string_view tags) {
-  return !tag_of(node).empty() &&
-         tags.find(fmt::format(" {} ", tag_of(node))) != std::string_view::npos;
+  return is_among(tag_of(node), tags);
 }
 
 std::span<const GumboNode* const> children_of(const GumboNode& node) {
@@ -67,6 +90,32 @@ int64_t number_in(const GumboNode& element, const char* name, int64_t fallback) 
   const std::optional<std::string> text = attribute_of(element, name);
   return text ? std::clamp<int64_t>(std::strtoll(text->c_str(), nullptr, 10), INT32_MIN, INT32_MAX)
               : fallback;
+}
+
+// Only the element's own style counts. Style sheets are not applied.
+bool has_style(const GumboNode& element, std::string_view words) {
+  std::string style = ascii_lower(attribute_of(element, "style").value_or(""));
+  std::erase_if(style, [](char c) { return kHtmlSpaces.find(c) != std::string_view::npos; });
+  return style.find(words) != std::string::npos;
+}
+
+// XHTML may write <script/>, which an HTML parser takes as holding the rest of the page.
+std::string with_end_tags(std::string_view text) {
+  std::string ended;
+  for (size_t end = text.find("/>"); end != std::string_view::npos; end = text.find("/>")) {
+    const std::string_view before = text.substr(0, end);
+    const size_t start = before.rfind('<') + 1;  // or 0
+    const std::string_view tag = before.substr(start);
+    const std::string name = ascii_lower(tag.substr(0, tag.find_first_of(kHtmlSpaces)));
+    // A script may hold such a tag in a string.
+    const bool is_quoted = start > 1 && (before[start - 2] == '"' || before[start - 2] == '\'');
+    ended.append(before).append("/>");
+    if (!is_quoted && tag.find('>') == std::string_view::npos &&
+        is_among(name, " script style title textarea iframe "))
+      ended += "</" + name + ">";
+    text.remove_prefix(end + 2);
+  }
+  return ended.append(text);
 }
 
 // From <meta charset>, or from the older form with a Content-Type.
@@ -90,6 +139,8 @@ std::string as_browsers_read(const std::string& label) {
   const std::string lower = ascii_lower(label);
   if (lower == "iso-8859-1" || lower == "us-ascii") return "windows-1252";
   if (lower == "shift_jis") return "cp932";
+  if (lower == "euc-kr" || lower == "ks_c_5601-1987") return "cp949";
+  if (lower.starts_with("utf-16")) return "UTF-8";  // since the label itself was read as ASCII
   return lower == "gb2312" ? "gb18030" : label;
 }
 
@@ -171,12 +222,31 @@ class HtmlReader {
     }
   }
 
+  void add_formula(const GumboNode& node, const FormulaForm& form) {
+    size_t index = 0;
+    for (const GumboNode* child : children_of(node)) {
+      if (child->type == GUMBO_NODE_WHITESPACE) continue;
+      out_.add(form.before.at(std::min(index++, form.before.size() - 1)));
+      add_node(*child);
+    }
+    if (index > 0) out_.add(form.after);
+  }
+
+  // It may be a tab or a folded section, which a script shows. So it is marked, and not left out.
+  void add_hidden(const GumboNode& node) {
+    HtmlReader inner;
+    inner.add_element(node);
+    if (const std::string text = inner.out_.take(); !text.empty())
+      out_.add("[hidden: " + text + "]");
+  }
+
   void add_element(const GumboNode& node) {
     const std::string_view tag = tag_of(node);
     if (has_tag_among(node, " h1 h2 h3 h4 h5 h6 ")) out_.add_label(std::string(tag[1] - '0', '#'));
-    if (tag == "sup") out_.add("^");
+    if (tag == "sup" || has_style(node, "vertical-align:super")) out_.add("^");
+    if (tag == "rt") out_.add("(");
     if (tag == "option" && attribute_of(node, "selected")) out_.add("[x] ");
-    const bool is_struck = tag == "s" || tag == "strike";
+    const bool is_struck = tag == "s" || tag == "strike" || has_style(node, "line-through");
     const bool kept_spaces = keeps_spaces_;
     keeps_spaces_ |= tag == "pre" || tag == "textarea";
     if (is_struck) out_.add("~~");
@@ -192,10 +262,14 @@ class HtmlReader {
         add_text(picture_mark(description.value_or("")));
     } else if (tag == "iframe" || tag == "frame") {
       out_.add("[another page, which is not included]");
+    } else if (const auto* form = std::ranges::find(kFormulaForms, tag, &FormulaForm::tag);
+               form != kFormulaForms.end()) {
+      add_formula(node, *form);
     } else {
       add_children(node);
     }
     if (is_struck) out_.add("~~");
+    if (tag == "rt") out_.add(")");
     keeps_spaces_ = kept_spaces;
   }
 
@@ -212,7 +286,11 @@ class HtmlReader {
       if (has_tag_among(node, kLineTags)) out_.end_line();
     };
     add_break();
-    add_element(node);
+    if (attribute_of(node, "hidden") || has_style(node, "display:none")) {
+      add_hidden(node);
+    } else {
+      add_element(node);
+    }
     if (has_tag_among(node, " li h1 h2 h3 h4 h5 h6 ")) out_.end_label();
     add_break();
   }
@@ -231,9 +309,19 @@ Document read_html(std::string_view bytes, const std::string& name, const Encodi
       charset && !encoding.name)
     used.name = as_browsers_read(*charset);
   const DecodedText decoded = decode_text(bytes, name, used);
-  Document document{HtmlReader().read(HtmlTree(decoded.text).root()), "html", decoded.encoding};
-  if (document.text.empty()) {
-    document.text = "[this page has no text]";
+  const std::string page = with_end_tags(decoded.text);
+  const HtmlTree tree(page);
+  TextWriter out;
+  bool has_text = false;
+  for (const GumboNode* part : children_of(tree.root())) {
+    const std::string text = HtmlReader().read(*part);
+    has_text |= !text.empty() && tag_of(*part) != "head";
+    out.add(text);
+    out.end_paragraph();
+  }
+  if (!has_text) out.add("[this page has no text]");
+  Document document{out.take(), "html", decoded.encoding};
+  if (!has_text) {
     document.warnings.push_back(
         fmt::format("{} has no text. If a script writes it, print the page to PDF", name));
   }

@@ -6,25 +6,31 @@
 #include <cstdlib>
 #include <memory>
 #include <pugixml.hpp>
-#include <set>
 #include <sstream>
 
 #include "common/child_process.h"
 #include "common/utf8.h"
 #include "documents/formats.h"
 #include "documents/pdf_layout.h"
+#include "documents/text_writer.h"
 
 namespace sfi {
 namespace {
 
 // The file is the tools' standard input, so its name never reaches a command line.
 constexpr const char* kPdfInput = "/proc/self/fd/0";
-// A scanned page may still have this much text, as a stamp or a page number.
-constexpr size_t kMostStampBytes = 120;
+// A scanned page may still have this much text, as stamps or a page number.
+constexpr size_t kMostStampBytes = 240;
+// With no more text than this, a large picture may be what the page is about.
+constexpr size_t kMostCaptionBytes = 600;
 
 struct PdfPage {
   std::string text;
-  double area = 0;  // in square points
+  double area = 0;           // in square points
+  double picture_share = 0;  // of the area; measured only if the page has little text
+
+  bool is_scan() const { return text.size() <= kMostStampBytes && picture_share > 0.5; }
+  bool rests_on_picture() const { return text.size() <= kMostCaptionBytes && picture_share > 0.15; }
 };
 
 // poppler goes on past damage. Its errors that give an offset are those that lose text.
@@ -72,8 +78,12 @@ std::vector<PdfPage> read_pages(std::string_view bytes, const std::string& name)
         words.push_back(
             {word.text().get(), edge("xMin"), edge("yMin"), edge("xMax"), edge("yMax")});
     }
-    pages.push_back({lay_out_page(words),
-                     page.attribute("width").as_double() * page.attribute("height").as_double()});
+    const double area = page.attribute("width").as_double() * page.attribute("height").as_double();
+    // For a page that it cannot find, poppler repeats the words of the one before.
+    if (area <= 0)
+      refuse("{} is damaged at page {}: get it again, or print it to a new PDF", name,
+             pages.size() + 1);
+    pages.push_back({lay_out_page(std::move(words)), area});
   }
   return pages;
 }
@@ -136,13 +146,11 @@ std::string as_typed(std::string_view text) {
   return normalized(typed, ::utf8proc_NFC);
 }
 
-// The numbers of pages that are mostly pictures, and have no more text than a stamp.
-std::set<size_t> find_scans(const std::vector<PdfPage>& pages, std::string_view bytes,
-                            const std::string& name) {
-  const auto is_bare = [](const PdfPage& page) { return page.text.size() <= kMostStampBytes; };
-  std::set<size_t> scans;
-  if (std::ranges::none_of(pages, is_bare)) return scans;
-  std::vector<double> covered(pages.size());
+void measure_pictures(std::vector<PdfPage>& pages, std::string_view bytes,
+                      const std::string& name) {
+  if (std::ranges::all_of(pages,
+                          [](const PdfPage& page) { return page.text.size() > kMostCaptionBytes; }))
+    return;
   std::istringstream table(run_poppler({"pdfimages", "-list", kPdfInput}, bytes, name));
   for (std::string line; std::getline(table, line);) {
     // page, num, type, width, height, ..., x-ppi, y-ppi, size, ratio
@@ -151,12 +159,10 @@ std::set<size_t> find_scans(const std::vector<PdfPage>& pages, std::string_view 
     const auto number = [&](size_t at) { return std::strtod(cells[at].c_str(), nullptr); };
     if (cells.size() < 12 || number(0) < 1 || number(0) > static_cast<double>(pages.size()))
       continue;
-    const auto index = static_cast<size_t>(number(0)) - 1;
+    PdfPage& page = pages[static_cast<size_t>(number(0)) - 1];
     const double dots = number(cells.size() - 4) * number(cells.size() - 3);  // in a square inch
-    covered[index] += 72 * 72 * number(3) * number(4) / std::max(dots, 1.0);
-    if (is_bare(pages[index]) && covered[index] > pages[index].area / 2) scans.insert(index + 1);
+    page.picture_share += 72 * 72 * number(3) * number(4) / std::max(dots, 1.0) / page.area;
   }
-  return scans;
 }
 
 std::string list_pages(const std::vector<size_t>& numbers) {
@@ -173,16 +179,22 @@ std::string list_pages(const std::vector<size_t>& numbers) {
 Document read_pdf(std::string_view bytes, const std::string& name) {
   std::vector<PdfPage> pages = read_pages(bytes, name);
   mend_right_to_left(pages, bytes, name);
-  const std::set<size_t> scans = find_scans(pages, bytes, name);
+  measure_pictures(pages, bytes, name);
   Document document{.format = "pdf"};
-  std::vector<size_t> unread;
+  std::vector<size_t> unread, pictured;
   for (size_t number = 1; number <= pages.size(); ++number) {
-    const std::string& text = pages[number - 1].text;
-    const bool is_garbled = count_matching(text, is_unknown_glyph) > count_chars(text) / 4;
-    const bool is_unread = text.empty() || is_garbled || scans.contains(number);
-    if (is_unread) unread.push_back(number);
-    document.text += fmt::format("[page {}]\n{}{}\n", number, is_garbled ? "" : as_typed(text),
-                                 is_unread ? "[this page is blank, or could not be read]\n" : "");
+    const PdfPage& page = pages[number - 1];
+    const bool is_garbled =
+        count_matching(page.text, is_unknown_glyph) > count_chars(page.text) / 4;
+    document.text += fmt::format("[page {}]\n{}", number, is_garbled ? "" : as_typed(page.text));
+    if (page.text.empty() || is_garbled || page.is_scan()) {
+      unread.push_back(number);
+      document.text += "[this page is blank, or could not be read]\n";
+    } else if (page.rests_on_picture()) {
+      pictured.push_back(number);
+      document.text += picture_mark("") + "\n";
+    }
+    document.text += '\n';
   }
   if (unread.size() == pages.size()) {
     refuse(
@@ -193,6 +205,12 @@ Document read_pdf(std::string_view bytes, const std::string& name) {
     document.warnings.push_back(fmt::format(
         "{} has no text that can be read on {}. Unless that is blank, run OCR on the file first",
         name, list_pages(unread)));
+  }
+  if (!pictured.empty()) {
+    document.warnings.push_back(
+        fmt::format("{} has a large picture and little text on {}. If that picture shows text, run "
+                    "OCR on the file first",
+                    name, list_pages(pictured)));
   }
   return document;
 }

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
+#include <span>
+#include <utility>
+
+#include "common/utf8.h"
 
 namespace sfi {
 namespace {
@@ -26,27 +29,59 @@ bool is_overprint(const PlacedWord& a, const PlacedWord& b) {
 }
 
 // Without a mark, a footnote's number would become a digit of the amount before it.
-bool is_raised(const PlacedWord& word, const Phrase& line) {
-  return word.height() < 0.85 * line.height() && word.bottom < line.bottom - 0.25 * line.height();
+bool is_raised(const PlacedWord& word, const PlacedWord& before) {
+  const double size = word.height() / before.height();  // the rest of a drop cap's word is smaller
+  return size > 0.45 && size < 0.85 && word.bottom < before.bottom - 0.25 * before.height();
+}
+
+// Shorter words may be taller than wide when they stand upright.
+bool is_long(const PlacedWord& word) { return count_chars(word.text) >= 4; }
+
+bool is_sideways(const PlacedWord& word) {
+  return word.height() > 1.5 * (word.right - word.left) && is_long(word);
+}
+
+// A wide table is often printed sideways. The order of its words shows which way it runs.
+void turn_upright(std::vector<PlacedWord>& words) {
+  if (2 * std::ranges::count_if(words, is_sideways) <= std::ranges::count_if(words, is_long))
+    return;
+  int64_t downwards = 0;
+  for (size_t i = 1; i < words.size(); ++i) {
+    if (std::abs(words[i].left - words[i - 1].left) < 1)
+      downwards += words[i].top > words[i - 1].top ? 1 : -1;
+  }
+  for (PlacedWord& w : words) {
+    w = downwards > 0 ? PlacedWord{std::move(w.text), w.top, -w.right, w.bottom, -w.left}
+                      : PlacedWord{std::move(w.text), -w.bottom, w.left, -w.top, w.right};
+  }
+}
+
+// The height by which to judge the gap between two words, of which one may be a large initial.
+double height_between(const PlacedWord& a, const PlacedWord& b) {
+  const auto size = [](const PlacedWord& w) {
+    return is_sideways(w) ? w.right - w.left : w.height();
+  };
+  return std::min(std::max(size(a), size(b)), 2 * std::min(size(a), size(b)));
 }
 
 std::vector<Phrase> phrases_of(std::span<const PlacedWord> words) {
   constexpr size_t kMostRepeated = 32;
   std::vector<Phrase> phrases;
-  for (size_t i = 0; i < words.size(); ++i) {
+  for (size_t i = 0, previous = 0; i < words.size(); ++i) {
     const PlacedWord& word = words[i];
     if (std::ranges::any_of(words.first(i).last(std::min(i, kMostRepeated)),
                             [&](const PlacedWord& each) { return is_overprint(each, word); }))
       continue;
+    const PlacedWord& before = words[std::exchange(previous, i)];
     Phrase* last = phrases.empty() ? nullptr : &phrases.back();
     const double gap =
-        last == nullptr ? 0 : (word.left - last->right) / std::max(word.height(), last->height());
+        last == nullptr ? 0 : (word.left - last->right) / height_between(before, word);
     if (last == nullptr || !are_level(*last, word) || !(std::abs(gap) < kLeastCellGap)) {
       phrases.push_back(word);
       continue;
     }
     if (gap >= kLeastSpace || last->height() < 0.85 * word.height()) last->text += ' ';
-    if (gap < kLeastSpace && is_raised(word, *last)) last->text += '^';
+    if (gap < kLeastSpace && is_raised(word, before)) last->text += '^';
     last->text += word.text;
     last->right = std::max(last->right, word.right);
     if (word.height() > last->height()) {
@@ -141,7 +176,8 @@ void move_form_values(std::vector<Line>& lines) {
 
 }  // namespace
 
-std::string lay_out_page(std::span<const PlacedWord> words) {
+std::string lay_out_page(std::vector<PlacedWord> words) {
+  turn_upright(words);
   std::vector<Line> lines;
   for (const Phrase& phrase : phrases_of(words)) {
     const bool has_row = !lines.empty() && lines.back().size() > 1;

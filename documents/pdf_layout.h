@@ -1,7 +1,7 @@
 #pragma once
 
-#include <span>
 #include <string>
+#include <vector>
 
 namespace sfi {
 
@@ -16,6 +16,6 @@ struct PlacedWord {
 // Joins a page's words, which come in the order in which the file draws them. Word processors,
 // browsers and TeX draw in reading order, so columns need no guessing. The boxes only place the
 // spaces, make each row of a table one line with tabs, and put a form's values beside their labels.
-std::string lay_out_page(std::span<const PlacedWord> words);
+std::string lay_out_page(std::vector<PlacedWord> words);
 
 }  // namespace sfi

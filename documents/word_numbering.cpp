@@ -7,11 +7,6 @@
 namespace sfi {
 namespace {
 
-pugi::xml_node found_in(const auto& index, std::string_view id) {
-  const auto found = index.find(id);
-  return found == index.end() ? pugi::xml_node() : found->second;
-}
-
 pugi::xml_node child_at_depth(pugi::xml_node parent, std::string_view name, int depth) {
   return parent.find_child([&](pugi::xml_node node) {
     return local_name(node.name()) == name && attribute_named(node, "ilvl").as_int() == depth;
@@ -30,9 +25,7 @@ std::string word_number(int64_t number, std::string_view format) {
 
 }  // namespace
 
-WordNumbering::WordNumbering(WordPackage& package) {
-  for (const pugi::xml_node style : package.part("styles").children())
-    styles_.emplace(attribute_named(style, "styleId").value(), style);
+WordNumbering::WordNumbering(WordPackage& package, const WordStyles& styles) : styles_(styles) {
   for (const pugi::xml_node node : package.part("numbering").children()) {
     if (local_name(node.name()) == "num") {
       lists_.emplace(attribute_named(node, "numId").value(), node);
@@ -40,17 +33,7 @@ WordNumbering::WordNumbering(WordPackage& package) {
       definitions_.emplace(attribute_named(node, "abstractNumId").value(), node);
     }
   }
-  for (Index* index : {&styles_, &lists_, &definitions_}) index->erase("");
-}
-
-std::vector<pugi::xml_node> WordNumbering::layers_of(pugi::xml_node properties) const {
-  constexpr size_t kMostLayers = 16;  // styles may be based on each other in a circle
-  std::vector layers{properties};
-  for (pugi::xml_node style = found_in(styles_, setting(properties, "pStyle").value());
-       !style.empty() && layers.size() < kMostLayers;
-       style = found_in(styles_, setting(style, "basedOn").value()))
-    layers.push_back(child_named(style, "pPr"));
-  return layers;
+  for (WordIndex* index : {&lists_, &definitions_}) index->erase("");
 }
 
 // A definition may only name a style, whose own list has the levels.
@@ -58,7 +41,7 @@ pugi::xml_node WordNumbering::definition_of(pugi::xml_node list) const {
   const auto direct = [&](pugi::xml_node of) {
     return found_in(definitions_, setting(of, "abstractNumId").value());
   };
-  const pugi::xml_node style = found_in(styles_, setting(direct(list), "numStyleLink").value());
+  const pugi::xml_node style = styles_.find(setting(direct(list), "numStyleLink").value());
   if (style.empty()) return direct(list);
   const pugi::xml_node numbering = child_named(child_named(style, "pPr"), "numPr");
   return direct(found_in(lists_, setting(numbering, "numId").value()));
@@ -108,7 +91,7 @@ std::string WordNumbering::next_number(pugi::xml_node list, int depth) {
 
 std::string WordNumbering::next_label(pugi::xml_node properties) {
   pugi::xml_attribute id, depth, outline;
-  for (const pugi::xml_node layer : layers_of(properties)) {
+  for (const pugi::xml_node layer : styles_.of_paragraph(properties)) {
     if (id.empty()) id = setting(child_named(layer, "numPr"), "numId");
     if (depth.empty()) depth = setting(child_named(layer, "numPr"), "ilvl");
     if (outline.empty()) outline = setting(layer, "outlineLvl");

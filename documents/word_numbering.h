@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "documents/word_package.h"
+#include "documents/word_styles.h"
 
 namespace sfi {
 
@@ -13,23 +13,22 @@ namespace sfi {
 // does this class.
 class WordNumbering {
  public:
-  explicit WordNumbering(WordPackage& package);
+  // `styles` must outlive this.
+  WordNumbering(WordPackage& package, const WordStyles& styles);
 
   // Takes each paragraph's properties in turn. Returns its label, such as "## 4.2", or nothing.
   std::string next_label(pugi::xml_node properties);
 
  private:
   static constexpr int kNumLevels = 9;
-  using Index = std::map<std::string, pugi::xml_node, std::less<>>;
 
-  // The paragraph's own properties, then its style's, then those of the styles below that.
-  std::vector<pugi::xml_node> layers_of(pugi::xml_node properties) const;
   pugi::xml_node definition_of(pugi::xml_node list) const;
   pugi::xml_node level_of(pugi::xml_node list, int depth) const;
   int64_t start_of(pugi::xml_node list, int depth) const;
   std::string next_number(pugi::xml_node list, int depth);
 
-  Index styles_, lists_, definitions_;
+  const WordStyles& styles_;
+  WordIndex lists_, definitions_;
   // Lists that have the same definition share their counters.
   std::map<pugi::xml_node, std::array<std::optional<int64_t>, kNumLevels>> counters_;
   std::set<pugi::xml_node> used_restarts_;

@@ -76,13 +76,14 @@ std::string text_of_file(const JsonField& part, const FileReading& reading) {
   const std::string& type = part.at("type").string();
   const JsonField fields = type == "input_file" ? part : part.at(type == "file" ? type : "source");
   const GivenFile file = read_given(fields, reading);
-  const std::string fallback = file.name.empty() ? "document" : file.name;
-  const std::string name = part.string_or("title", fields.string_or("filename", fallback));
-  if (name.size() > kMostFileNameBytes)
+  // A title heads the text, but only the file's own name tells its format.
+  const std::string own_name = fields.string_or("filename", file.name);
+  const std::string name = part.string_or("title", own_name.empty() ? "document" : own_name);
+  if (std::max(name.size(), own_name.size()) > kMostFileNameBytes)
     part.reject(fmt::format("has a name of over {} bytes: shorten it", kMostFileNameBytes));
   try {
     const Document document = read_document(
-        file.bytes, name,
+        file.bytes, own_name.empty() ? name : own_name,
         {.media_type = file.media_type, .max_seconds = reading.max_seconds, .stop = reading.stop});
     const std::optional<JsonField> context = part.find("context");
     std::string text;

@@ -246,11 +246,14 @@ Request read_request(const Dialect& dialect, const RequestBody& body, const Serv
   return request;
 }
 
+OrderedBody body_of_line(std::string_view text) {
+  return [text] { return jinja::Value::from_json(text).member("body"); };
+}
+
 Request read_batch_line(const JsonField& line, std::string_view text, const ServedModel& model) {
   if (line.string_or("method", "POST") != "POST") line.at("method").reject_as_not("POST");
-  Request request = read_request(
-      read_dialect(line.at("url")),
-      {line.at("body"), [&] { return jinja::Value::from_json(text).member("body"); }}, model);
+  Request request =
+      read_request(read_dialect(line.at("url")), {line.at("body"), body_of_line(text)}, model);
   if (std::exchange(request.reply.stream, false)) fit_reply(line.at("body"), model, request);
   return request;
 }

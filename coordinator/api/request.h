@@ -77,6 +77,8 @@ struct RequestBody {
 };
 
 Request read_request(const Dialect& dialect, const RequestBody& body, const ServedModel& model);
+// The body of a job or of a batch's line. `text` must outlive it.
+OrderedBody body_of_line(std::string_view text);
 // Reads a line of an OpenAI batch, {"url", "body"}, parsed from `text`. Streaming is turned off.
 Request read_batch_line(const JsonField& line, std::string_view text, const ServedModel& model);
 // The dialect whose path `url` names.

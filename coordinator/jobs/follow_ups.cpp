@@ -21,12 +21,25 @@ Json answer_of(const JsonField& job) {
           {"content", choices.empty() ? "" : choices[0].at("text").string()}};
 }
 
+// `Json` sorts keys, but templates and schemas follow their order. So each field that may have keys
+// is written as `source_of` gives it. The messages are not, since their files have become text.
+std::string dump_in_order(const Json& body, const auto& source_of) {
+  std::string text;
+  for (const auto& [key, value] : body.items()) {
+    const bool has_keys = value.is_structured() && key != "messages" && key != "prompt";
+    text += (text.empty() ? "{" : ",") + dump_json(key) + ":";
+    text += has_keys ? source_of(key).member(key).to_json() : dump_json(value);
+  }
+  return text + "}";
+}
+
 }  // namespace
 
-bool add_earlier_turns(Json& line, const Tenant& tenant, Jobs& jobs) {
+std::optional<std::string> add_earlier_turns(Json& line, std::string_view text,
+                                             const Tenant& tenant, Jobs& jobs) {
   const JsonField fields(line, "");
   const std::optional<JsonField> id = fields.find("previous_job_id");
-  if (!id) return false;
+  if (!id) return std::nullopt;
   jobs.check_owner(id->string(), tenant);
   const Json described = Json::parse(jobs.describe(id->string()));
   const JsonField job(described, "the earlier job");
@@ -56,11 +69,18 @@ bool add_earlier_turns(Json& line, const Tenant& tenant, Jobs& jobs) {
     merged["prompt"].get_ref<std::string&>() +=
         answer.at("content").get<std::string>() + "\n\n" + body.at("prompt").string();
   }
+  const OrderedBody own = body_of_line(text),
+                    earlier = [&] { return jinja::Value::from_json(kept); };
+  const auto source_of = [&](const std::string& key) {
+    return (body.find(key) ? own : earlier).get();
+  };
+  std::string joined = R"({"body":)" + dump_in_order(merged, source_of) + "}";
   line["body"] = std::move(merged);
-  return true;
+  return joined;
 }
 
-void keep_conversation(const JsonField& line, Jobs& jobs, JobOrigin& origin) {
+void keep_conversation(const JsonField& line, std::string_view text, Jobs& jobs,
+                       JobOrigin& origin) {
   const JsonField body = line.at("body");
   Json kept = line.at("url").string() == chat_dialect().facts.path
                   ? Json{{"messages", body.at("messages").raw()}}
@@ -68,13 +88,15 @@ void keep_conversation(const JsonField& line, Jobs& jobs, JobOrigin& origin) {
   for (const char* key : kInheritedFields) {
     if (const auto field = body.find(key)) kept[key] = field->raw();
   }
-  const auto text = std::make_shared<const std::string>(dump_json(kept));
+  const OrderedBody own = body_of_line(text);
+  const auto stored = std::make_shared<const std::string>(
+      dump_in_order(kept, [&](const std::string&) { return own.get(); }));
   if (!jobs.with_store(
-          [&](JobStore& store) { return store.is_under_half_with(std::ssize(*text)); }))
+          [&](JobStore& store) { return store.is_under_half_with(std::ssize(*stored)); }))
     return;
-  origin.bytes += std::ssize(*text);
-  origin.write = [id = origin.id, text](Database& database) {
-    database.run("INSERT INTO conversations VALUES (?, ?)", {id, *text});
+  origin.bytes += std::ssize(*stored);
+  origin.write = [id = origin.id, stored](Database& database) {
+    database.run("INSERT INTO conversations VALUES (?, ?)", {id, *stored});
   };
 }
 

@@ -52,11 +52,12 @@ void submit(const Call& call, Json parsed, const Serving& serving, Jobs& jobs) {
       url.string() != chat_dialect().facts.path && url.string() != completions_dialect().facts.path)
     url.reject_as_not("/v1/chat/completions or /v1/completions");
   JobOrigin origin{.id = new_id("job-"), .labels = read_labels(line)};
-  const std::string joined =
-      add_earlier_turns(parsed, call.tenant(), jobs) ? dump_json(parsed) : "";
-  Request request =
-      read_batch_line(line, joined.empty() ? call.request.body : joined, serving.model);
-  if (line.boolean_or("keep_conversation", !joined.empty())) keep_conversation(line, jobs, origin);
+  const std::optional<std::string> joined =
+      add_earlier_turns(parsed, call.request.body, call.tenant(), jobs);
+  const std::string& text = joined ? *joined : call.request.body;
+  Request request = read_batch_line(line, text, serving.model);
+  if (line.boolean_or("keep_conversation", joined.has_value()))
+    keep_conversation(line, text, jobs, origin);
   prepare_request(call, serving.grammars, std::move(request),
                   [&jobs, idempotency, origin, reply = call.reply](const Request& ready) {
                     acknowledge(jobs.add(ready, idempotency, origin), jobs, *reply);

@@ -19,6 +19,7 @@ from support.documents import (
     paragraph,
     pdf_of,
     printed,
+    turned,
 )
 from support.probe import make_case
 from support.processes import Server, children, only_error, run, wait_until
@@ -98,6 +99,8 @@ def test_a_web_page_and_a_browsers_print_of_it(server):
 def test_the_contents_decide_when_the_name_does_not(server):
     for content in (LATEX_PDF, DOCX, (SOURCES / "contract.html").read_bytes()):
         check_contract(read(server, "download", content), is_pdf=content is LATEX_PDF)
+    check_contract(read(server, "Lease v1.2", DOCX), is_pdf=False)
+    assert "unpack it" in refusal(server, "both.zip", DOCX)
     assert read(server, "page.php", b"<html><b>x") == "<html><b>x"
 
 
@@ -115,8 +118,24 @@ def test_the_contents_decide_when_the_name_does_not(server):
             "Late fee\t5%\nTax\t9%",
         ),
         (drawn("Twice drawn") + drawn("Twice drawn", x=50.3), "Twice drawn"),
+        (drawn("T", y=680, size=40) + drawn("he rent is 10", x=75, y=702), "The rent is 10"),
+        (drawn("1", size=32) + drawn("The rent is 10", x=75), "1 The rent is 10"),
+        (
+            drawn("Sums over the years") + turned("1250", 100, 300) + turned("9800", 112, 300),
+            "Sums over the years\n1250 9800",
+        ),
+        (
+            turned("Item", 100, 100) + turned("Unit price", 100, 200)
+            + turned("Walnuts", 112, 100) + turned("1,250", 112, 200),
+            "Item\tUnit price\nWalnuts\t1,250",
+        ),
+        (
+            turned("Item", 112, 700, -1) + turned("Unit price", 112, 600, -1)
+            + turned("Walnuts", 100, 700, -1) + turned("1,250", 100, 600, -1),
+            "Item\tUnit price\nWalnuts\t1,250",
+        ),
     ],
-    ids=["form", "first cell wraps", "overprint"],
+    ids=["form", "first cell wraps", "overprint", "drop cap", "large number", "labels", "up", "down"],
 )  # fmt: skip
 def test_a_pdfs_layout(server, page, text):
     assert read(server, "a.pdf", pdf_of(page)) == f"[page 1]\n{text}"
@@ -126,6 +145,11 @@ def test_a_scanned_page_among_others_is_marked_and_reported(server):
     content = pdf_of(drawn("Terms"), SCAN + drawn("Scanned by a phone"), "")
     text = read(server, "a.pdf", content, warning="pages 2, 3")
     assert text.count("could not be read") == 2
+
+
+def test_so_is_a_photograph_with_little_text(server):
+    content = pdf_of("q 460 0 0 350 60 400 cm /I Do Q\n" + drawn("1"))
+    assert read(server, "a.pdf", content, warning="large picture") == "[page 1]\n1\n[picture]"
 
 
 NUMBERING = (
@@ -139,6 +163,9 @@ NUMBERING = (
 STYLES = (
     '<style styleId="A"><pPr><numPr><numId val="1"/></numPr><outlineLvl val="0"/></pPr></style>'
     '<style styleId="B"><basedOn val="A"/></style>'
+    '<style styleId="Out"><rPr><strike/></rPr></style>'
+    '<style styleId="Up"><rPr><vertAlign val="superscript"/></rPr></style>'
+    '<style styleId="Note"><basedOn val="Up"/></style>'
 )
 GONE = "<rPr><del/></rPr>"
 
@@ -173,8 +200,25 @@ GONE = "<rPr><del/></rPr>"
             '</AlternateContent><commentReference id="3"/></r></p>',
             "a\nbox\n[comment 1]\n\n[comment 1 by Zoë] Why?",
         ),
+        (
+            '<p><pPr><pStyle val="Out"/></pPr><r><t>30</t></r><r><rPr><strike val="0"/></rPr>'
+            '<t>60</t></r><r><rPr><rStyle val="Note"/><strike val="0"/></rPr><t>3</t></r></p>',
+            "~~30~~60^3",
+        ),
+        (
+            "<p><oMath><t>P</t><d><e><t>A+B</t></e></d><t>-</t><rad><deg/><e><t>2</t></e></rad>"
+            "<t>+</t><rad><deg><t>3</t></deg><e><t>8</t></e></rad><t>+</t><nary><naryPr>"
+            '<chr val="∑"/></naryPr><sub><t>i</t></sub><sup/><e><t>x</t></e></nary></oMath></p>',
+            "P(A+B)-sqrt(2)+root(3)(8)+∑_(i)x",
+        ),
+        (
+            '<p><r><ddList><result val="1"/><listEntry val="Ohio"/><listEntry val="Texas"/>'
+            "</ddList><AlternateContent><Choice><symEx/></Choice><Fallback><t>❌</t></Fallback>"
+            "</AlternateContent><ruby><rt><t>やま</t></rt><rubyBase><t>山</t></rubyBase></ruby></r></p>",
+            "Texas❌山(やま)",
+        ),
     ],
-    ids=["numbers", "changes", "table", "box and comment"],
+    ids=["numbers", "changes", "table", "box and comment", "styles", "formula", "list and signs"],
 )
 def test_what_word_stores(server, body, text):
     comments = f'<comment id="3" author="Zoë">{paragraph("Why?")}</comment>'
@@ -196,6 +240,18 @@ def test_a_picture_in_a_word_file_is_marked_and_reported(server):
         ("<h2>A &amp; B</h2>x<sup>2</sup> <del>no</del><ins>yes</ins>", "## A & B\n\nx^2 yes"),
         ("<ol type=a start=26><li><p>x<li>y<ul><li>z</ul></ol>", "z. x\n\naa. y\n  - z"),
         ("<h1></h1><p>a<select><option>b<option selected>c</select>", "#\n\na\nb\n[x] c"),
+        ('<head><title/><script src="a/b.js"/></head><p>a<br/>b', "a\nb"),
+        (
+            "<b style='text-decoration: line-through'>3</b>6<b style='vertical-align: super'>1</b>"
+            "<b hidden>9</b><b style='display: none'></b><ruby>山<rt>やま</ruby>",
+            "~~3~~6^1[hidden: 9]山(やま)",
+        ),
+        (
+            "<math><msup><mn>10</mn> <mn>2</mn></msup><mfrac><mn>1</mn><msqrt><mn>2</mn></msqrt>"
+            "</mfrac><annotation>x</annotation></math><svg><text x=1>10</text><text>20</text></svg>",
+            "10^(2)(1)/(sqrt(2))\n10\n20",
+        ),
+        ("<script>$('<script/>'); code()</script>a", "a"),
         ("<table><tr><td rowspan=2>a<td>b<tr><td>c</table>", "| a | b |\n|  | c |"),
         ("<table><tr><td><p>a<p>b</table><pre>1\n  2</pre>", "a\n\nb\n\n1\n  2"),
         (
@@ -215,7 +271,15 @@ def test_html_in_every_encoding_that_it_may_be_saved_in(server):
     assert read(server, "a.htm", "<meta charset=gb2312>买方".encode("gbk")) == "买方"
     assert read(server, "a.htm", "é".encode("cp1252"), encoding="cp1252") == "é"
     assert "'encoding' option" in refusal(server, "a.htm", "é ".encode("cp1252"))
-    read(server, "a.htm", b"<script>draw()</script>", warning="has no text")
+    assert read(server, "a.htm", "<meta charset=utf-16>é.".encode()) == "é."
+    assert "is not known" in refusal(server, "a.htm", b"<meta charset=runes>")
+    read(server, "a.htm", b"<title>Lease</title><script>draw()</script>", warning="has no text")
+
+
+def test_an_encoding_named_for_other_files_garbles_none_in_utf_8(server):
+    for name in ("a.txt", "a.html"):
+        assert read(server, name, b"plain", encoding="cp1252") == "plain"
+        assert "is UTF-8 text" in extract(server, name, "Zoë".encode(), encoding="cp1252").text
 
 
 def spoiled(content, marker):
@@ -223,7 +287,14 @@ def spoiled(content, marker):
     return content[:at] + bytes(40) + content[at + 40 :]
 
 
+STAMPS = drawn("Envelope ID: " + 12 * "1A2B", y=780) + drawn(7 * "Case 1:23 ", y=765)
 REFUSALS = {
+    "stamped.pdf": (pdf_of(SCAN + STAMPS), "run OCR"),
+    "lost page.pdf": (
+        pdf_of(*map(drawn, "abc")).replace(b"7 0 obj\n<< /Type /Page", b"7 0 xxx" + bytes(15)),
+        "damaged",
+    ),
+    "export.doc": (b"\n<html><style>p {}</style>", "save it as .docx"),
     "scan.pdf": (pdf_of(SCAN, SCAN + drawn("2")), "run OCR"),
     "cut.pdf": (LATEX_PDF[:9000], "damaged"),
     "spoiled.pdf": (spoiled(LATEX_PDF, b"stream\n"), "damaged"),

@@ -83,6 +83,26 @@ def test_the_command_labels_its_jobs_and_follows_them_up(probe_model, tmp_path, 
         assert ask("--detach", "x")["object"] == "job"
 
 
+def test_a_follow_up_keeps_the_order_of_keys(grammar_model, tmp_path):
+    (tmp_path / "template").write_text("{{ shown | tojson }}{{ messages[-1].content }}")
+    properties = {"z": {"const": 1}, "a": {"const": 2}}
+    schema = {"type": "object", "properties": properties, "required": ["z", "a"]}
+    with Server(grammar_model, "--chat-template", tmp_path / "template") as server:
+
+        def ask(body, **fields):
+            body |= {"messages": [{"role": "user", "content": "x"}], "max_tokens": 60}
+            job = post(server, url="/v1/chat/completions", body=body, **fields).json()
+            return ended(server, job["id"])
+
+        shown = {"z": "say " * 600, "a": "it " * 600}
+        jobs = [ask({"chat_template_kwargs": {"shown": shown}}, keep_conversation=True)]
+        for _ in range(2):
+            jobs.append(ask({"guided_json": schema}, previous_job_id=jobs[-1]["id"]))
+            result = jobs[-1]["result"]
+            assert list(json.loads(result["choices"][0]["message"]["content"])) == ["z", "a"]
+            assert result["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
 def test_another_tenant_cannot_follow_a_job_up(probe_model, tmp_path):
     (tmp_path / "keys").write_text("one\ntwo\n")
     with Server(probe_model, "--api-key-file", tmp_path / "keys") as server:

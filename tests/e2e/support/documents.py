@@ -93,8 +93,12 @@ def pdf_of(*pages, forms=()):
     return f"{body}xref\n0 {size}\n{table}{trailer}".encode("latin-1")
 
 
-def drawn(text, x=50, y=700):
-    return f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET\n"
+def drawn(text, x=50, y=700, size=10):
+    return f"BT /F {size} Tf {x} {y} Td ({text}) Tj ET\n"
+
+
+def turned(text, x, y, upwards=1):
+    return f"BT /F 10 Tf 0 {upwards} {-upwards} 0 {x} {y} Tm ({text}) Tj ET\n"
 
 
 SCAN = "q 600 0 0 800 0 0 cm /I Do Q\n"
