@@ -135,7 +135,7 @@ def test_the_contents_decide_when_the_name_does_not(server):
             "Item\tUnit price\nWalnuts\t1,250",
         ),
     ],
-    ids=["form", "first cell wraps", "overprint", "drop cap", "large number", "labels", "up", "down"],
+    ids=["form", "first cell wraps", "overprint", "drop cap", "big number", "labels", "up", "down"],
 )  # fmt: skip
 def test_a_pdfs_layout(server, page, text):
     assert read(server, "a.pdf", pdf_of(page)) == f"[page 1]\n{text}"
@@ -248,7 +248,8 @@ def test_a_picture_in_a_word_file_is_marked_and_reported(server):
         ),
         (
             "<math><msup><mn>10</mn> <mn>2</mn></msup><mfrac><mn>1</mn><msqrt><mn>2</mn></msqrt>"
-            "</mfrac><annotation>x</annotation></math><svg><text x=1>10</text><text>20</text></svg>",
+            "</mfrac><annotation>x</annotation></math>"
+            "<svg><text x=1>10</text><text>20</text></svg>",
             "10^(2)(1)/(sqrt(2))\n10\n20",
         ),
         ("<script>$('<script/>'); code()</script>a", "a"),

@@ -83,6 +83,14 @@ def test_messages_with_a_document_from_the_user_or_a_tool(server):
         assert reply.content[0].text == "BCDE"
 
 
+def test_a_title_does_not_change_how_an_upload_is_read(server):
+    uploaded = server.openai().files.create(file=("a.html", b"<b>x</b>"), purpose="user_data")
+    source = {"type": "file", "file_id": uploaded.id}
+    messages = asking({"type": "document", "source": source, "title": "Acme Inc. lease"})
+    counted = server.post("/v1/messages/count_tokens", messages=messages)
+    assert counted["input_tokens"] == len("Acme Inc. lease:\nx\n\nA")
+
+
 def test_jobs_and_both_kinds_of_batch(server, probe_model, tmp_path):
     body = {"messages": asking(chat_file("a.pdf", PDF)), "temperature": 0}
     results = [ended(server, submit(server, body, url=CHAT))["result"]]
