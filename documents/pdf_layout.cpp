@@ -123,7 +123,8 @@ bool join_row(Line& row, const Phrase& phrase) {
 // A phrase up and to the right shows that the last few lines were a row's first cell.
 bool fold_first_cell(std::vector<Line>& lines, const Phrase& phrase) {
   if (phrase.bottom > lines.back().front().bottom) return false;
-  for (size_t first = lines.size(); first-- > 0 && lines.size() - first <= kMostCellLines;) {
+  for (size_t count = 1; count <= std::min(lines.size(), kMostCellLines); ++count) {
+    const size_t first = lines.size() - count;
     const Phrase& start = lines[first].front();
     if (lines[first].size() > 1 || start.right > phrase.left) return false;
     if (first + 1 < lines.size() && !lies_just_below(lines[first + 1].front(), start)) return false;
