@@ -238,8 +238,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     dispatch(std::move(incoming), queue);
     watch_for_close(queue);
 
+    size_t body_bytes = 0;
     for (bool ended = false; !ended;) {
       ReplyQueue::Pending pending = queue->take();
+      if (pending.head) body_bytes = pending.head->body.size();
       ended = pending.ended || pending.abandoned;
       if (pending.abandoned) keep_alive_ = false;
       if (pending.make) make_elsewhere(std::move(pending.make), queue);
@@ -255,6 +257,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
       }
     }
     socket_.cancel();  // the watch
+    // The body itself may have lain among the small blocks, and is free only now.
+    if (std::cmp_greater_equal(body_bytes, kLargeBodyBytes))
+      asio::post(*shared_.replies, [body_bytes] { give_back_memory_after(body_bytes); });
   }
 
   void dispatch(std::shared_ptr<Incoming> incoming, const std::shared_ptr<HttpReply>& reply) const {

@@ -3,6 +3,7 @@
 import itertools
 import json
 import socket
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -186,9 +187,10 @@ def test_a_large_reply_does_not_hold_up_a_stream(probe_model, tmp_path):
         bystander = Bystander(server.url)
         bystander.start()
         server.complete("x" * 8000, max_tokens=1)  # a round with a full chunk
-        # In pieces: joining them would hold Python's lock, and so stop the bystander.
-        with server.client.stream("POST", CHAT, json=body) as response:
-            assert sum(map(len, response.iter_raw())) > 100 * 2**20
+        # In another process: reading it here would hold Python's lock, and so stop the bystander.
+        curl = ["curl", "-s", "--noproxy", "*", "-o", "/dev/null", "-w", "%{size_download}"]
+        size = subprocess.check_output([*curl, "--json", json.dumps(body), server.url + CHAT])
+        assert int(size) > 100 * 2**20
         bystander.goes_on = False
         bystander.join()
     longest = longest_round(tmp_path / "trace")
