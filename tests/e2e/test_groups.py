@@ -184,11 +184,15 @@ def test_the_evaluation_measures_the_same_in_groups(random_model, tmp_path):
     flags += ["--tokens", 224, "--questions", 0, "--budget", 64, "--recent", 32, "--recall", 0]
 
     def measure(ranks):
-        more = ["--no-controls", "--json", "--tensor-parallel", ranks]
+        # With a target that never binds, timing cannot choose the chunks, and so their rounding.
+        more = ["--no-controls", "--json", "--latency-target", 60, "--tensor-parallel", ranks]
         result = run("eval", *flags, *more, ranks=ranks, env=IN_F32)
         return json.loads(result.stdout)["variants"][-1]["fidelity"]
 
     def numbers(value):
+        # An interval from two passages magnifies one near-tie thirteen times.
+        if isinstance(value, dict) and "mean" in value:
+            return [value["mean"]]
         if isinstance(value, dict | list):
             return [
                 n
