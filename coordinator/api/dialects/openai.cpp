@@ -6,6 +6,16 @@
 #include "coordinator/http/api_error.h"
 
 namespace sfi {
+namespace {
+
+// A JSON tree of a reply would take ten times the memory of its text. So each object is written as
+// text, and then opened again here to take a last member.
+void open_member(std::string_view key, std::string& text) {
+  text.back() = ',';
+  text += fmt::format("\"{}\":", key);
+}
+
+}  // namespace
 
 std::string OpenAiDialect::token_text(std::string_view bytes) {
   if (is_utf8(bytes)) return std::string(bytes);
@@ -36,14 +46,6 @@ Json OpenAiDialect::envelope(const Answer& answer, Part part) const {
           {"model", answer.request().reply.model}};
 }
 
-Json OpenAiDialect::choice(int64_t index, const Delta& delta, Part part) const {
-  Json choice = {
-      {"index", index},
-      {"finish_reason", delta.finish_reason == nullptr ? Json() : Json(delta.finish_reason)}};
-  add_content(delta, part, choice);
-  return choice;
-}
-
 // Builds the arrays a few tokens at a time, so that no large JSON tree is ever in memory.
 void OpenAiDialect::append_logprobs(const Answer& answer, std::span<const ScoredToken> scores,
                                     std::string& text) const {
@@ -72,21 +74,27 @@ void OpenAiDialect::append_logprobs(const Answer& answer, std::span<const Scored
   text += members.is_null() ? "null" : "}";
 }
 
-// A JSON tree of the whole reply would take ten times the memory of its text. So each object is
-// written as text, and then opened again to take a last member.
+void OpenAiDialect::append_choice(const Answer& answer, int64_t index, const Delta& delta,
+                                  Part part, std::string& text) const {
+  Json choice = {
+      {"index", index},
+      {"finish_reason", delta.finish_reason == nullptr ? Json() : Json(delta.finish_reason)}};
+  add_content(delta, part, choice);
+  text += dump_json(choice);
+  open_member("logprobs", text);
+  append_logprobs(answer, delta.scores, text);
+  text += '}';
+}
+
 std::string OpenAiDialect::whole(const Answer& answer) const {
   Json head = envelope(answer, Part::whole);
   head.update({{"usage", answer.usage()}, {"sfi", answer.steps()}});
   std::string text = dump_json(head);
-  text.back() = ',';
-  text += R"("choices":[)";
+  open_member("choices", text);
+  text += '[';
   for (int64_t index = 0; const Delta& delta : answer.choices()) {
-    text.append(index > 0 ? "," : "").append(dump_json(choice(index, delta, Part::whole))).back() =
-        ',';
-    text += R"("logprobs":)";
-    append_logprobs(answer, delta.scores, text);
-    text += '}';
-    ++index;
+    if (index > 0) text += ',';
+    append_choice(answer, index++, delta, Part::whole, text);
   }
   text += "]}";
   return text;
@@ -100,14 +108,13 @@ class OpenAiDialect::Chunks : public EventWriter {
   // The last choice's last chunk waits for `on_end`, to carry the counts.
   std::string on_delta(const Answer& answer, int64_t index, const Delta& delta) override {
     const Part part = choices_[index] == Stage::unopened ? Part::opening : Part::chunk;
-    Json entry = dialect_.choice(index, delta, part);
-    entry["logprobs"] = answer.request().settings.sampling.logprobs
-                            ? dialect_.logprobs(delta.scores, answer.tokenizer())
-                            : Json();
-    last_ = dialect_.envelope(answer, part);
-    last_["choices"].push_back(std::move(entry));
+    last_ = dump_json(dialect_.envelope(answer, part));
+    open_member("choices", last_);
+    last_ += '[';
+    dialect_.append_choice(answer, index, delta, part, last_);
+    last_ += "]}";
     choices_[index] = delta.finish_reason == nullptr ? Stage::open : Stage::ended;
-    return first_open() == std::ssize(choices_) ? "" : event(dump_json(last_));
+    return first_open() == std::ssize(choices_) ? "" : event(std::exchange(last_, {}));
   }
 
   // Sends an empty chunk, because some clients ignore server-sent comments.
@@ -118,10 +125,14 @@ class OpenAiDialect::Chunks : public EventWriter {
   std::string on_end(const Answer& answer) override {
     if (!answer.is_complete())
       return event(error_response(503, answer.outcome().error).body) + event("[DONE]");
-    last_["sfi"] = answer.steps();
-    std::string text = event(dump_json(last_));
-    last_.update({{"choices", Json::array()}, {"usage", answer.usage()}});
-    if (answer.request().reply.include_usage) text += event(dump_json(last_));
+    open_member("sfi", last_);
+    std::string text = event(last_ + dump_json(answer.steps()) + "}");
+    if (answer.request().reply.include_usage) {
+      Json counts = dialect_.envelope(answer, Part::chunk);
+      counts.update(
+          {{"choices", Json::array()}, {"usage", answer.usage()}, {"sfi", answer.steps()}});
+      text += event(dump_json(counts));
+    }
     return text + event("[DONE]");
   }
 
@@ -136,7 +147,7 @@ class OpenAiDialect::Chunks : public EventWriter {
 
   const OpenAiDialect& dialect_;
   std::vector<Stage> choices_;
-  Json last_;
+  std::string last_;
 };
 
 std::unique_ptr<EventWriter> OpenAiDialect::events(const Request& request) const {

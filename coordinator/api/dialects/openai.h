@@ -29,7 +29,8 @@ class OpenAiDialect : public Dialect {
   class Chunks;
 
   Json envelope(const Answer& answer, Part part) const;
-  Json choice(int64_t index, const Delta& delta, Part part) const;
+  void append_choice(const Answer& answer, int64_t index, const Delta& delta, Part part,
+                     std::string& text) const;
   void append_logprobs(const Answer& answer, std::span<const ScoredToken> scores,
                        std::string& text) const;
 };
