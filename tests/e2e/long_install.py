@@ -131,7 +131,7 @@ def test_the_package_serves_with_only_what_it_depends_on(stages, probe_model):
 def test_a_clone_serves_and_passes_its_tests_with_no_cuda_toolkit(stages, probe_model):
     built, *_ = stages
     built.check_answers("scripts/serve", "build/sfi", probe_model)
-    built.run("scripts/test -q")
+    built.run("scripts/test")
 
 
 def test_conda_forge_s_libraries_serve_without_root():
@@ -144,5 +144,5 @@ def test_conda_forge_s_libraries_serve_without_root():
             options |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
         prefix = ["--prefix", f"{home}/environment"]
         subprocess.run([micromamba, "create", "-yq", *prefix, "-f", "environment.yml"], **options)
-        script = "scripts/build; build/sfi --version | grep 'Open MPI v5'; scripts/test -q"
+        script = "scripts/build; build/sfi --version | grep 'Open MPI v5'; scripts/test"
         subprocess.run([micromamba, "run", *prefix, "bash", "-ec", script], **options)
