@@ -70,18 +70,12 @@ def served_cases():
 @pytest.mark.parametrize(("family", "layout", "device"), list(served_cases()))
 def test_cold_cached_branching_and_killed(checkpoint, tmp_path, family, layout, device):
     model, yardstick = checkpoint(family)
-    # The prefill must last long enough to be killed.
+    # The prefill must last long enough to be killed. One rank waits for no other, so it is fastest.
     chunk, prompt, reached = (200, IDS[:1800], 1100) if device == "cuda" else (24, IDS, 4200)
-    flags = [
-        "--device",
-        device,
-        "--state-dir",
-        tmp_path,
-        "--kv-device",
-        "96M",
-        "--max-chunk",
-        chunk,
-    ]
+    if device == "cpu" and layout == (1, 1):
+        chunk = 2
+    flags = ["--device", device, "--state-dir", tmp_path, "--kv-device", "96M"]
+    flags += ["--max-chunk", chunk]
     whole, branch = Judge(model, IDS[:773]), Judge(model, IDS[:515] + IDS[-3:])
     with in_groups(model, layout, *flags, env=HOPPER) as server:
         assert cached(whole.check(server, "", mode="dense")) == 0
