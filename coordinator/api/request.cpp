@@ -1,5 +1,7 @@
 #include "coordinator/api/request.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
