@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shutil
+import signal
 
 import pytest
 import torch
@@ -15,10 +16,10 @@ from support.counts import cached, metrics
 from support.cuda import needs_cuda
 from support.fp8 import write_fp8
 from support.gpt_oss import write_mxfp4
-from support.jobs import ended, job_when, submit
+from support.jobs import ended, submit
 from support.models import edit_config, edit_weights, rounded_copy
 from support.oracle import Yardstick, transformers_logprobs
-from support.processes import EMULATED, IN_F32, Server, only_error, run
+from support.processes import EMULATED, IN_F32, Server, only_error, run, wait_until
 from support.replay import replay
 from support.scripted import write_scripted_model
 from support.stateful import STATEFUL, YARN, write_stateful
@@ -67,13 +68,26 @@ def served_cases():
                 yield pytest.param(*case, marks=marks, id=name)
 
 
+def kill_in_prefill(server, job, reached, is_brief):
+    """A brief prefill could end between two looks at it, so its server runs only during them."""
+
+    def has_reached():
+        if is_brief:
+            server.process.send_signal(signal.SIGCONT)
+        progress = server.get(f"/v1/jobs/{job}")["progress"]
+        if is_brief:
+            server.process.send_signal(signal.SIGSTOP)
+        return progress["prefilled_tokens"] > reached
+
+    wait_until(has_reached, timeout=300)
+    server.kill()
+
+
 @pytest.mark.parametrize(("family", "layout", "device"), list(served_cases()))
 def test_cold_cached_branching_and_killed(checkpoint, tmp_path, family, layout, device):
     model, yardstick = checkpoint(family)
-    # The prefill must last long enough to be killed. One rank waits for no other, so it is fastest.
+    # The prefill must last long enough to be killed.
     chunk, prompt, reached = (200, IDS[:1800], 1100) if device == "cuda" else (24, IDS, 4200)
-    if device == "cpu" and layout == (1, 1):
-        chunk = 2
     flags = ["--device", device, "--state-dir", tmp_path, "--kv-device", "96M"]
     flags += ["--max-chunk", chunk]
     whole, branch = Judge(model, IDS[:773]), Judge(model, IDS[:515] + IDS[-3:])
@@ -87,8 +101,7 @@ def test_cold_cached_branching_and_killed(checkpoint, tmp_path, family, layout, 
         assert cached(branch.check(server, "", **sfi)) == 512
         body = {"prompt": prompt, "max_tokens": 12, "temperature": 0, "logprobs": 0}
         job = submit(server, body | {"sfi": {"trace": True}})
-        job_when(server, job, lambda job: job["progress"]["prefilled_tokens"] > reached)
-        server.kill()
+        kill_in_prefill(server, job, reached, is_brief=device == "cpu" and layout == (1, 1))
     with in_groups(model, layout, *flags, env=HOPPER) as server:
         reply = ended(server, job)["result"]
         assert metrics(server)["sfi_tier_read_bytes_total", "disk"] > 0
