@@ -102,7 +102,9 @@ void confine_this_process(const ChildLimits& limits) {
   close_inherited();
   lower_limit(RLIMIT_CORE, 0);
   lower_limit(RLIMIT_CPU, limits.processor_seconds);
+#ifndef __SANITIZE_THREAD__  // whose shadow memory is past any limit
   lower_limit(RLIMIT_DATA, limits.memory_bytes);
+#endif
   lower_limit(RLIMIT_FSIZE, limits.output_bytes);
 }
 

@@ -1,4 +1,4 @@
-"""The HTTP, engine and job threads under TSan, through the ordinary tests."""
+"""The HTTP, converting, engine and job threads under TSan, through the ordinary tests."""
 
 import os
 import subprocess
@@ -7,6 +7,8 @@ import sys
 from support.processes import ROOT
 
 FILES = ["test_api.py", "test_chat.py", "test_http.py", "test_jobs.py", "test_status.py"]
+FILES += ["test_file_parts.py"]
+WITHOUT_PUBLISHED_MODELS = ["-k", "not real_model and not default_model", "-m", "not long"]
 
 
 def test_the_server_has_no_data_race(tmp_path):
@@ -20,7 +22,7 @@ def test_the_server_has_no_data_race(tmp_path):
         # TSan cannot live with UCX's hooks on mmap.
         "UCX_MEM_EVENTS": "no",
     }
-    tests = [sys.executable, "-m", "pytest", "-q", "-k", "not real_model", "-m", "not long", *FILES]
+    tests = [sys.executable, "-m", "pytest", "-q", *WITHOUT_PUBLISHED_MODELS, *FILES]
     result = subprocess.run(tests, cwd=ROOT / "tests/e2e", env=os.environ | env)
     assert [path.read_text() for path in tmp_path.glob("race.*")] == []
     assert result.returncode == 0
