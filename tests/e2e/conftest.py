@@ -32,6 +32,12 @@ def _state_outside_the_home_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _state_of_its_own(monkeypatch, tmp_path_factory):
+    """Pages that another test stored would be hits, with the rounding of that test's kernels."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
 @pytest.fixture(scope="session")
 def random_model(tmp_path_factory):
     return write_random_model(tmp_path_factory.mktemp("random"))

@@ -155,7 +155,8 @@ def test_a_job_resumes_under_other_layouts_and_unsplit_pages_stay_hits(probe_mod
         server.kill()
         assert job["status"] == "running"
 
-    with Server(probe_model, *state, ranks=2) as server:
+    # Small chunks make the prefill last until it is killed.
+    with Server(probe_model, *state, "--max-chunk", 4, ranks=2) as server:
         server.complete(early["prompt"], max_tokens=1)
         job_id = submit(server, probe_body(case))
         kill_after(server, 8000)
@@ -190,9 +191,6 @@ def test_the_evaluation_measures_the_same_in_groups(random_model, tmp_path):
         return json.loads(result.stdout)["variants"][-1]["fidelity"]
 
     def numbers(value):
-        # An interval from two passages magnifies one near-tie thirteen times.
-        if isinstance(value, dict) and "mean" in value:
-            return [value["mean"]]
         if isinstance(value, dict | list):
             return [
                 n
