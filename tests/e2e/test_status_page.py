@@ -207,7 +207,8 @@ def test_a_lost_server_is_shown_and_the_answer_comes_when_it_is_back(
 ):
     case = make_case(50_000, seed=2)
     with (
-        Server(probe_model, "--state-dir", tmp_path, ranks=2) as first,
+        # Small chunks make the prefill last until the page has shown it.
+        Server(probe_model, "--state-dir", tmp_path, "--max-chunk", 1, ranks=2) as first,
         StatusPage(browser, first.url) as view,
     ):
         view.set_options(temperature=0)
