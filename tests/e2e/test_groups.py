@@ -156,7 +156,7 @@ def test_a_job_resumes_under_other_layouts_and_unsplit_pages_stay_hits(probe_mod
         assert job["status"] == "running"
 
     # Small chunks make the prefill last until it is killed.
-    with Server(probe_model, *state, "--max-chunk", 4, ranks=2) as server:
+    with Server(probe_model, *state, "--max-chunk", 16, ranks=2) as server:
         server.complete(early["prompt"], max_tokens=1)
         job_id = submit(server, probe_body(case))
         kill_after(server, 8000)

@@ -205,10 +205,10 @@ def test_a_wrong_key_and_then_the_right_one(browser, probe_model):
 def test_a_lost_server_is_shown_and_the_answer_comes_when_it_is_back(
     browser, probe_model, tmp_path
 ):
-    case = make_case(50_000, seed=2)
+    case = make_case(100_000, seed=2)
     with (
         # Small chunks make the prefill last until the page has shown it.
-        Server(probe_model, "--state-dir", tmp_path, "--max-chunk", 1, ranks=2) as first,
+        Server(probe_model, "--state-dir", tmp_path, "--max-chunk", 16, ranks=2) as first,
         StatusPage(browser, first.url) as view,
     ):
         view.set_options(temperature=0)
