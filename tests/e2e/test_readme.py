@@ -84,7 +84,7 @@ def test_the_server_starts_and_answers_the_short_examples(follow):
 def test_a_long_document_shows_progress_and_is_read_once(follow):
     result = follow(LONG_DOCUMENT)
     first, second = result.stdout.split("\n", 1)
-    assert "2.0" in first
+    assert "Mozilla Foundation" in first
     assert "25" in second
     assert re.search(r"prefill .* of \d+ tokens, about .* left", result.stderr)
     read, read_again = map(int, re.findall(r"prefill: (\d+) tokens", result.stderr))
