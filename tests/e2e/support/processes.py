@@ -18,7 +18,8 @@ BUILD = ROOT / os.environ.get("SFI_TEST_BUILD", "build")
 EMULATED = {"SFI_CUDA_LIBRARY": str(BUILD / "libsfi_cuda_emulated.so")}
 # For tests that must see small differences, which rounding operands to bf16 would hide.
 IN_F32 = {"SFI_CPU_KERNELS": "f32"}
-# Open MPI 5's mpirun has no quiet mode.
+# Open MPI 5's mpirun has no quiet mode. As the ranks exit, its PMIx server may add a line anywhere.
+PMIX_NOTICE = re.compile(r"^\[\S+\] PMIX ERROR: PMIX_ERR_UNREACH .*\n", re.MULTILINE)
 PRTERUN_NOTICE = re.compile(r"-+\nprterun detected that .*?\n-+\n", re.DOTALL)
 
 
@@ -42,7 +43,7 @@ def run(*args, ranks=1, env=None, stdin=b"", cwd=None, timeout=120):
 
 def only_error(result):
     """The message of a run that was refused, which must be its one error."""
-    own = PRTERUN_NOTICE.sub("", result.stderr)
+    own = PRTERUN_NOTICE.sub("", PMIX_NOTICE.sub("", result.stderr))
     errors = [line for line in own.splitlines() if " info: " not in line]
     assert (result.returncode, len(errors)) == (2, 1), result.stderr
     assert errors[0].startswith("sfi: error: ")
