@@ -1,6 +1,6 @@
 """100,000 tokens of a book, really prefilled, on two ranks with part of the KV on the disk.
 
-SFI_TEST_BOOK names the book. On two cores the test takes over an hour.
+SFI_TEST_BOOK names the book. On two cores the test takes from 12 minutes to over an hour.
 """
 
 import contextlib
